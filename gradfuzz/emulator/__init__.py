@@ -1,0 +1,11 @@
+"""A CANN emulator on which the unmodified torch_npu wheel runs without an NPU.
+
+Dispatch, autograd formulas, formats and views are the wheel's own; kernel arithmetic is NumPy.
+Importing this package imports neither torch, torch_npu nor NumPy.
+"""
+
+from gradfuzz.emulator.errors import EmulatorError
+from gradfuzz.emulator.script import run_script
+from gradfuzz.emulator.startup import CHIPS, start, unavailable_reason
+
+__all__ = ["CHIPS", "EmulatorError", "run_script", "start", "unavailable_reason"]

@@ -1,0 +1,20 @@
+"""The chips the emulator can pose as."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Chip:
+    name: str
+    has_bfloat16: bool
+    saturates: bool
+
+
+CHIP_BY_NAME = {
+    chip.name: chip
+    for chip in (
+        Chip("Ascend910B3", has_bfloat16=True, saturates=False),
+        Chip("Ascend910A", has_bfloat16=False, saturates=True),
+        Chip("Ascend310P3", has_bfloat16=False, saturates=True),
+    )
+}

@@ -1,0 +1,17 @@
+"""The NumPy kernels, one module per family. Importing a module registers its kernels."""
+
+from gradfuzz.emulator.kernels import (  # noqa: F401
+    activations,
+    arithmetic,
+    class_losses,
+    ctc,
+    gated,
+    indexing,
+    movement,
+    pointwise_losses,
+    reductions,
+    softmax,
+)
+from gradfuzz.emulator.registry import ACLNN, ACLOP
+
+__all__ = ["ACLNN", "ACLOP"]

@@ -1,0 +1,101 @@
+"""Kernels driven by indices or masks, max-unpooling among them."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from gradfuzz.emulator.errors import InconsistentCall, NotEmulated, require
+from gradfuzz.emulator.kernels.common import (
+    Values,
+    axis_of,
+    expand,
+    expect_indices,
+    expect_shape,
+    joint_shape,
+)
+from gradfuzz.emulator.registry import Kind, aclnn, aclop
+
+
+def _positions(x: Values, dim: int, index: Values) -> tuple[Values, ...]:
+    """The elements of `x` that gather and scatter pair with those of `index`."""
+    axis = axis_of(dim, x.ndim)
+    if index.ndim != x.ndim or any(
+        index.shape[other] > x.shape[other] for other in range(x.ndim) if other != axis
+    ):
+        raise InconsistentCall(f"indices of shape {index.shape} do not fit shape {x.shape}")
+    expect_indices(index, x.shape[axis])
+    positions = list(np.indices(index.shape, sparse=True))
+    positions[axis] = index
+    return tuple(positions)
+
+
+@aclnn("Gather", "tensor int tensor out")
+def gather(x: Values, dim: int, index: Values) -> Values:
+    x, index = np.atleast_1d(x, index)
+    return x[_positions(x, dim, index)]
+
+
+@aclop("GatherElements")
+def gather_aclop(x: Values, index: Values, *, dim: int) -> Values:
+    return gather(x, dim, index)
+
+
+@aclnn("Scatter", "tensor int tensor tensor int out", inplace=True)
+def scatter(x: Values, dim: int, index: Values, source: Values, reduction: int = 0) -> Values:
+    if reduction:
+        raise NotEmulated("a reduction")
+    x, index, source = np.atleast_1d(x, index, source)
+    if source.ndim != index.ndim or any(np.less(source.shape, index.shape)):
+        raise InconsistentCall(f"indices of shape {index.shape} exceed the source {source.shape}")
+    result = x.copy()
+    result[_positions(x, dim, index)] = source[tuple(map(slice, index.shape))]
+    return result
+
+
+@aclnn("ScatterValue", "tensor int tensor scalar int out", inplace=True)
+def scatter_value(x: Values, dim: int, index: Values, value: float, reduction: int) -> Values:
+    return scatter(x, dim, index, expand(value, index.shape), reduction)
+
+
+@aclop("ScatterElements")
+def scatter_aclop(
+    x: Values, index: Values, source: Values, *, axis: int, reduction: str = "none"
+) -> Values:
+    return scatter(x, axis, index, source, reduction != "none")
+
+
+@aclnn("MaxUnpool2d", "tensor tensor ints out")
+@aclnn("MaxUnpool3d", "tensor tensor ints ints ints out")
+def max_unpool(
+    x: Values, indices: Values, size: Sequence[int], *_stride_and_padding: int
+) -> Values:
+    require(x.ndim - len(size) in (1, 2), f"shape {x.shape} does not suit output size {size}")
+    require(min(size) >= 0, f"the output size {size} is negative")
+    expect_shape(indices, x.shape, "index tensor")
+    planes = x.shape[: -len(size)]
+    flat = (math.prod(planes), math.prod(x.shape[-len(size) :]))
+    zeros = np.zeros((flat[0], math.prod(size)), x.dtype)
+    return scatter(zeros, 1, indices.reshape(flat), x.reshape(flat)).reshape(*planes, *size)
+
+
+@aclnn("SWhere", "tensor tensor tensor out", Kind.MOVE)
+@aclop("Select", Kind.MOVE)
+@aclop("SelectV2", Kind.MOVE)
+def where(condition: Values, chosen: Values, otherwise: Values) -> Values:
+    joint_shape(condition, chosen, otherwise)
+    return np.where(condition, chosen, otherwise)
+
+
+@aclnn("InplaceMaskedFillScalar", "inout tensor scalar", Kind.MOVE)
+@aclnn("InplaceMaskedFillTensor", "inout tensor tensor", Kind.MOVE)
+@aclop("MaskedFill", Kind.MOVE)
+def masked_fill(x: Values, mask: Values, value: Values) -> Values:
+    return where(mask, value, x)
+
+
+@aclnn("MaskedSelect", "tensor tensor out", Kind.MOVE, sets_length=True)
+@aclop("MaskedSelect", Kind.MOVE, sets_length=True)
+def masked_select(x: Values, mask: Values) -> Values:
+    shape = joint_shape(x, mask)
+    return expand(x, shape)[expand(mask, shape).astype(bool)]

@@ -1,0 +1,173 @@
+"""Copies, casts, fills and the kernels that materialise views."""
+
+import math
+
+import numpy as np
+
+from gradfuzz.emulator import dtypes, layouts
+from gradfuzz.emulator.errors import InconsistentCall, NotEmulated, require
+from gradfuzz.emulator.kernels.common import Values, axis_of, expand
+from gradfuzz.emulator.operands import Operand
+from gradfuzz.emulator.registry import Kind, aclnn, aclop
+
+
+def _converted(elements: Values, source: Operand, out: Operand) -> Values:
+    """Elements of `source` in the dtype of `out`; bit for bit when the two agree."""
+    if source.dtype is out.dtype:
+        return elements
+    return dtypes.encode(dtypes.decode(elements, source.dtype), out.dtype)
+
+
+def _integers(operand: Operand) -> list[int]:
+    return [int(value) for value in operand.read().ravel()]
+
+
+def _strided(operand: Operand, sizes: Operand, strides: Operand, offset: Operand) -> Values:
+    """Only this window may be touched: the rest of the claimed buffer may not exist."""
+    require(
+        operand.format in layouts.BASE_FORMATS,
+        f"strides cannot address a tensor in format {operand.format}",
+    )
+    return operand.window(_integers(sizes), _integers(strides), _integers(offset)[0])
+
+
+@aclop("Identity", Kind.RAW)
+def identity(source: Operand, out: Operand) -> None:
+    """Format casts arrive as an Identity whose two descs differ."""
+    out.store(_converted(source.elements(), source, out))
+
+
+@aclop("Cast", Kind.RAW)
+def cast_aclop(source: Operand, out: Operand, *, dst_type: int) -> None:
+    cast(source, dst_type, out)
+
+
+@aclnn("Cast", "tensor dtype out", Kind.RAW)
+def cast(source: Operand, dtype: int, out: Operand) -> None:
+    require(dtype == out.dtype_code, f"the output has dtype {out.dtype_code}, not {dtype}")
+    identity(source, out)
+
+
+@aclnn("InplaceCopy", "out tensor", Kind.RAW)
+def copy(source: Operand, out: Operand) -> None:
+    out.store(expand(_converted(source.elements(), source, out), out.shape))
+
+
+@aclop("AsStrided", Kind.RAW)
+def as_strided(
+    source: Operand, sizes: Operand, strides: Operand, offset: Operand, out: Operand
+) -> None:
+    out.store(_converted(_strided(source, sizes, strides, offset), source, out))
+
+
+@aclop("ViewCopy", Kind.RAW)
+def view_copy(
+    _destination: Operand,
+    sizes: Operand,
+    strides: Operand,
+    offset: Operand,
+    source: Operand,
+    source_sizes: Operand,
+    source_strides: Operand,
+    source_offset: Operand,
+    out: Operand,
+) -> None:
+    window = _strided(out, sizes, strides, offset)
+    elements = _strided(source, source_sizes, source_strides, source_offset)
+    if elements.size != window.size:
+        raise InconsistentCall(f"cannot copy shape {elements.shape} to shape {window.shape}")
+    window[...] = _converted(elements, source, out).reshape(window.shape)
+
+
+@aclnn("InplaceFillScalar", "out scalar", Kind.RAW)
+def fill(value: Values, out: Operand) -> None:
+    out.store(expand(dtypes.encode(np.asarray(value), out.dtype), out.shape))
+
+
+@aclnn("InplaceFillTensor", "out tensor", Kind.RAW)
+def fill_from_tensor(value: Operand, out: Operand) -> None:
+    require(math.prod(value.shape) == 1, f"the fill value has shape {value.shape}")
+    fill(value.read().reshape(()), out)
+
+
+@aclnn("InplaceZero", "out", Kind.RAW)
+def fill_zeros(out: Operand) -> None:
+    fill(0, out)
+
+
+@aclnn("InplaceOne", "out", Kind.RAW)
+def fill_ones(out: Operand) -> None:
+    fill(1, out)
+
+
+@aclop("Fill", Kind.MOVE)
+def full(shape: Values, value: Values) -> Values:
+    return expand(value, shape.tolist())
+
+
+@aclop("ZerosLike", Kind.RAW)
+def zeros_like(x: Operand, out: Operand) -> None:
+    out.write(expand(np.zeros((), out.dtype.stored_as), x.shape))
+
+
+@aclop("OnesLike", Kind.RAW)
+def ones_like(x: Operand, out: Operand) -> None:
+    out.write(expand(np.ones((), out.dtype.stored_as), x.shape))
+
+
+@aclop("BroadcastTo", Kind.MOVE)
+def broadcast_to(x: Values, shape: Values) -> Values:
+    return expand(x, shape.tolist())
+
+
+@aclop("Transpose", Kind.MOVE)
+def transpose(x: Values, permutation: Values) -> Values:
+    axes = [axis_of(dim, x.ndim) for dim in permutation]
+    require(sorted(axes) == list(range(x.ndim)), f"{axes} does not permute shape {x.shape}")
+    return x.transpose(axes)
+
+
+@aclop("Slice", Kind.MOVE)
+def slice_block(x: Values, offsets: Values, sizes: Values) -> Values:
+    require(len(offsets) == len(sizes) == x.ndim, f"the slice does not have rank {x.ndim}")
+    ends = np.where(sizes == -1, x.shape, offsets + sizes)
+    if not np.all((offsets >= 0) & (offsets <= ends) & (ends <= x.shape)):
+        raise InconsistentCall(f"{offsets.tolist()} to {ends.tolist()} leaves shape {x.shape}")
+    return x[tuple(map(slice, offsets, ends))]
+
+
+@aclop("StridedSlice", Kind.MOVE)
+def strided_slice(x: Values, begins: Values, ends: Values, steps: Values, **masks: int) -> Values:
+    if any(masks.values()):
+        raise NotEmulated("masks")
+    require(len(begins) == len(ends) == len(steps) <= x.ndim, f"the slice exceeds rank {x.ndim}")
+    require(steps.all(), "a step is zero")
+    return x[tuple(map(slice, begins, ends, steps))]
+
+
+@aclnn("Cat", "tensors int out", Kind.MOVE)
+def concatenate(parts: list[Values], dim: int) -> Values:
+    # PyTorch lets an empty vector join tensors of any rank.
+    parts = [part for part in parts if part.shape != (0,)] or parts
+    axis = axis_of(dim, parts[0].ndim)
+    others = {(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}
+    require(len(others) == 1, f"the inputs differ outside dim {axis}")
+    return np.concatenate(parts, axis)
+
+
+@aclop("ConcatD", Kind.MOVE)
+def concatenate_aclop(*parts: Values, N: int, concat_dim: int) -> Values:
+    require(len(parts) == N, f"{len(parts)} inputs were announced as {N}")
+    return concatenate(list(parts), concat_dim)
+
+
+@aclnn("Stack", "tensors int out", Kind.MOVE)
+def stack(parts: list[Values], dim: int) -> Values:
+    require(len({part.shape for part in parts}) == 1, "the inputs differ in shape")
+    return np.stack(parts, axis_of(dim, parts[0].ndim + 1))
+
+
+@aclop("Pack", Kind.MOVE)
+def stack_aclop(*parts: Values, N: int, axis: int) -> Values:
+    require(len(parts) == N, f"{len(parts)} inputs were announced as {N}")
+    return stack(list(parts), axis)

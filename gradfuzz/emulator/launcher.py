@@ -1,0 +1,151 @@
+"""Receives each kernel call from the shim, runs it and reports the outcome as CANN would."""
+
+import ctypes
+import json
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradfuzz.emulator import dtypes, kernels
+from gradfuzz.emulator.chips import Chip
+from gradfuzz.emulator.errors import InconsistentCall, NotEmulated, UnsupportedDtype, require
+from gradfuzz.emulator.operands import Operand
+from gradfuzz.emulator.registry import Kernel, Kind
+
+_SUCCESS = 0
+_ACLNN_INVALID_PARAMETER = 161002
+_OUT_OF_MEMORY = 207001
+_REDUCTIONS = {0: "none", 1: "mean", 2: "sum", 3: "batchmean"}
+_Callback = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.POINTER(ctypes.c_int))
+
+# C holds the only other reference to a callback.
+_installed: list[object] = []
+
+
+def aclnn_signatures() -> dict[str, tuple[str, ...]]:
+    return {name: kernel.signature for name, kernel in kernels.ACLNN.items()}
+
+
+def install(shim: ctypes.CDLL, chip: Chip, devices: int) -> None:
+    callback = _Callback(_Launcher(shim, chip).launch)
+    _installed.append(callback)
+    shim.gradfuzz_set_hardware(chip.name.encode(), devices)
+    shim.gradfuzz_set_launcher(callback)
+
+
+class _Launcher:
+    def __init__(self, shim: ctypes.CDLL, chip: Chip) -> None:
+        self._shim = shim
+        self._chip = chip
+        self._decoder = json.JSONDecoder(object_hook=_decode_object)
+
+    def launch(self, call: bytes, status: Any) -> None:
+        """`status` points to the route's general failure code, to be overwritten on success."""
+        route, name = "", "a kernel"
+        try:
+            route, name, *arguments = self._decoder.decode(call.decode())
+            with np.errstate(all="ignore"):
+                if route == "aclnn":
+                    self._launch_aclnn(name, *arguments)
+                else:
+                    self._launch_aclop(name, *arguments)
+        except UnsupportedDtype as dtype:
+            if route == "aclnn":
+                status[0] = _ACLNN_INVALID_PARAMETER
+                message = f"EZ1001: {name} not implemented for {dtype}"
+            else:
+                message = f"EZ3002: op type {name} does not support data type {dtype}"
+            message += f" (emulated {self._chip.name})"
+        except NotEmulated as feature:
+            message = f"gradfuzz-emulator: not emulated: {name}"
+            message += f" with {feature}" if feature.args else ""
+        except InconsistentCall as problem:
+            message = f"gradfuzz-emulator: inconsistent call: {name}: {problem}"
+        except MemoryError:
+            status[0] = _OUT_OF_MEMORY
+            message = f"EL0004: failed to allocate memory for {name} (emulated)"
+        except Exception as error:
+            message = f"gradfuzz-emulator: internal error: {name}: {type(error).__name__}: {error}"
+        else:
+            status[0] = _SUCCESS
+            return
+        self._shim.gradfuzz_set_error(message.encode())
+
+    def _launch_aclnn(self, name: str, arguments: list[Any]) -> None:
+        kernel = kernels.ACLNN[name]
+        inputs, outputs = [], []
+        for word, argument in zip(kernel.signature, arguments, strict=True):
+            if word in ("out", "inout"):
+                require(argument is not None, "an output is null")
+                outputs.append(argument)
+            if word == "reduction":
+                require(argument in _REDUCTIONS, f"{argument} is not a reduction")
+                inputs.append(_REDUCTIONS[argument])
+            elif word != "out":
+                inputs.append(argument)
+        self._run(kernel, inputs, outputs, {})
+
+    def _launch_aclop(
+        self, name: str, inputs: list[Any], outputs: list[Operand], attributes: dict[str, Any]
+    ) -> None:
+        if name not in kernels.ACLOP:
+            raise NotEmulated
+        # A leading underscore marks a hint to CANN's compiler, such as which engine to use.
+        attributes = {key: value for key, value in attributes.items() if not key.startswith("_")}
+        self._run(kernels.ACLOP[name], inputs, outputs, attributes)
+
+    def _run(
+        self,
+        kernel: Kernel,
+        inputs: Sequence[Any],
+        outputs: Sequence[Operand],
+        attributes: dict[str, Any],
+    ) -> None:
+        for argument in inputs:
+            if isinstance(argument, NotEmulated):
+                raise argument
+        if kernel.kind is Kind.RAW:
+            kernel.function(*inputs, *outputs, **attributes)
+            return
+        computes = kernel.kind is Kind.COMPUTE
+        if computes and not self._chip.has_bfloat16:
+            for operand in (*inputs, *outputs):
+                if isinstance(operand, Operand) and operand.dtype is dtypes.BFLOAT16:
+                    raise UnsupportedDtype(operand.dtype.name)
+
+        results = kernel.function(*map(_read, inputs), **attributes)
+        if not isinstance(results, tuple):
+            results = (results,)
+        for output, result in zip(outputs, results, strict=True):
+            if result is None:
+                continue
+            values = np.asarray(result)
+            if computes and self._chip.saturates:
+                values = dtypes.saturate(values, output.dtype)
+            if kernel.sets_length:
+                self._shorten(output, values.size)
+            output.write(values)
+
+    def _shorten(self, output: Operand, length: int) -> None:
+        require(len(output.shape) == 1 and length <= output.shape[0], "the output is too short")
+        output.shape = (length,)
+        self._shim.gradfuzz_set_length(ctypes.c_void_p(output.handle), ctypes.c_int64(length))
+
+
+def _decode_object(members: dict[str, Any]) -> Any:
+    if "handle" in members:
+        return Operand(**members)
+    if "real_bits" in members:
+        return struct.unpack("<d", members["real_bits"].to_bytes(8, "little"))[0]
+    if "scalar_dtype" in members:
+        # Raised later, once the kernel's name is known.
+        return NotEmulated(f"a scalar of dtype {members['scalar_dtype']}")
+    return members
+
+
+def _read(argument: Any) -> Any:
+    if isinstance(argument, list):
+        return [_read(item) for item in argument]
+    return argument.read() if isinstance(argument, Operand) else argument

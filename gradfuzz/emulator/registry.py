@@ -1,0 +1,66 @@
+"""The tables of emulated kernels, filled by decorators in the `kernels` package."""
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Kind(enum.Enum):
+    # Takes arrays and returns its outputs, under the chip's dtype and saturation rules.
+    COMPUTE = enum.auto()
+    # The same, but only rearranges values, so the chip's rules do not apply.
+    MOVE = enum.auto()
+    # Takes Operands, outputs included, and accesses their memory itself.
+    RAW = enum.auto()
+
+
+@dataclass(frozen=True)
+class Kernel:
+    function: Callable[..., Any]
+    kind: Kind
+    signature: tuple[str, ...] = ()
+    # The result is a vector whose length only the kernel knows; the output is an upper bound.
+    sets_length: bool = False
+
+
+ACLNN: dict[str, Kernel] = {}
+ACLOP: dict[str, Kernel] = {}
+
+
+def aclnn(
+    name: str,
+    signature: str,
+    kind: Kind = Kind.COMPUTE,
+    *,
+    inplace: bool = False,
+    sets_length: bool = False,
+) -> Callable[[Function], Function]:
+    """Register aclnn`name`, which receives its arguments by position, less the `out` ones.
+
+    `signature` has a word for each argument of the host's call (see `shim.exports`).
+    `inplace` also registers aclnnInplace`name`, whose first argument replaces the output.
+    """
+    words = tuple(signature.split())
+
+    def register(function: Function) -> Function:
+        ACLNN[f"aclnn{name}"] = Kernel(function, kind, words, sets_length)
+        if inplace:
+            ACLNN[f"aclnnInplace{name}"] = Kernel(function, kind, ("inout", *words[1:-1]))
+        return function
+
+    return register
+
+
+def aclop(
+    name: str, kind: Kind = Kind.COMPUTE, *, sets_length: bool = False
+) -> Callable[[Function], Function]:
+    """Register an aclop kernel, which receives inputs by position and attributes by name."""
+
+    def register(function: Function) -> Function:
+        ACLOP[name] = Kernel(function, kind, sets_length=sets_length)
+        return function
+
+    return register

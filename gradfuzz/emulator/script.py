@@ -1,0 +1,35 @@
+"""Runs a Python script written for an NPU on the emulator."""
+
+import importlib
+import os
+import runpy
+import sys
+
+from gradfuzz.emulator.errors import EmulatorError
+from gradfuzz.emulator.startup import CHIPS, start
+
+
+def run_script(script: str, args: list[str], *, chip: str = CHIPS[0]) -> None:
+    """Behave like `python SCRIPT ARG...`; a non-zero exit status is raised as SystemExit."""
+    if not os.path.isfile(script) or not os.access(script, os.R_OK):
+        raise EmulatorError(f"cannot read the script {script}")
+    start(chip=chip)
+    # Stands in for autoload: the script gets torch.npu from `import torch` alone.
+    importlib.import_module("torch")
+    importlib.import_module("torch_npu")
+
+    sys.argv = [script, *args]
+    directory = os.path.dirname(os.path.realpath(script))
+    if getattr(sys.flags, "safe_path", False):
+        sys.path.insert(0, directory)
+    else:
+        sys.path[0] = directory
+    try:
+        runpy.run_path(script, run_name="__main__")
+    except Exception as error:
+        # Report from the script's first frame on, as the interpreter would.
+        frames = error.__traceback__
+        while frames is not None and frames.tb_frame.f_code.co_filename != script:
+            frames = frames.tb_next
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        raise SystemExit(1) from None

@@ -1,0 +1,1 @@
+"""The C libraries that stand in for CANN's, and the code that builds them."""

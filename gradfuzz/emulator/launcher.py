@@ -125,13 +125,15 @@ class _Launcher:
             if computes and self._chip.saturates:
                 values = dtypes.saturate(values, output.dtype)
             if kernel.sets_length:
-                self._shorten(output, values.size)
+                values = self._announce_length(output, values)
             output.write(values)
 
-    def _shorten(self, output: Operand, length: int) -> None:
+    def _announce_length(self, output: Operand, values: dtypes.Array) -> dtypes.Array:
+        """Tell the host how many values there are, and pad them to the size it allocated."""
+        length = values.size
         require(len(output.shape) == 1 and length <= output.shape[0], "the output is too short")
-        output.shape = (length,)
         self._shim.gradfuzz_set_length(ctypes.c_void_p(output.handle), ctypes.c_int64(length))
+        return np.pad(values, (0, output.shape[0] - length))
 
 
 def _decode_object(members: dict[str, Any]) -> Any:

@@ -96,10 +96,11 @@ def ctc(
     input_lengths: Values,
     target_lengths: Values,
     blank: int,
-    _zero_infinity: bool,
+    zero_infinity: bool,
 ) -> tuple[Values, Values]:
-    """Infinite losses are returned as they are; PyTorch zeroes them afterwards."""
     losses, alpha = _Lattice(log_probs, targets, input_lengths, target_lengths, blank).forward()
+    if zero_infinity:
+        losses[losses == np.inf] = 0
     padding = [(0, 0), (0, 0), (0, -alpha.shape[2] % _ALPHA_ALIGNMENT)]
     return losses, np.pad(alpha.transpose(1, 0, 2), padding, constant_values=-np.inf)
 

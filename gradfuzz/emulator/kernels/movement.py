@@ -34,6 +34,9 @@ def _strided(operand: Operand, sizes: Operand, strides: Operand, offset: Operand
 @aclop("Identity", Kind.RAW)
 def identity(source: Operand, out: Operand) -> None:
     """Format casts arrive as an Identity whose two descs differ."""
+    if out.format not in layouts.BASE_FORMATS and 0 not in out.shape:
+        # A cast converts whole storages, even when the output desc gives the shape of a view.
+        out.shape = source.shape
     out.store(_converted(source.elements(), source, out))
 
 
@@ -45,7 +48,7 @@ def cast_aclop(source: Operand, out: Operand, *, dst_type: int) -> None:
 @aclnn("Cast", "tensor dtype out", Kind.RAW)
 def cast(source: Operand, dtype: int, out: Operand) -> None:
     require(dtype == out.dtype_code, f"the output has dtype {out.dtype_code}, not {dtype}")
-    identity(source, out)
+    out.store(_converted(source.elements(), source, out))
 
 
 @aclnn("InplaceCopy", "out tensor", Kind.RAW)
@@ -137,12 +140,19 @@ def slice_block(x: Values, offsets: Values, sizes: Values) -> Values:
 
 
 @aclop("StridedSlice", Kind.MOVE)
-def strided_slice(x: Values, begins: Values, ends: Values, steps: Values, **masks: int) -> Values:
+def strided_slice(
+    x: Values, begins: Values, ends: Values, steps: Values, shrink_axis_mask: int, **masks: int
+) -> Values:
     if any(masks.values()):
-        raise NotEmulated("masks")
+        raise NotEmulated("a mask other than shrink_axis_mask")
     require(len(begins) == len(ends) == len(steps) <= x.ndim, f"the slice exceeds rank {x.ndim}")
     require(steps.all(), "a step is zero")
-    return x[tuple(map(slice, begins, ends, steps))]
+    index: list[Values] = list(map(slice, begins, ends, steps))
+    for axis, begin in enumerate(begins):
+        if shrink_axis_mask >> axis & 1:
+            require(-x.shape[axis] <= begin < x.shape[axis], f"index {begin} is out of range")
+            index[axis] = begin
+    return x[tuple(index)]
 
 
 @aclnn("Cat", "tensors int out", Kind.MOVE)

@@ -31,7 +31,7 @@ def aclnn_signatures() -> dict[str, tuple[str, ...]]:
 def install(shim: ctypes.CDLL, chip: Chip, devices: int) -> None:
     callback = _Callback(_Launcher(shim, chip).launch)
     _installed.append(callback)
-    shim.gradfuzz_set_hardware(chip.name.encode(), devices)
+    shim.gradfuzz_set_hardware(chip.name.encode(), devices, int(chip.jit_by_default))
     shim.gradfuzz_set_launcher(callback)
 
 

@@ -1,5 +1,6 @@
 """Runs a Python script written for an NPU on the emulator."""
 
+import contextlib
 import importlib
 import os
 import runpy
@@ -16,7 +17,9 @@ def run_script(script: str, args: list[str], *, chip: str = CHIPS[0]) -> None:
     start(chip=chip)
     # Stands in for autoload: the script gets torch.npu from `import torch` alone.
     importlib.import_module("torch")
-    importlib.import_module("torch_npu")
+    # The import prints a notice about ASCEND_HOME_PATH, which is no part of the script's output.
+    with contextlib.redirect_stdout(sys.stderr):
+        importlib.import_module("torch_npu")
 
     sys.argv = [script, *args]
     directory = os.path.dirname(os.path.realpath(script))

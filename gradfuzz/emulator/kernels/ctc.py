@@ -37,7 +37,7 @@ class _Lattice:
         self.states[:, 1::2] = labels
         # Counted back from each sample's closing blank; negative in the padding.
         remaining = 2 * target_lengths[:, None] - np.arange(self.states.shape[1])
-        self.final = np.where((remaining == 0) | (remaining == 1), 0.0, -np.inf)
+        self.final = (remaining == 0) | (remaining == 1)
         # A blank may be skipped unless it separates equal labels.
         self.can_skip = self.states[:, 2:] != self.states[:, :-2]
         emitted = np.take_along_axis(wide(log_probs), self.states[None], 2)
@@ -46,13 +46,14 @@ class _Lattice:
     def forward(self) -> tuple[Values, Values]:
         """The negative log-likelihoods, and log alpha with shape (T, N, states)."""
         steps, samples, width = self.emitted.shape
-        # Row 0 precedes the input: every path starts as if it had just seen the opening blank.
+        # Row 0 precedes the input, so that an empty input still matches an empty target.
         alpha = np.full((steps + 1, samples, width), -np.inf)
         alpha[0, :, 0] = 0
-        for step in range(steps):
+        alpha[1:2, :, :2] = self.emitted[:1, :, :2]
+        for step in range(1, steps):
             alpha[step + 1] = _advance(alpha[step], self.can_skip) + self.emitted[step]
         last = alpha[self.input_lengths, np.arange(samples)]
-        likelihood = np.logaddexp.reduce(np.where(self.final == 0, last, -np.inf), axis=1)
+        likelihood = np.logaddexp.reduce(np.where(self.final, last, -np.inf), axis=1)
         return -likelihood, alpha[1:]
 
     def backward(self) -> Values:
@@ -62,7 +63,8 @@ class _Lattice:
         for step in reversed(range(len(beta))):
             onward = _advance(later[:, ::-1], self.can_skip[:, ::-1])[:, ::-1]
             is_last = (self.input_lengths == step + 1)[:, None]
-            later = beta[step] = np.where(is_last, self.final, onward) + self.emitted[step]
+            closing = np.where(self.final, self.emitted[step], -np.inf)
+            later = beta[step] = np.where(is_last, closing, onward + self.emitted[step])
         return beta
 
 

@@ -8,17 +8,19 @@
 
 #define CANN_VERSION "8.5.0"
 
-enum { NO_DEVICE = -1, EVENT_COMPLETE = 1, OPTION_COUNT = 16 };
+enum { NO_DEVICE = -1, EVENT_COMPLETE = 1, OPTION_COUNT = 16, JIT_COMPILE_OPTION = 10 };
 
 static char chip_name[64];
 static int device_count;
+static const char *jit_default;
 static _Thread_local int current_device = NO_DEVICE;
 static atomic_uintptr_t handles_issued;
 static _Atomic int64_t options[OPTION_COUNT];
 
-void gradfuzz_set_hardware(const char *chip, int devices) {
+void gradfuzz_set_hardware(const char *chip, int devices, int jit_by_default) {
     snprintf(chip_name, sizeof chip_name, "%s", chip);
     device_count = devices;
+    jit_default = jit_by_default ? "enable" : "disable";
 }
 
 const char *aclrtGetSocName(void) {
@@ -28,6 +30,19 @@ const char *aclrtGetSocName(void) {
 /* The output struct begins with the version string. */
 int aclsysGetCANNVersion(int package, char *version) {
     strcpy(version, CANN_VERSION);
+    return SUCCESS;
+}
+
+/* The wheel asks CANN for one compile option: whether JIT is on by default. */
+size_t aclGetCompileoptSize(int option) {
+    return option == JIT_COMPILE_OPTION ? strlen(jit_default) + 1 : 0;
+}
+
+int aclGetCompileopt(int option, char *value, size_t size) {
+    if (option != JIT_COMPILE_OPTION) {
+        return not_emulated(RUNTIME_FAILURE, "aclGetCompileopt");
+    }
+    snprintf(value, size, "%s", jit_default);
     return SUCCESS;
 }
 

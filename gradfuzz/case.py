@@ -1,0 +1,130 @@
+"""A case: the plain data that is drawn, run, printed, stored and replayed."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod
+from typing import Any
+
+from gradfuzz import formats
+from gradfuzz.dtypes import FLOAT_INFO
+from gradfuzz.recipes import Recipe
+
+Option = bool | int | float | str | tuple[int, ...] | None
+
+# The name of the upstream gradient, which is an operand like any other.
+UPSTREAM = "grad"
+OUTPUT = "output"
+
+
+@dataclass(frozen=True)
+class Strides:
+    """How an operand is cut from a larger, dense tensor. Each field has one entry per axis."""
+
+    # The axes from outermost to innermost in memory.
+    order: tuple[int, ...]
+    # Every n-th element is taken; 0 expands a single one.
+    steps: tuple[int, ...]
+    # Elements skipped at the start.
+    starts: tuple[int, ...]
+
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        present = {
+            "permuted": self.order != tuple(sorted(self.order)),
+            "stepped": any(step > 1 for step in self.steps),
+            "offset": any(self.starts),
+            "expanded": 0 in self.steps,
+        }
+        return tuple(kind for kind, found in present.items() if found)
+
+    def storage_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        sizes = [
+            start + (size * step if step else 1)
+            for size, step, start in zip(shape, self.steps, self.starts, strict=True)
+        ]
+        return tuple(sizes[axis] for axis in self.order)
+
+    @property
+    def permutation(self) -> tuple[int, ...]:
+        """What brings the storage's axes into the operand's order."""
+        return tuple(self.order.index(axis) for axis in range(len(self.order)))
+
+    @property
+    def window(self) -> tuple[slice, ...]:
+        """The operand's elements within the permuted storage, before expansion."""
+        return tuple(
+            slice(start or None, None, step if step > 1 else None)
+            for start, step in zip(self.starts, self.steps, strict=True)
+        )
+
+
+@dataclass(frozen=True)
+class Operand:
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    # Exact values in row-major order, repeated if there are too few, or a recipe for them.
+    values: tuple[float, ...] | Recipe
+    format: int = formats.NO_CAST
+    strides: Strides | None = None
+    requires_grad: bool = False
+
+    @property
+    def elements(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in FLOAT_INFO
+
+    @property
+    def stride_kinds(self) -> tuple[str, ...]:
+        return self.strides.kinds if self.strides else ()
+
+    @property
+    def expanded_axes(self) -> tuple[int, ...]:
+        steps = self.strides.steps if self.strides else ()
+        return tuple(axis for axis, step in enumerate(steps) if step == 0)
+
+    @property
+    def stored_elements(self) -> int:
+        shape = self.strides.storage_shape(self.shape) if self.strides else self.shape
+        return formats.stored_elements(shape, self.format)
+
+
+@dataclass(frozen=True)
+class Case:
+    op: str
+    # The op's tensor arguments in order, then the upstream gradient, shaped like the output.
+    operands: tuple[Operand, ...]
+    options: dict[str, Option]
+
+    @property
+    def inputs(self) -> tuple[Operand, ...]:
+        return self.operands[:-1]
+
+    @property
+    def upstream(self) -> Operand:
+        return self.operands[-1]
+
+    @property
+    def dtype(self) -> str:
+        return next(operand.dtype for operand in self.operands if operand.is_float)
+
+    @cached_property
+    def elements(self) -> int:
+        """The size of the largest tensor, results included."""
+        return max(operand.elements for operand in self.operands)
+
+    @property
+    def private_formats(self) -> set[int]:
+        return {operand.format for operand in self.operands if operand.format in formats.PRIVATE}
+
+    def with_operand(self, name: str, **changes: Any) -> "Case":
+        operands = (replace(o, **changes) if o.name == name else o for o in self.operands)
+        return replace(self, operands=tuple(operands))
+
+
+def gradient_of(name: str) -> str:
+    """The name of a result."""
+    return f"{name}.grad"

@@ -1,0 +1,1 @@
+"""The search: drawing calls, judging cases, and turning failures into findings."""

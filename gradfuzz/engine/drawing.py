@@ -1,0 +1,89 @@
+"""The two things that Hypothesis does here: draw a call from a seed, and shrink that call.
+
+Draws go through `fuzz_one_input`. Hypothesis's own generator follows each example with about five
+mutations of it, which would leave a sixth as many different shapes and options in a run.
+"""
+
+import contextlib
+from collections.abc import Callable
+from random import Random
+from typing import Any
+
+from hypothesis import HealthCheck, Phase, Verbosity, given, settings
+from hypothesis.database import InMemoryExampleDatabase
+from hypothesis.errors import Flaky
+
+from gradfuzz.errors import GradfuzzError, UsageError
+from gradfuzz.op import Arguments, Op
+from gradfuzz.strategies.calls import Call
+
+_BYTES_PER_DRAW = 2048
+
+
+class Drawer:
+    def __init__(self, op: Op) -> None:
+        self.op = op
+        self._drawn: list[Arguments] = []
+        self._fuzz_one_input = _as_test(op, self._drawn.append, None).hypothesis.fuzz_one_input
+
+    def draw(self, seed: int) -> Call | None:
+        """None where the strategy filters the draw out."""
+        try:
+            self._fuzz_one_input(Random(seed).randbytes(_BYTES_PER_DRAW))
+        except GradfuzzError:
+            raise
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
+            raise UsageError(f"op {self.op.name!r}: its strategy raised {cause}") from error
+        return Call(self.op, self._drawn.pop()) if self._drawn else None
+
+    def shrink(self, seed: int, fails: Callable[[Call], bool]) -> None:
+        """Offers `fails` ever simpler calls, starting from the one that `seed` draws."""
+        start: list[Arguments] = []
+
+        def test(arguments: Arguments) -> None:
+            if not start:
+                start.append(arguments)
+            try:
+                failed = arguments == start[0] or fails(Call(self.op, arguments))
+            except Exception as error:
+                # Hypothesis would take an ordinary exception for another failure to shrink.
+                raise _Escape from error
+            if failed:
+                raise _StillFailsError
+
+        run = _as_test(self.op, test, InMemoryExampleDatabase())
+        try:
+            # The first call stores the failing draw; the second takes it up and shrinks it.
+            with contextlib.suppress(_StillFailsError):
+                run.hypothesis.fuzz_one_input(Random(seed).randbytes(_BYTES_PER_DRAW))
+            with contextlib.suppress(_StillFailsError, Flaky):
+                run()
+        except _Escape as escape:
+            raise escape.__cause__ or escape from None
+
+
+def _as_test(op: Op, test: Callable[[Arguments], None], database: Any) -> Any:
+    # Nothing is inherited from the active profile, which under CI is derandomized.
+    @settings(
+        settings.get_profile("default"),
+        phases=[Phase.reuse, Phase.shrink],
+        database=database,
+        deadline=None,
+        report_multiple_bugs=False,
+        suppress_health_check=list(HealthCheck),
+        verbosity=Verbosity.quiet,
+    )
+    @given(op.arguments)
+    def run(arguments: Arguments) -> None:
+        test(arguments)
+
+    return run
+
+
+class _StillFailsError(Exception):
+    pass
+
+
+class _Escape(BaseException):
+    pass

@@ -1,0 +1,49 @@
+"""One thing that went wrong in one case."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Literal
+
+from gradfuzz.dtypes import Array
+
+Kind = Literal[
+    "wrong-value",
+    "imprecise",
+    "wrong-shape",
+    "wrong-dtype",
+    "missing-gradient",
+    "mutated-input",
+    "error",
+    "crash",
+    "hang",
+]
+NUMERIC: tuple[Kind, ...] = ("wrong-value", "imprecise")
+FATAL: tuple[Kind, ...] = ("crash", "hang")
+
+
+@dataclass(frozen=True)
+class WrongElement:
+    index: tuple[int, ...]
+    observed: float
+    # (value, bound) for each acceptable answer; more than one at a doubtful kink.
+    expected: tuple[tuple[float, float], ...]
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: Kind
+    # "output", "<input>.grad", a modified input's name, or the stage that raised.
+    result: str
+    message: str
+    # The worst few elements, and a mask of them all.
+    elements: tuple[WrongElement, ...] = ()
+    wrong: Array | None = field(default=None, compare=False)
+
+    @property
+    def signature(self) -> tuple[str, str, str]:
+        """What stays the same while a case shrinks."""
+        text = self.message if self.kind == "error" else ""
+        # Sizes, dtypes and addresses vary from case to case; CANN's six-digit codes do not.
+        text = re.sub(r"\[[^\]]*\]|\([^)]*\)|0x[0-9a-f]+|-?(?<!\d)(?!\d{6}\b)\d+", "", text)
+        text = re.sub(r"(?i)\b(dt_)?(b?float|half|double)\b", "", text)
+        return self.kind, self.result, " ".join(re.findall(r"\w+", text))[:160]

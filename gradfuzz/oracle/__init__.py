@@ -1,0 +1,1 @@
+"""The oracle: a float64 reference, a derived bound per element, and the comparison."""

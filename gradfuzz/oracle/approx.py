@@ -1,0 +1,319 @@
+"""Running error analysis: float64 values, each with how far an fp32 kernel may be from it.
+
+An error of Inf or NaN means that nothing is known about the element. A value that is itself Inf or
+NaN has error 0 where the device must reproduce it.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gradfuzz.dtypes import FLOAT_INFO, Array
+from gradfuzz.oracle import branches
+from gradfuzz.pytorch import torch
+
+_FP32 = FLOAT_INFO["float32"]
+# One fp32 operation: twice the rounding error, as a safety factor.
+STEP = 2 * _FP32.roundoff
+# Rounding to a 16-bit dtype is allowed four times, as kernels keep some steps in that dtype.
+STORAGE_SAFETY = 4
+# A sum may lose a rounding per term, up to 2**-10 of its magnitude, CANN's own limit for fp32.
+_LONGEST_SERIAL_SUM = 2**14
+# From this size on, torch's vectorised functions repay their overhead.
+_VECTORISE = 2048
+
+Axes = int | tuple[int, ...] | None
+
+
+class Approx:
+    __slots__ = ("error", "value")
+    # Makes `array * approx` call __rmul__.
+    __array_ufunc__ = None
+
+    def __init__(self, value: Array, error: Array | None = None) -> None:
+        self.value = value
+        # None where every element is exact.
+        self.error = error
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.value.shape
+
+    @property
+    def errors(self) -> Array:
+        return np.zeros(self.shape) if self.error is None else self.error
+
+    def moved(self, move: Callable[[Array], Array]) -> "Approx":
+        """Rearranges elements without arithmetic."""
+        return Approx(move(self.value), None if self.error is None else move(self.error))
+
+    def __getitem__(self, index: Any) -> "Approx":
+        return self.moved(lambda array: array[index])
+
+    def reshape(self, shape: tuple[int, ...]) -> "Approx":
+        return self.moved(lambda array: array.reshape(shape))
+
+    def expand(self, shape: tuple[int, ...]) -> "Approx":
+        return self.moved(lambda array: np.broadcast_to(array, shape))
+
+    def __neg__(self) -> "Approx":
+        return Approx(-self.value, self.error)
+
+    def __abs__(self) -> "Approx":
+        return Approx(np.abs(self.value), self.error)
+
+    def __add__(self, other: "Number") -> "Approx":
+        other = lift(other)
+        return _added(self.value + other.value, self, other)
+
+    def __sub__(self, other: "Number") -> "Approx":
+        other = lift(other)
+        return _added(self.value - other.value, self, other)
+
+    def __rsub__(self, other: "Number") -> "Approx":
+        return lift(other) - self
+
+    def __mul__(self, other: "Number") -> "Approx":
+        if isinstance(other, int | float) and other == 1:
+            return self
+        b = lift(other)
+        carried = None
+        if self.error is not None:
+            carried = self.error * (np.abs(b.value) if b.error is None else _reach(b))
+        if b.error is not None:
+            carried = _plus(carried, np.abs(self.value) * b.error)
+        # Zero times Inf or NaN is not settled: a kernel may skip the product.
+        return _rounded(self.value * b.value, carried, lambda: _nonzero(self) & _nonzero(b))
+
+    def __truediv__(self, other: "Number") -> "Approx":
+        b = lift(other)
+        value = self.value / b.value
+        carried = self.error
+        if b.error is not None:
+            carried = _plus(carried, np.abs(value) * b.error)
+        if carried is not None:
+            carried = carried / np.maximum(np.abs(b.value) - b.errors, 0)
+        # Two steps, as a kernel may multiply by the reciprocal.
+        return _rounded(value, carried, lambda: _definite(self) & _definite(b), steps=1.5)
+
+    def __rtruediv__(self, other: "Number") -> "Approx":
+        return lift(other) / self
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __lt__(self, other: "Number") -> Array:
+        return compare(np.less, self, other)
+
+    def __le__(self, other: "Number") -> Array:
+        return compare(np.less_equal, self, other)
+
+    def __gt__(self, other: "Number") -> Array:
+        return compare(np.greater, self, other)
+
+    def __ge__(self, other: "Number") -> Array:
+        return compare(np.greater_equal, self, other)
+
+    def sum(self, axes: Axes = None, *, keepdims: bool = False) -> "Approx":
+        def total(array: Array) -> Array:
+            return _total(array, axes if self.shape else None, keepdims)
+
+        value = total(self.value)
+        terms: Any = self.value.size // max(value.size, 1)
+        if terms <= 1:
+            return Approx(value, None if self.error is None else total(self.error))
+        magnitudes = np.abs(self.value)
+        if terms > 8 and not magnitudes.all():
+            # Adding zero is exact.
+            terms = total(np.sign(magnitudes + self.errors))
+        carried = total(magnitudes) * summation_error(terms)
+        if self.error is not None:
+            carried = carried + total(self.error)
+        spread = branches.current.get().spread(self.value)
+        if spread is not None:
+            carried = carried + np.where(total((spread != 0) * 1.0) > 1, total(spread), 0)
+
+        def settled() -> Array:
+            finite_terms = total(np.where(np.isfinite(magnitudes), magnitudes, 0))
+            return np.asarray(np.isfinite(total(self.errors)) & (finite_terms < _FP32.largest))
+
+        # Partial sums of fp32 can overflow even where the whole does not.
+        if carried.size and not carried.max() < STEP / 2 * _FP32.largest:
+            carried = np.where(total(magnitudes) > _FP32.largest, np.inf, carried)
+        return _rounded(value, carried, settled, steps=0.5)
+
+    def mean(self, axes: Axes = None, *, keepdims: bool = False) -> "Approx":
+        total = self.sum(axes, keepdims=keepdims)
+        return total / (self.value.size // max(total.value.size, 1))
+
+
+Number = Approx | float | Array
+
+
+def lift(number: Number) -> Approx:
+    """Arrays are exact. A Python number is as good as its nearest fp32."""
+    if isinstance(number, Approx):
+        return number
+    if isinstance(number, np.ndarray | np.generic):
+        return Approx(np.asarray(number, np.float64))
+    error = abs(float(np.float32(number)) - number)
+    return Approx(np.array(number, np.float64), np.array(error) if error > 0 else None)
+
+
+def summation_error(terms: Any) -> Any:
+    """The worst error of adding this many terms in any order, relative to their magnitudes."""
+    return np.minimum(np.maximum(terms - 1, 0), _LONGEST_SERIAL_SUM) * _FP32.roundoff
+
+
+def stored(x: Approx, dtype: str) -> Approx:
+    """Adds what writing `x` to a tensor of `dtype` may cost, short of overflow."""
+    if dtype not in ("float16", "bfloat16"):
+        return x
+    info = FLOAT_INFO[dtype]
+    error = np.abs(x.value)
+    finite = error.size == 0 or error.max() < np.inf
+    error *= STORAGE_SAFETY * info.roundoff
+    if not finite:
+        error = np.where(np.isfinite(x.value), error, 0)
+    if x.error is not None:
+        error += x.error
+    return Approx(x.value, _with_underflow(error, STORAGE_SAFETY / 2 * info.underflow))
+
+
+def where(condition: Array, a: Number, b: Number) -> Approx:
+    a, b = lift(a), lift(b)
+    value = np.where(condition, a.value, b.value)
+    if a.error is None and b.error is None:
+        return Approx(value)
+    error = np.where(condition, 0 if a.error is None else a.error, 0 if b.error is None else b.error)
+    return Approx(value, np.broadcast_to(error, value.shape))
+
+
+def maximum(a: Number, b: Number) -> Approx:
+    a, b = lift(a), lift(b)
+    value = np.maximum(a.value, b.value)
+    error = None
+    for side in (a, b):
+        if side.error is not None:
+            # A side that stays below the other, error and all, costs nothing.
+            own = np.fmax(side.error - (value - side.value), 0) + 0 * side.error
+            error = own if error is None else np.maximum(error, own)
+    return Approx(value, error)
+
+
+def minimum(a: Number, b: Number) -> Approx:
+    return -maximum(-lift(a), -lift(b))
+
+
+def compare(test: np.ufunc, a: Number, b: Number) -> Array:
+    a, b = lift(a), lift(b)
+    result: Array = test(a.value, b.value)
+    run = branches.current.get()
+    run.compared = True
+    if run.earlier is None:
+        return result
+    slack = a.errors + b.errors
+    doubtful = np.isnan(a.value) | np.isnan(b.value)
+    doubtful = doubtful | ((slack != 0) & ~(np.abs(a.value - b.value) > slack))
+    run.doubtful |= bool(doubtful.any())
+    return result if run.lean is None else np.where(doubtful, test(run.lean, 0), result)
+
+
+def sign(x: Approx) -> Approx:
+    value = (x > 0) * 1.0 - (x < 0)
+    # Besides the CPU's 0, NaN is a right answer for the sign of NaN.
+    if branches.current.get().lean == 0:
+        value = np.where(np.isnan(x.value), np.nan, value)
+    return Approx(value)
+
+
+def exp(x: Approx) -> Approx:
+    value = vectorised(np.exp, torch.exp, x.value)
+    if x.error is None:
+        return _rounded(value, None, lambda: ~np.isfinite(x.value), steps=1.5)
+    if x.error.size == 0 or x.error.max() < 2**-10:
+        carried = value * x.error
+        carried *= 1 + 2**-10
+    else:
+        carried = np.exp(x.value + x.error) - value
+    return _rounded(value, carried, lambda: ~np.isfinite(x.value) & (x.errors == 0), steps=1.5)
+
+
+def monotone(function: Callable[[Array], Array], x: Approx, *, steps: float = 1.5) -> Approx:
+    """Applies a function that only rises or only falls, and is computed in `steps` steps."""
+    value, carried = function(x.value), None
+    if x.error is not None:
+        above, below = function(x.value + x.error), function(x.value - x.error)
+        # The last term keeps an unknown element unknown where the function levels off.
+        carried = np.maximum(np.abs(above - value), np.abs(below - value)) + 0 * x.error
+    return _rounded(value, carried, lambda: x.errors == 0, steps=steps)
+
+
+def log_add_exp(a: Approx, b: Approx) -> Approx:
+    value = np.logaddexp(a.value, b.value)
+    carried = np.logaddexp(a.value + a.errors, b.value + b.errors) - value
+    # Computed as max + log(1 + exp(min - max)), whose logarithm has an absolute error.
+    carried = carried + 2 * STEP * (np.isfinite(a.value) & np.isfinite(b.value))
+    return _rounded(value, carried, lambda: np.isfinite(a.errors + b.errors))
+
+
+def vectorised(small: Callable[[Array], Array], large: Callable[[Any], Any], x: Array) -> Array:
+    if x.size < _VECTORISE or not x.flags.writeable:
+        return small(x)
+    return np.asarray(large(torch.from_numpy(x)).numpy())
+
+
+def _total(array: Array, axes: Axes, keepdims: bool) -> Array:
+    if array.size < _VECTORISE or axes in (None, ()) or not array.flags.writeable:
+        return np.asarray(np.add.reduce(array, axes, keepdims=keepdims))
+    return torch.from_numpy(array).sum(axes, keepdim=keepdims).numpy()
+
+
+def _plus(a: Array | None, b: Array | None) -> Array | None:
+    return b if a is None else a if b is None else a + b
+
+
+def _reach(x: Approx) -> Array:
+    return np.asarray(np.abs(x.value) + x.errors)
+
+
+def _nonzero(x: Approx) -> Array:
+    return np.asarray(np.isfinite(x.errors) & ~(np.abs(x.value) <= x.errors))
+
+
+def _definite(x: Approx) -> Array:
+    return np.asarray(_nonzero(x) | (x.errors == 0))
+
+
+def _added(value: Array, a: Approx, b: Approx) -> Approx:
+    carried = _plus(a.error, b.error)
+    run = branches.current.get()
+    spread_a, spread_b = run.spread(a.value), run.spread(b.value)
+    if spread_a is not None and spread_b is not None:
+        both = (spread_a != 0) & (spread_b != 0)
+        carried = _plus(carried, np.where(both, spread_a + spread_b, 0))
+    return _rounded(value, carried, lambda: np.isfinite(a.errors + b.errors))
+
+
+def _rounded(
+    value: Array, carried: Array | None, settled: Callable[[], Array], *, steps: float = 1
+) -> Approx:
+    """One fp32 step. `settled` says where an Inf or NaN result does not depend on rounding."""
+    error = np.abs(value)
+    in_range = error.size == 0 or error.max() <= _FP32.largest
+    error *= steps * STEP
+    if carried is not None:
+        error += carried
+    if not in_range:
+        # No kernel has anything wider than fp32 to hold a step that overflows it.
+        error = np.where(np.abs(value) > _FP32.largest, np.inf, error)
+        error = np.where(np.isfinite(value), error, np.where(settled(), 0, np.inf))
+    return Approx(value, _with_underflow(error, _FP32.underflow))
+
+
+def _with_underflow(error: Array, floor: float) -> Array:
+    """Raises every error to `floor`, except that an exact zero stays exact."""
+    if error.size == 0 or error.min() >= floor * 2**10:
+        return error
+    return np.asarray(error + np.minimum(error * 2.0**24, floor))

@@ -1,0 +1,42 @@
+"""Comparisons that rounding could flip.
+
+The reference first runs as the CPU would decide them. If the device disagrees, it runs again with
+every doubtful comparison leaning one way, and each element may match any one of those runs.
+"""
+
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from gradfuzz.dtypes import Array
+
+
+@dataclass
+class Branches:
+    # Doubtful operands are taken as less (-1), equal (0) or greater (1); None leaves them be.
+    lean: int | None = None
+    # The terms that each earlier run added up, in order. None when nothing is being recorded.
+    earlier: list[list[Array]] | None = None
+    terms: list[Array] = field(default_factory=list)
+    compared: bool = False
+    doubtful: bool = False
+
+    def spread(self, terms: Array) -> Array | None:
+        """How far these terms of a sum lie from the same terms in the earlier runs.
+
+        A device may take each term from a different branch, so no single run need match its sum.
+        """
+        if self.earlier is None:
+            return None
+        position = len(self.terms)
+        self.terms.append(terms)
+        spread = np.zeros(np.shape(terms))
+        for run in self.earlier:
+            if position < len(run) and np.shape(other := run[position]) == spread.shape:
+                same = (terms == other) | (np.isnan(terms) & np.isnan(other))
+                spread = np.maximum(spread, np.where(same, 0, np.abs(terms - other)))
+        return spread
+
+
+current: ContextVar[Branches] = ContextVar("branches")

@@ -1,0 +1,62 @@
+"""Ops that only move or add up elements. PyTorch's own kernel carries both values and errors."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gradfuzz.dtypes import Array
+from gradfuzz.oracle.approx import Approx, summation_error
+from gradfuzz.pytorch import Tensor, torch
+
+VIEWS = frozenset(
+    {"view", "_unsafe_view", "_reshape_alias", "expand", "permute", "transpose", "t"}
+    | {"squeeze", "unsqueeze", "select", "slice", "diagonal", "unfold", "as_strided"}
+    | {"split", "split_with_sizes", "unsafe_split", "unbind"}
+)
+_COPIES = frozenset(
+    {"cat", "stack", "flip", "roll", "repeat", "tril", "triu", "constant_pad_nd", "masked_select"}
+    | {"gather", "index", "index_select", "masked_scatter", "masked_scatter_backward"}
+    | {"select_backward", "slice_backward", "diagonal_backward", "select_scatter", "slice_scatter"}
+    | {"max_unpool2d", "max_unpool3d", "scatter"}
+)
+ACCUMULATING = frozenset(
+    {"scatter_add", "index_add", "index_put", "_index_put_impl", "unfold_backward"}
+)
+MOVEMENTS = VIEWS | _COPIES | ACCUMULATING
+
+
+def move(name: str, kernel: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def carry(part: Callable[[Approx], Array]) -> Any:
+        result = kernel(*_tensors(args, part), **kwargs)
+        return result.numpy() if isinstance(result, Tensor) else [t.numpy() for t in result]
+
+    value = carry(lambda x: x.value)
+    # A number to pad or scatter with lands among the errors too, so it is taken out again.
+    baseline = carry(lambda x: np.zeros(x.shape)) if name in ("constant_pad_nd", "scatter") else None
+    if name in ACCUMULATING:
+        terms = carry(lambda x: np.sign(np.abs(x.value)))
+        rounding = carry(lambda x: np.abs(x.value)) * 2 * summation_error(terms)
+        return Approx(value, carry(lambda x: x.errors) + np.where(np.isfinite(value), rounding, 0))
+    error = carry(lambda x: x.errors) if _inexact(args) else None
+    if isinstance(value, list):
+        return [Approx(v, error and error[index]) for index, v in enumerate(value)]
+    if baseline is not None and error is not None:
+        error = np.where(baseline == 0, error, 0)
+    return Approx(value, error)
+
+
+def _inexact(args: Any) -> bool:
+    if isinstance(args, Approx):
+        return args.error is not None
+    return isinstance(args, list | tuple) and any(map(_inexact, args))
+
+
+def _tensors(argument: Any, part: Callable[[Approx], Array]) -> Any:
+    if isinstance(argument, list | tuple):
+        return [_tensors(item, part) for item in argument]
+    if isinstance(argument, Approx):
+        argument = np.asarray(part(argument))
+    if isinstance(argument, np.ndarray):
+        return torch.from_numpy(np.require(argument, requirements=["C", "W"]))
+    return argument

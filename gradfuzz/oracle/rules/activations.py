@@ -1,0 +1,174 @@
+"""Fused activation kernels, each in its numerically stable form."""
+
+from math import pi, sqrt
+from typing import Any
+
+import numpy as np
+
+from gradfuzz.dtypes import Array
+from gradfuzz.oracle import functions as fn
+from gradfuzz.oracle.approx import Approx, Number, exp, lift, maximum, where
+from gradfuzz.oracle.rules.primitives import clamp
+from gradfuzz.oracle.rules.table import rule
+
+rule("relu", rounds=False)(lambda x: maximum(x, 0))
+rule("silu")(lambda x: x * fn.sigmoid(x))
+rule("sigmoid_backward")(lambda grad, y: grad * (1 - y) * y)
+rule("tanh_backward")(lambda grad, y: grad * (1 - y * y))
+rule("_log_softmax")(lambda x, dim, half_to_float: fn.log_softmax(x, dim))
+
+
+@rule("_softmax")
+def _softmax(x: Approx, dim: int, half_to_float: bool) -> Approx:
+    powers = exp(fn.shifted_by_max(x, dim)[0])
+    return powers / powers.sum(dim, keepdims=True)
+
+
+@rule("_softmax_backward_data")
+def _softmax_backward(grad: Approx, y: Approx, dim: int, input_dtype: Any) -> Approx:
+    # y * grad - y * sum rounds more than y * (grad - sum), and kernels use both.
+    weighted = grad * y
+    total = weighted.sum(dim, keepdims=True)
+    result = y * (grad - total)
+    rounding = np.nan_to_num(np.abs(weighted.value), nan=0, posinf=0) * 2.0**-22
+    return Approx(result.value, result.errors + np.where(np.isfinite(result.value), rounding, 0))
+
+
+@rule("_log_softmax_backward_data")
+def _log_softmax_backward(grad: Approx, y: Approx, dim: int, input_dtype: Any) -> Approx:
+    return grad - exp(y) * grad.sum(dim, keepdims=True)
+
+
+def _halves(x: Approx, dim: int) -> tuple[Approx, Approx]:
+    before, half = (slice(None),) * (dim % len(x.shape)), x.shape[dim] // 2
+    return x[(*before, slice(half))], x[(*before, slice(half, None))]
+
+
+@rule("glu")
+def _glu(x: Approx, dim: int = -1) -> Approx:
+    value, gate = _halves(x, dim)
+    return value * fn.sigmoid(gate)
+
+
+@rule("glu_backward")
+def _glu_backward(grad: Approx, x: Approx, dim: int) -> Approx:
+    value, gate = _halves(x, dim)
+    opening = fn.sigmoid(gate)
+    parts = (opening * grad, (1 - opening) * opening * value * grad)
+    return Approx(
+        np.concatenate([part.value for part in parts], dim),
+        np.concatenate([part.errors for part in parts], dim),
+    )
+
+
+@rule("silu_backward")
+def _silu_backward(grad: Approx, x: Approx) -> Approx:
+    opening = fn.sigmoid(x)
+    return grad * opening * (1 + x * (1 - opening))
+
+
+def _gelu_tanh(x: Approx) -> Approx:
+    return fn.tanh(sqrt(2 / pi) * (x + 0.044715 * (x * x * x)))
+
+
+@rule("gelu")
+def _gelu(x: Approx, approximate: str = "none") -> Approx:
+    return 0.5 * x * (1 + (_gelu_tanh(x) if approximate == "tanh" else fn.erf(x * sqrt(0.5))))
+
+
+@rule("gelu_backward")
+def _gelu_backward(grad: Approx, x: Approx, approximate: str = "none") -> Approx:
+    if approximate == "tanh":
+        curve = _gelu_tanh(x)
+        density = 0.5 * (1 - curve * curve) * sqrt(2 / pi) * (1 + 3 * 0.044715 * (x * x))
+    else:
+        curve = fn.erf(x * sqrt(0.5))
+        density = exp(-0.5 * (x * x)) * sqrt(0.5 / pi)
+    return grad * (0.5 * (1 + curve) + x * density)
+
+
+@rule("log_sigmoid_forward")
+def _log_sigmoid(x: Approx) -> tuple[Approx, Approx]:
+    return -fn.softplus(-x), Approx(np.zeros(x.shape))
+
+
+@rule("log_sigmoid_backward")
+def _log_sigmoid_backward(grad: Approx, x: Approx, buffer: Approx) -> Approx:
+    return grad * fn.sigmoid(-x)
+
+
+@rule("threshold", rounds=False)
+def _threshold(x: Approx, threshold: Number, value: Number) -> Approx:
+    return where(x <= threshold, value, x)
+
+
+@rule("threshold_backward", rounds=False)
+def _threshold_backward(grad: Approx, x: Approx, threshold: Number) -> Approx:
+    return where(x <= threshold, 0, grad)
+
+
+@rule("hardtanh", rounds=False)
+def _hardtanh(x: Approx, min_val: Number = -1, max_val: Number = 1) -> Approx:
+    return clamp(x, min_val, max_val)
+
+
+@rule("hardtanh_backward", rounds=False)
+def _hardtanh_backward(grad: Approx, x: Approx, min_val: Number, max_val: Number) -> Approx:
+    return where((x <= min_val) | (x >= max_val), 0, grad)
+
+
+@rule("leaky_relu", "_prelu_kernel")
+def _leaky_relu(x: Approx, negative_slope: Number = 0.01) -> Approx:
+    return where(x > 0, x, x * negative_slope)
+
+
+@rule("leaky_relu_backward")
+def _leaky_relu_backward(grad: Approx, x: Approx, slope: Number, is_result: bool) -> Approx:
+    return where(x > 0, grad, grad * slope)
+
+
+@rule("_prelu_kernel_backward")
+def _prelu_backward(grad: Approx, x: Approx, weight: Approx) -> tuple[Approx, Approx]:
+    positive = x > 0
+    return where(positive, grad, grad * weight), where(positive, 0, grad * x)
+
+
+def _rrelu_slope(lower: Number, upper: Number, training: bool) -> Approx:
+    lower, upper = lift(lower), lift(upper)
+    if training and lower.value != upper.value:
+        raise NotImplementedError("with random slopes")
+    return (lower + upper) * 0.5
+
+
+@rule("rrelu_with_noise")
+def _rrelu(
+    x: Approx, noise: Any, lower: Number = 1 / 8, upper: Number = 1 / 3, training: bool = False
+) -> Approx:
+    return _leaky_relu(x, _rrelu_slope(lower, upper, training))
+
+
+@rule("rrelu_with_noise_backward")
+def _rrelu_backward(
+    grad: Approx, x: Approx, noise: Any, lower: Number, upper: Number, training: bool, result: bool
+) -> Approx:
+    return _leaky_relu_backward(grad, x, _rrelu_slope(lower, upper, training), result)
+
+
+@rule("elu")
+def _elu(x: Approx, alpha: Number = 1, scale: Number = 1, input_scale: Number = 1) -> Approx:
+    return where(x > 0, x * scale, fn.expm1(x * input_scale) * alpha * scale)
+
+
+@rule("celu")
+def _celu(x: Approx, alpha: Number = 1) -> Approx:
+    return _elu(x, alpha, 1, 1 / lift(alpha))
+
+
+@rule("elu_backward")
+def _elu_backward(
+    grad: Approx, alpha: Number, scale: Number, input_scale: Number, is_result: bool, x: Approx
+) -> Approx:
+    floor = lift(alpha) * scale
+    slope = x + floor if is_result else exp(x * input_scale) * floor
+    negative: Array = x <= 0
+    return where(negative, grad * (slope * input_scale), grad * scale)

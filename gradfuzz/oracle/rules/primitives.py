@@ -1,0 +1,195 @@
+"""Arithmetic, comparisons and reductions: what PyTorch's decompositions come down to."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from gradfuzz.dtypes import Array
+from gradfuzz.oracle import functions as fn
+from gradfuzz.oracle.approx import (
+    STEP,
+    Approx,
+    Number,
+    compare,
+    exp,
+    lift,
+    maximum,
+    minimum,
+    monotone,
+    sign,
+    summation_error,
+    where,
+)
+from gradfuzz.oracle.rules.table import rule
+
+Dims = int | Sequence[int] | None
+
+for _function in (exp, fn.log, fn.log1p, fn.expm1, fn.sqrt, fn.tanh, fn.erf, fn.sigmoid):
+    rule(_function.__name__)(_function)
+for _name, _test in {
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+    "eq": np.equal,
+    "ne": np.not_equal,
+}.items():
+    rule(_name)(partial(compare, _test))
+rule("abs", rounds=False)(abs)
+rule("neg", rounds=False)(Approx.__neg__)
+rule("sign", "sgn", rounds=False)(sign)
+rule("where", rounds=False)(where)
+rule("maximum", "clamp_min", rounds=False)(maximum)
+rule("minimum", "clamp_max", rounds=False)(minimum)
+rule("isnan")(lambda x: np.isnan(x.value))
+rule("isinf")(lambda x: np.isinf(x.value))
+rule("reciprocal")(lambda x: 1 / x)
+rule("rsqrt")(lambda x: 1 / fn.sqrt(x))
+rule("mul")(lambda a, b: lift(a) * b)
+rule("log2")(lambda x: monotone(np.log2, x))
+rule("exp2")(lambda x: monotone(np.exp2, x))
+
+
+@rule("add")
+def _add(a: Number, b: Number, alpha: Number = 1) -> Approx:
+    return lift(a) + lift(b) * alpha
+
+
+@rule("sub")
+def _sub(a: Number, b: Number, alpha: Number = 1) -> Approx:
+    return lift(a) - lift(b) * alpha
+
+
+@rule("rsub")
+def _rsub(a: Number, b: Number, alpha: Number = 1) -> Approx:
+    return _sub(b, a, alpha)
+
+
+@rule("div")
+def _div(a: Number, b: Number, rounding_mode: str | None = None) -> Approx:
+    if rounding_mode is not None:
+        raise NotImplementedError(f"with rounding_mode={rounding_mode!r}")
+    return lift(a) / b
+
+
+@rule("pow")
+def _pow(base: Number, exponent: Number) -> Approx:
+    base, exponent = lift(base), lift(exponent)
+    if exponent.shape or exponent.error is not None:
+        return exp(fn.log(base) * exponent)
+    power = float(exponent.value)
+    if power == 0:
+        return Approx(np.ones(base.shape))
+    if power < 0:
+        return 1 / _pow(base, -power)
+    if power in (1, 2, 3):
+        return base if power == 1 else _pow(base, power - 1) * base
+    return monotone(lambda value: value**power, abs(base) if power % 2 == 0 else base, steps=3)
+
+
+@rule("sin")
+def _sin(x: Approx) -> Approx:
+    value = np.sin(x.value)
+    return Approx(value, x.errors + 2 * STEP * np.abs(value))
+
+
+@rule("cos")
+def _cos(x: Approx) -> Approx:
+    value = np.cos(x.value)
+    return Approx(value, x.errors + 2 * STEP * np.abs(value))
+
+
+@rule("clamp", rounds=False)
+def clamp(x: Approx, min: Number | None = None, max: Number | None = None) -> Approx:
+    x = x if min is None else maximum(x, min)
+    return x if max is None else minimum(x, max)
+
+
+@rule("masked_fill", rounds=False)
+def _masked_fill(x: Approx, mask: Array, value: Number) -> Approx:
+    return where(mask, value, x)
+
+
+@rule("fill", "copy", rounds=False)
+def _fill(x: Approx, value: Number, non_blocking: bool = False) -> Approx:
+    return lift(value).expand(x.shape)
+
+
+@rule("zero", rounds=False)
+def _zero(x: Approx) -> Approx:
+    return Approx(np.zeros(x.shape))
+
+
+@rule("xlogy")
+def _xlogy(x: Number, y: Number) -> Approx:
+    x, y = lift(x), lift(y)
+    return where((x.value == 0) & (x.errors == 0) & ~np.isnan(y.value), 0, x * fn.log(y))
+
+
+@rule("logit")
+def _logit(x: Approx, eps: Approx | None = None) -> Approx:
+    x = x if eps is None else clamp(x, eps, 1 - eps)
+    return fn.log(x / (1 - x))
+
+
+def _axes(dim: Dims) -> tuple[int, ...] | None:
+    return (dim,) if isinstance(dim, int) else tuple(dim) if dim else None
+
+
+@rule("sum")
+def _sum(x: Approx, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Approx:
+    return x.sum(_axes(dim), keepdims=keepdim)
+
+
+@rule("mean")
+def _mean(x: Approx, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Approx:
+    return x.mean(_axes(dim), keepdims=keepdim)
+
+
+@rule("amax", rounds=False)
+def _amax(x: Approx, dim: Dims = None, keepdim: bool = False) -> Approx:
+    return x.moved(lambda array: np.max(array, _axes(dim) if x.shape else None, keepdims=keepdim))
+
+
+@rule("amin", rounds=False)
+def _amin(x: Approx, dim: Dims = None, keepdim: bool = False) -> Approx:
+    return -_amax(-x, dim, keepdim)
+
+
+@rule("max", rounds=False)
+def _max(x: Approx, dim: int | None = None, keepdim: bool = False) -> Any:
+    if dim is None:
+        return _amax(x)
+    return _amax(x, dim, keepdim), np.argmax(x.value, dim if x.shape else None, keepdims=keepdim)
+
+
+@rule("min", rounds=False)
+def _min(x: Approx, dim: int | None = None, keepdim: bool = False) -> Any:
+    return _amin(x) if dim is None else (_amin(x, dim, keepdim), _max(-x, dim, keepdim)[1])
+
+
+@rule("logsumexp")
+def _logsumexp(x: Approx, dim: Dims, keepdim: bool = False) -> Approx:
+    peak = _amax(x, dim, True).value
+    peak = np.where(np.isinf(peak), 0, peak)
+    total = exp(x - peak).sum(_axes(dim), keepdims=keepdim)
+    return fn.log(total) + peak.reshape(total.shape)
+
+
+@rule("cumsum")
+def _cumsum(x: Approx, dim: int, dtype: Any = None) -> Approx:
+    if not x.shape:
+        return x
+    rounding = np.cumsum(np.abs(x.value), dim) * summation_error(x.shape[dim] + 1)
+    return Approx(np.cumsum(x.value, dim), np.cumsum(x.errors, dim) + rounding)
+
+
+@rule("mm", "bmm", "mv", "dot")
+def _matmul(a: Approx, b: Approx) -> Approx:
+    size_a, size_b = np.abs(a.value), np.abs(b.value)
+    carried = a.errors @ (size_b + b.errors) + size_a @ b.errors
+    rounding = size_a @ size_b * (summation_error(a.shape[-1]) + STEP)
+    # The product adds the floor for underflow, and settles Inf and NaN.
+    return Approx(a.value @ b.value, carried + rounding) * np.array(1.0)

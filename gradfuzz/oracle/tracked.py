@@ -1,0 +1,225 @@
+"""A tensor subclass that carries an `Approx` through ordinary PyTorch code and its autograd.
+
+It poses as a tensor of the case's dtype, so promotion and casts happen as they would on a device.
+Each aten op it meets is one kernel: fp32 inside, rounded to the storage dtype at the end.
+"""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from gradfuzz.dtypes import FLOAT_INFO, rounded
+from gradfuzz.errors import UsageError
+from gradfuzz.oracle.approx import Approx, stored
+from gradfuzz.oracle.movement import ACCUMULATING, MOVEMENTS, VIEWS, move
+from gradfuzz.oracle.rules import RULES
+from gradfuzz.pytorch import Tensor, torch
+
+_NAMES = {getattr(torch, name): name for name in FLOAT_INFO}
+_FILLS = {"zeros": 0.0, "empty": 0.0, "empty_strided": 0.0, "ones": 1.0, "full": None}
+_WAY_OUT = (
+    "Rewrite that step with elementwise arithmetic, comparisons, torch.where, sums or indexing "
+    "(docs/own-ops.md lists what is supported)"
+)
+
+
+class UntrackableError(UsageError):
+    """The reference used something whose error cannot be followed."""
+
+
+class Contents:
+    """What a tensor holds, shared with its detached aliases."""
+
+    __slots__ = ("onward", "result", "writes")
+
+    def __init__(self, result: Approx, onward: Approx) -> None:
+        self.result = result
+        # What later ops get. Where `result` overflows its dtype, nothing is known of that.
+        self.onward = onward
+        self.writes = 0
+
+
+class Tracked(Tensor):
+    contents: Contents
+    # For a view: what it was cut from, and how often that had been written to by then.
+    origin: tuple[Contents, int] | None = None
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return _dispatch(func, args, kwargs or {})
+
+
+def track(contents: Contents, dtype: torch.dtype, *, requires_grad: bool = False) -> Tracked:
+    tensor = Tensor._make_wrapper_subclass(
+        Tracked, contents.result.shape, dtype=dtype, requires_grad=requires_grad
+    )
+    tensor.contents = contents
+    return tensor
+
+
+def held(x: Approx, dtype: torch.dtype) -> Contents:
+    """`x` as the result of a kernel that writes `dtype`."""
+    name = _NAMES.get(dtype, "float32")
+    if name == "float32":
+        return Contents(x, x)
+    x = stored(x, name)
+    reach = np.abs(x.value) + x.errors
+    if reach.size == 0 or reach.max() <= FLOAT_INFO[name].largest:
+        return Contents(x, x)
+    overflows = np.isfinite(x.value) & (reach > FLOAT_INFO[name].largest)
+    return Contents(x, Approx(x.value, np.where(overflows, np.inf, x.errors)))
+
+
+@cache
+def _describe(func: Any) -> tuple[str, bool]:
+    """The op's name without its overload, and whether it writes to its first argument."""
+    name = func.name().partition("::")[2].partition(".")[0]
+    return name.removesuffix("_"), name.endswith("_")
+
+
+def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    name, in_place = _describe(func)
+    if "out" in kwargs:
+        raise UntrackableError(f"the bound cannot follow {name}(out=...). Use the result instead")
+    if name in ("detach", "alias"):
+        alias = track(args[0].contents, args[0].dtype)
+        alias.origin = args[0].origin
+        return alias
+    if name in RULES:
+        dtype = args[0].dtype if in_place else kwargs.get("dtype") or _promoted(args)
+        results = _apply_rule(name, args, kwargs, dtype)
+    elif name in MOVEMENTS:
+        dtype = _promoted(args)
+        kernel = getattr(torch.ops.aten, "index_put" if "index_put" in name else name)
+        if "index_put" in name:
+            args = args[:4]
+        moved = move(name, kernel, [_unwrap(arg, None) for arg in args], kwargs)
+        results = _contents(moved, dtype, rounds=name in ACCUMULATING)
+    elif name in ("clone", "_to_copy"):
+        dtype = kwargs.get("dtype") or args[0].dtype
+        if not dtype.is_floating_point:
+            return torch.tensor(_unwrap(args[0], None).value).to(dtype)
+        results = _contents(_unwrap(args[0], None), dtype, rounds=dtype != args[0].dtype)
+    elif (fill := name.removeprefix("new_").removesuffix("_like")) in _FILLS and fill != name:
+        return _filled(name, _FILLS[fill], args, kwargs)
+    elif name == "is_same_size":
+        return args[0].shape == args[1].shape
+    else:
+        return _decomposed(func, args, kwargs)
+    if in_place:
+        return _overwrite(name, args[0], results)
+    origin = (args[0].origin or (args[0].contents, args[0].contents.writes)) if name in VIEWS else None
+    return _wrap(results, dtype, origin)
+
+
+def _apply_rule(name: str, args: Any, kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
+    rule = RULES[name]
+    try:
+        results = rule.apply(
+            *(_unwrap(arg, dtype) for arg in args),
+            **{key: _unwrap(arg, dtype) for key, arg in kwargs.items()},
+        )
+    except NotImplementedError as error:
+        raise UntrackableError(f"the bound cannot follow {name} {error}. {_WAY_OUT}") from None
+    return _contents(results, dtype, rounds=rule.rounds)
+
+
+def _contents(results: Any, dtype: torch.dtype, *, rounds: bool) -> Any:
+    if isinstance(results, list | tuple):
+        return type(results)(_contents(result, dtype, rounds=rounds) for result in results)
+    if not isinstance(results, Approx):
+        return results
+    return held(results, dtype) if rounds else Contents(results, results)
+
+
+def _wrap(results: Any, dtype: torch.dtype, origin: tuple[Contents, int] | None) -> Any:
+    if isinstance(results, list | tuple):
+        return type(results)(_wrap(result, dtype, origin) for result in results)
+    if not isinstance(results, Contents):
+        return torch.tensor(results)
+    tensor = track(results, dtype)
+    tensor.origin = origin
+    return tensor
+
+
+def _overwrite(name: str, tensor: Tensor, contents: Contents) -> Tensor:
+    if not isinstance(tensor, Tracked) or tensor.origin is not None:
+        raise UntrackableError(
+            f"the bound cannot follow {name}_ into a slice, a view or a tensor made from nothing. "
+            "Build the result with torch.where, torch.cat or another out-of-place op"
+        )
+    tensor.contents.result, tensor.contents.onward = contents.result, contents.onward
+    tensor.contents.writes += 1
+    return tensor
+
+
+def _promoted(args: Any) -> torch.dtype:
+    """PyTorch's promotion among floats: 0-D tensors count only when there are no others."""
+    tensors = [
+        item
+        for arg in args
+        for item in (arg if isinstance(arg, list | tuple) else (arg,))
+        if isinstance(item, Tensor) and item.dtype.is_floating_point
+    ]
+    dtypes = {tensor.dtype for tensor in tensors}
+    if len(dtypes) > 1:
+        dtypes = {tensor.dtype for tensor in tensors if tensor.dim()} or dtypes
+    return dtypes.pop() if len(dtypes) == 1 else torch.float32
+
+
+def _unwrap(arg: Any, dtype: torch.dtype | None) -> Any:
+    """An argument as a rule wants it, for a kernel that works in `dtype`."""
+    if isinstance(arg, Tracked):
+        if arg.origin is not None and arg.origin[0].writes != arg.origin[1]:
+            raise UntrackableError(
+                "the bound cannot follow a view that is used after its base was changed in place. "
+                "Use an out-of-place op there"
+            )
+        x = arg.contents.onward
+        narrowed = dtype is not None and dtype.itemsize == 2 and arg.dtype != dtype
+        return held(x, dtype).onward if dtype is not None and narrowed else x
+    if isinstance(arg, Tensor):
+        return Approx(arg.detach().double().numpy()) if arg.is_floating_point() else arg.numpy()
+    if isinstance(arg, list | tuple):
+        return [_unwrap(item, dtype) for item in arg]
+    if isinstance(arg, float) and dtype is not None and arg != 1:
+        return _scalar(arg, dtype)
+    return arg
+
+
+def _scalar(number: float, dtype: torch.dtype) -> Approx:
+    """A kernel may hold a float argument in fp32 or, short of over- and underflow, in its dtype."""
+    name = _NAMES.get(dtype, "float32")
+    value = np.array(number)
+    error = abs(float(rounded(value, name)) - number)
+    error = min(error, abs(number) * FLOAT_INFO[name].roundoff)
+    return Approx(value, np.array(error) if error > 0 else None)
+
+
+def _filled(name: str, fill: float | None, args: Any, kwargs: dict[str, Any]) -> Tensor:
+    shape = tuple(args[1] if name.startswith("new_") else args[0].shape)
+    dtype, fill = kwargs.get("dtype") or args[0].dtype, args[-1] if fill is None else fill
+    if not dtype.is_floating_point:
+        return torch.full(shape, fill, dtype=dtype)
+    x = _scalar(float(fill), dtype).expand(shape)
+    return track(Contents(x, x), dtype)
+
+
+def _decomposed(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    from torch._decomp import decomposition_table
+
+    if func.namespace == "aten" and func in decomposition_table:
+        try:
+            return decomposition_table[func](*args, **kwargs)
+        except UntrackableError as error:
+            if "prims::" not in str(error):
+                raise
+    name = func.name() if func.namespace != "aten" else _describe(func)[0]
+    if name == "_local_scalar_dense":
+        name = ".item(), or a branch on a tensor's value"
+    raise UntrackableError(f"the bound cannot follow {name}. {_WAY_OUT}")

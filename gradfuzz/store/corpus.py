@@ -1,0 +1,44 @@
+"""Finding the shipped corpus, the user's, and the case files in them."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from gradfuzz.errors import UsageError
+from gradfuzz.settings import Settings
+from gradfuzz.store.known import KNOWN_FILE, KnownIssue, read_known
+
+SHIPPED = (Path(__file__).parent.parent / "corpus").resolve()
+# Where `gradfuzz keep` puts cases. The known-issue file marks the folder as a corpus.
+LOCAL = Path("corpus")
+
+
+def corpus_folders(settings: Settings) -> list[Path]:
+    local = [LOCAL] if (LOCAL / KNOWN_FILE).is_file() else []
+    folders = {folder.resolve(): folder for folder in (SHIPPED, *local, *settings.corpus)}
+    return list(folders.values())
+
+
+def known_issues(settings: Settings) -> list[KnownIssue]:
+    if settings.no_known:
+        return []
+    beside = [folder / KNOWN_FILE for folder in corpus_folders(settings)]
+    return read_known([*filter(Path.is_file, beside), *settings.known])
+
+
+def case_paths(paths: Iterable[Path]) -> list[Path]:
+    found: dict[Path, Path] = {}
+    for path in paths:
+        if not path.exists():
+            raise UsageError(f"{path}: no such file or folder")
+        for file in sorted(_cases_under(path)) if path.is_dir() else [path]:
+            found.setdefault(file.resolve(), file)
+    return list(found.values())
+
+
+def _cases_under(folder: Path) -> Iterable[Path]:
+    for file in folder.rglob("*.json"):
+        # An output folder also holds summaries, and the reports of a replay.
+        parts = file.relative_to(folder).parts
+        reports = parts[0] in ("runs", "replay") and (folder / "summary.json").exists()
+        if not (reports or file.name == "summary.json" or any(p.startswith(".") for p in parts)):
+            yield file

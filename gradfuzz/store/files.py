@@ -1,0 +1,84 @@
+"""Reading and writing the user's files: any editor's encoding, clear errors, atomic writes."""
+
+import codecs
+import json
+import os
+import secrets
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from gradfuzz.errors import UsageError
+
+Model = TypeVar("Model", bound=BaseModel)
+
+FORMAT = 1
+_LARGEST_FILE = 2**26
+
+
+def read_text(path: Path) -> str:
+    try:
+        if path.exists() and not path.is_file():
+            raise UsageError(f"{path}: not a regular file")
+        if path.stat().st_size > _LARGEST_FILE:
+            raise UsageError(f"{path}: the file is larger than {_LARGEST_FILE >> 20} MB")
+        raw = path.read_bytes()
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}") from None
+    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    for encoding in ("utf-16",) if utf16 else ("utf-8-sig", "cp1252"):
+        try:
+            return raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+        except UnicodeDecodeError:
+            continue
+    raise UsageError(f"{path}: not a text file; save it as UTF-8")
+
+
+def read_json(path: Path, model: type[Model]) -> Model:
+    try:
+        data = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path}: not valid JSON: {error}") from None
+    check_format(path, data)
+    return validate(str(path), data, model)
+
+
+def check_format(path: Path, data: Any) -> None:
+    version = data.get("format") if isinstance(data, dict) else None
+    if type(version) is not int or version < 1:
+        raise UsageError(f"{path}: not a gradfuzz file: it needs a top-level `format` of {FORMAT}")
+    if version > FORMAT:
+        raise UsageError(
+            f"{path}: format {version} is newer than this gradfuzz reads ({FORMAT}); upgrade gradfuzz"
+        )
+
+
+def validate(place: str, data: Any, model: type[Model]) -> Model:
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        # A misspelt key explains the missing one that comes with it, so it goes first.
+        unknown = ("extra_forbidden", "unexpected_keyword_argument")
+        first = min(error.errors(), key=lambda e: (e["type"] not in unknown, -len(e["loc"])))
+        where = ".".join(str(part) for part in first["loc"] if "[" not in str(part))
+        if first["type"] in unknown:
+            raise UsageError(f"{place}: unknown key {where!r}") from None
+        cause = first["msg"].removeprefix("Value error, ")
+        if isinstance(first["input"], str | int | float):
+            cause += f", not {first['input']!r:.60}"
+        raise UsageError(f"{place}: {where + ': ' if where else ''}{cause}") from None
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """The file is whole or absent, whatever happens to this process or the disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{secrets.token_hex(6)}.partial")
+    try:
+        with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,126 @@
+"""Known issues: accepted bugs, each a narrow condition on the case and on how it fails."""
+
+import difflib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Literal
+
+import tomlkit
+from packaging.version import InvalidVersion, Version
+from pydantic import Field, field_validator
+from tomlkit.exceptions import TOMLKitError
+
+from gradfuzz.catalog import all_ops
+from gradfuzz.errors import UsageError
+from gradfuzz.failure import Failure, Kind
+from gradfuzz.store.condition import Condition
+from gradfuzz.store.files import FORMAT, check_format, read_text, validate, write_atomically
+from gradfuzz.targets.spec import TargetInfo
+
+KNOWN_FILE = "known.toml"
+
+
+class KnownIssue(Condition):
+    """The keys inherited from `Condition` are about the case; these are about the rest."""
+
+    id: str = Field(min_length=1)
+    reason: str = Field(min_length=1)
+    ops: list[str] = Field(min_length=1)
+    kinds: list[Kind] = Field(min_length=1)
+    results: list[str] | None = None
+    error: str | None = None
+    # Another kind of failure that the same case must show, where this one is its consequence.
+    alongside: Kind | None = None
+    # Only where the target gives the very same wrong answer as the untouched CPU.
+    same_as_cpu: bool = False
+    targets: list[str] | None = None
+    until: dict[Literal["torch", "torch_npu", "CANN"], str] = Field(default_factory=dict)
+    # A case file that shows it; relative to the known-issue file when written there.
+    case: Path | None = None
+
+    @field_validator("until")
+    @classmethod
+    def _check_versions(cls, until: dict[Any, str]) -> dict[Any, str]:
+        for version in until.values():
+            Version(version)
+        return until
+
+    def applies_to(self, target: TargetInfo) -> bool:
+        if self.targets is not None and not {target.kind, target.name} & set(self.targets):
+            return False
+        return all(_at_most(target.versions.get(k), newest) for k, newest in self.until.items())
+
+    def describes(self, failure: Failure, others: list[Failure]) -> bool:
+        return (
+            failure.kind in self.kinds
+            and (self.results is None or failure.result in self.results)
+            and (self.error is None or self.error in failure.message)
+            and (self.alongside is None or self.alongside in [other.kind for other in others])
+        )
+
+
+def _at_most(version: str | None, newest: str) -> bool:
+    try:
+        return version is not None and Version(version).release <= Version(newest).release
+    except InvalidVersion:
+        return False
+
+
+def read_known(paths: Iterable[Path]) -> list[KnownIssue]:
+    issues: dict[str, KnownIssue] = {}
+    for path in {path.resolve(): path for path in paths}.values():
+        data = _parse(path).unwrap()
+        check_format(path, data)
+        entries = data.get("issue", [])
+        if unknown := sorted(data.keys() - {"format", "issue"}):
+            raise UsageError(f"{path}: unknown key {unknown[0]!r}; each entry starts with [[issue]]")
+        if not isinstance(entries, list) or not all(isinstance(e, dict) for e in entries):
+            raise UsageError(f"{path}: each entry starts with [[issue]], in double brackets")
+        for number, entry in enumerate(entries, 1):
+            place = f"{path}: issue {entry.get('id', number)!r}"
+            issue = _issue(place, entry)
+            if issue.id in issues:
+                raise UsageError(f"{place}: that id is in use already")
+            issue.case = issue.case and path.parent / issue.case
+            issues[issue.id] = issue
+    return list(issues.values())
+
+
+def _issue(place: str, entry: dict[str, Any]) -> KnownIssue:
+    own_op = entry.pop("own_op", False)
+    for key in entry.keys() - KnownIssue.model_fields.keys():
+        raise UsageError(f"{place}: unknown key {key!r}{_hint(key, KnownIssue.model_fields)}")
+    issue = validate(place, entry, KnownIssue)
+    # An entry for an op from an op file must not spoil the runs that do not load that file.
+    for op in () if own_op else issue.ops:
+        if op not in all_ops():
+            hint = _hint(op, all_ops()) or "; for an op from an op file, add own_op = true"
+            raise UsageError(f"{place}: unknown op {op!r}{hint}")
+    return issue
+
+
+def _hint(word: str, choices: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(choices), n=1)
+    return f"; did you mean {close[0]!r}?" if close else ""
+
+
+def _parse(path: Path) -> tomlkit.TOMLDocument:
+    try:
+        return tomlkit.parse(read_text(path))
+    except TOMLKitError as error:
+        raise UsageError(f"{path}: not valid TOML: {error}") from None
+
+
+def add_known(path: Path, entry: dict[str, Any] | None) -> None:
+    """Creates the file if need be, and adds `entry` in place of any with its id."""
+    if path.exists() and entry is None:
+        return
+    document = _parse(path) if path.exists() else tomlkit.parse(f"format = {FORMAT}\n")
+    if entry is not None:
+        _issue(str(path), dict(entry))
+        issues = document.setdefault("issue", tomlkit.aot())
+        for index in reversed(range(len(issues))):
+            if issues[index].get("id") == entry["id"]:
+                del issues[index]
+        issues.append(entry)
+    write_atomically(path, tomlkit.dumps(document))

@@ -1,0 +1,1 @@
+"""What is under test. It always runs in a worker process that can be replaced."""

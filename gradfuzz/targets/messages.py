@@ -1,0 +1,75 @@
+"""What passes between the fuzzer and a worker, and the socket that carries it."""
+
+import pickle
+import socket
+import struct
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from gradfuzz.dtypes import Array
+from gradfuzz.failure import Failure
+
+# Reasons why a case says nothing about the kernel.
+Excuse = Literal["unsupported", "absent", "not-emulated", "fallback", "out-of-memory"]
+
+
+@dataclass
+class Reply:
+    # (dtype, values) by result; None for a gradient that autograd did not give.
+    results: dict[str, tuple[str, Array] | None] = field(default_factory=dict)
+    # Exceptions, crashes, hangs and modified inputs.
+    failures: list[Failure] = field(default_factory=list)
+    excuse: Excuse | None = None
+    detail: str = ""
+    # The operands that did not get the format they asked for.
+    downgraded: list[str] = field(default_factory=list)
+    # The op that ran on the CPU, or eagerly, instead.
+    fallback: str | None = None
+    # Whether the device itself failed, as opposed to refusing the call.
+    faulted: bool = False
+    # Whether the process can no longer be trusted.
+    spoilt: bool = False
+    seconds: float = 0.0
+
+
+_HEADER = struct.Struct("<QI")
+_SIZE = struct.Struct("<Q")
+_INLINE_BYTES = 2**16
+
+
+def send(connection: socket.socket, message: Any) -> None:
+    """Large arrays follow the pickle as they lie in memory, without a copy."""
+    large: list[memoryview] = []
+
+    def inline(buffer: pickle.PickleBuffer) -> bool:
+        if buffer.raw().nbytes > _INLINE_BYTES:
+            large.append(buffer.raw())
+            return False
+        return True
+
+    body = pickle.dumps(message, protocol=5, buffer_callback=inline)
+    connection.sendall(_HEADER.pack(len(body), len(large)) + body)
+    for buffer in large:
+        connection.sendall(_SIZE.pack(buffer.nbytes))
+        connection.sendall(buffer)
+
+
+def receive(connection: socket.socket) -> Any:
+    """Raises EOFError once the other side is gone."""
+    length, count = _HEADER.unpack(_read(connection, _HEADER.size))
+    body = _read(connection, length)
+    large = [_read(connection, *_SIZE.unpack(_read(connection, _SIZE.size))) for _ in range(count)]
+    return pickle.loads(body, buffers=large)
+
+
+def _read(connection: socket.socket, size: int) -> memoryview:
+    buffer = np.empty(size, np.uint8).data
+    done = 0
+    while done < size:
+        received = connection.recv_into(buffer[done:])
+        if not received:
+            raise EOFError
+        done += received
+    return buffer

@@ -1,0 +1,95 @@
+"""Naming a target, and what it says about itself once started."""
+
+import glob
+import os
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from gradfuzz import emulator
+from gradfuzz.errors import TargetError, UsageError
+
+ASCEND = ("npu", "emulator")
+_DRIVER_SIGNS = ("/dev/davinci*", "/usr/local/Ascend/*", "/etc/ascend_install.info")
+_CANN_VARIABLES = ("ASCEND_HOME_PATH", "ASCEND_TOOLKIT_HOME", "ASCEND_OPP_PATH")
+
+
+@dataclass(frozen=True)
+class TargetSpec:
+    name: str = "auto"
+    chip: str | None = None
+    jit: bool = False
+    preload: tuple[Path, ...] = ()
+    op_files: tuple[Path, ...] = ()
+    # Why `auto` did not pick something better.
+    remark: str | None = None
+
+    @property
+    def kind(self) -> str:
+        return self.name.partition(":")[0]
+
+    @property
+    def index(self) -> int | None:
+        index = self.name.partition(":")[2]
+        return int(index) if index else None
+
+    def resolved(self) -> "TargetSpec":
+        """The concrete target that this means on this machine."""
+        kind, colon, index = self.name.partition(":")
+        if not kind.isidentifier() or (colon and not index.isdecimal()):
+            raise UsageError(f"--target {self.name!r}: expected a name such as npu, npu:1 or cpu")
+        if self.chip is not None and self.chip not in emulator.CHIPS:
+            raise UsageError(f"--chip {self.chip!r}: choose from {', '.join(emulator.CHIPS)}")
+        spec = self._automatic() if kind == "auto" else self
+        if spec.chip and spec.kind != "emulator":
+            raise UsageError(f"--chip applies to the emulator, and the target is {spec.name}")
+        if spec.jit and spec.kind not in ASCEND:
+            raise UsageError(f"--jit applies to npu and emulator, and the target is {spec.name}")
+        if spec.kind == "emulator" and (reason := emulator.unavailable_reason()):
+            raise TargetError(f"the emulator cannot start: {reason}")
+        return spec
+
+    def on_card(self, index: int) -> "TargetSpec":
+        """The target for a host's `index`-th parallel worker."""
+        if self.kind in ("cpu", "decomp", "inductor"):
+            return self
+        return replace(self, name=f"{self.kind}:{(self.index or 0) + index}")
+
+    def _automatic(self) -> "TargetSpec":
+        if is_ascend_host():
+            return replace(self, name="npu")
+        if reason := emulator.unavailable_reason():
+            remark = f"No NPU here, and the emulator cannot start: {reason}"
+            return replace(self, name="decomp", remark=remark)
+        return replace(self, name="emulator")
+
+
+def is_ascend_host() -> bool:
+    return any(map(os.environ.get, _CANN_VARIABLES)) or any(map(glob.glob, _DRIVER_SIGNS))
+
+
+@dataclass(frozen=True)
+class TargetInfo:
+    name: str
+    hardware: bool
+    chip: str | None = None
+    devices: int = 1
+    dtypes: tuple[str, ...] = ()
+    # The private formats to ask for. Empty where formats do not apply or the chip has none.
+    formats: tuple[int, ...] = ()
+    # Whether overflow gives the largest finite value, and NaN zero.
+    saturates: bool = False
+    jit: bool = False
+    versions: dict[str, str] = field(default_factory=dict)
+    # Limits on what a pass means, by op.
+    caveats: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def kind(self) -> str:
+        return self.name.partition(":")[0]
+
+    @property
+    def label(self) -> str:
+        """The name, which never lets anything else pass for hardware."""
+        details = [f"posing as {self.chip}" if self.kind == "emulator" else self.chip]
+        details += ["JIT" if self.jit else None, None if self.hardware else "not NPU hardware"]
+        return f"{self.name} ({', '.join(filter(None, details))})" if any(details) else self.name

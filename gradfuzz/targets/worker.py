@@ -1,0 +1,91 @@
+"""A worker: starts the target, then runs cases until its socket closes."""
+
+import os
+import runpy
+import socket
+import sys
+import time
+import warnings
+from pathlib import Path
+
+from gradfuzz.catalog import find_op, load_op_files
+from gradfuzz.errors import GradfuzzError, TargetError, UsageError
+from gradfuzz.pytorch import torch
+from gradfuzz.targets.adapter import Adapter
+from gradfuzz.targets.ascend import AscendAdapter
+from gradfuzz.targets.compilers import DecompAdapter, InductorAdapter
+from gradfuzz.targets.execution import execute
+from gradfuzz.targets.messages import receive, send
+from gradfuzz.targets.spec import TargetInfo, TargetSpec
+
+_ADAPTERS: dict[str, type[Adapter]] = {
+    "npu": AscendAdapter,
+    "emulator": AscendAdapter,
+    "decomp": DecompAdapter,
+    "inductor": InductorAdapter,
+}
+# What preload files defined, kept alive: a torch.library registration ends with its object.
+_preloaded: list[object] = []
+
+
+def serve(connection: socket.socket, spec: TargetSpec, scratch: Path) -> None:
+    """Stdout and stderr are one file, which the fuzzer reads too if this process dies."""
+    torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", message="Using a target size|reduction: 'mean' divides")
+    try:
+        adapter = _ADAPTERS.get(spec.kind, Adapter)(spec, scratch)
+        send(connection, _start(adapter, spec))
+        while True:
+            case, arrays = receive(connection)
+            op, began = find_op(case.op), time.perf_counter()
+            reply = execute(adapter, op, case, arrays)
+            reply.seconds = time.perf_counter() - began
+            reply.fallback = adapter.fallback(op, _take_printed())
+            if reply.failures and not reply.spoilt:
+                reply.spoilt = reply.faulted = not _healthy(adapter)
+            del arrays
+            send(connection, reply)
+            del reply
+    except GradfuzzError as error:
+        send(connection, error)
+    except (EOFError, ConnectionError):
+        return
+
+
+def _start(adapter: Adapter, spec: TargetSpec) -> TargetInfo:
+    info = adapter.start()
+    for path in spec.preload:
+        try:
+            _preloaded.append(runpy.run_path(str(path), run_name="gradfuzz_preload"))
+        except SyntaxError as error:
+            raise UsageError(f"--preload {path}, line {error.lineno}: {error.msg}") from None
+        except Exception as error:
+            raise TargetError(f"--preload {path} raised {adapter.describe(error)}") from None
+    load_op_files(spec.op_files)
+    try:
+        adapter.warm_up()
+        adapter.check_health()
+    except GradfuzzError:
+        raise
+    except Exception as error:
+        raise TargetError(f"{spec.name} fails on a plain copy: {adapter.describe(error)}") from None
+    return info
+
+
+def _healthy(adapter: Adapter) -> bool:
+    try:
+        adapter.check_health()
+    except Exception:
+        return False
+    return True
+
+
+def _take_printed() -> str:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    size = os.fstat(2).st_size
+    if not size:
+        return ""
+    printed = os.pread(2, size, 0).decode(errors="replace")
+    os.ftruncate(2, 0)
+    return printed

@@ -1,0 +1,87 @@
+"""Turning a case into the exact arrays that both sides compute on."""
+
+import hashlib
+from dataclasses import replace
+
+import numpy as np
+
+from gradfuzz.case import Case, Operand
+from gradfuzz.dtypes import Array, rounded
+from gradfuzz.op import Op
+from gradfuzz.recipes import Recipe, expand, repeated
+
+Arrays = dict[str, Array]
+
+# Operands up to this size are stored as exact values.
+EXACT_ELEMENTS = 1024
+
+
+def arrays_of(op: Op, case: Case) -> Arrays:
+    arrays = {operand.name: array_of(operand) for operand in case.operands}
+    if op.constrain is not None:
+        dtypes = {operand.name: operand.dtype for operand in case.operands}
+        for name, mended in op.constrain(dict(arrays), case.options).items():
+            arrays[name] = rounded(np.asarray(mended), dtypes[name]).copy(order="C")
+    return arrays
+
+
+def array_of(operand: Operand) -> Array:
+    if isinstance(operand.values, Recipe):
+        array = expand(operand.values, operand.shape, operand.dtype)
+    else:
+        pattern = rounded(np.array(operand.values, np.float64), operand.dtype)
+        array = repeated(pattern, operand.elements).reshape(operand.shape)
+    if operand.strides and operand.expanded_axes:
+        return np.broadcast_to(unexpanded(operand, array), operand.shape).copy(order="C")
+    return array
+
+
+def unexpanded(operand: Operand, array: Array) -> Array:
+    """The elements that an expanded operand really stores."""
+    axes = operand.expanded_axes
+    return array[tuple(slice(1) if axis in axes else slice(None) for axis in range(array.ndim))]
+
+
+def expansions_hold(case: Case, arrays: Arrays) -> bool:
+    """Whether every expanded operand is still constant along its axes after the op's constraint."""
+    return all(
+        np.array_equal(
+            np.broadcast_to(unexpanded(operand, arrays[operand.name]), operand.shape),
+            arrays[operand.name],
+            equal_nan=operand.is_float,
+        )
+        for operand in case.operands
+        if operand.expanded_axes
+    )
+
+
+def with_exact_values(op: Op, case: Case) -> Case:
+    """The same case, with the values of its small operands written out."""
+    arrays = arrays_of(op, case)
+    operands = (
+        replace(operand, values=tuple(arrays[operand.name].astype(np.float64).ravel().tolist()))
+        if operand.elements <= EXACT_ELEMENTS
+        else operand
+        for operand in case.operands
+    )
+    return replace(case, operands=tuple(operands))
+
+
+def checksum(arrays: Arrays) -> str:
+    digest = hashlib.sha256()
+    for array in arrays.values():
+        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()[:16]
+
+
+def storage_of(operand: Operand, array: Array) -> Array:
+    """The dense tensor that a strided operand is a view of."""
+    strides = operand.strides
+    if strides is None:
+        return array
+    # Conspicuous in a float result, yet a valid index if a kernel reads it as one.
+    filler = 77 if operand.is_float else 0
+    storage = np.full(strides.storage_shape(operand.shape), filler, array.dtype)
+    if array.size:
+        storage.transpose(strides.permutation)[strides.window or ...] = unexpanded(operand, array)
+    return storage

@@ -1,0 +1,98 @@
+"""Fitting a style of values to what an argument admits."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+
+from gradfuzz.dtypes import FLOAT_INFO
+from gradfuzz.recipes import Recipe
+from gradfuzz.strategies.specs import TensorSpec
+from gradfuzz.strategies.styles import ValueStyle
+
+# Just inside the ends of a bounded range, where logarithms and quotients are delicate.
+_NEAR_LIMIT = (2.0**-7, 2.0**-11, 2.0**-24, 2.0**-60)
+
+
+def fill(
+    spec: TensorSpec, style: ValueStyle, dtype: str, option_values: Iterable[float]
+) -> Recipe | tuple[float, ...]:
+    if spec.pooling is not None:
+        return Recipe("pooled", style.seed, pooling=spec.pooling)
+    if style.exact and all(map(spec.admits, style.exact)):
+        return style.exact
+    if spec.choices:
+        return Recipe("choice", style.seed, specials=spec.choices)
+    if not spec.is_float:
+        return _labels(spec, style)
+    recipe = _bulk(spec, style, dtype)
+    specials = tuple(
+        value
+        for kind in style.specials
+        for value in _specials(kind, spec, dtype, option_values)
+        if spec.admits(value)
+    )
+    if not specials or recipe.distribution == "choice":
+        return recipe
+    # Tails and first elements are where tiling goes wrong.
+    spots = [-1, 0, style.seed >> 8]
+    spots = spots[style.seed % 3 :] + spots[: style.seed % 3]
+    pool = (1.0, 0.75) if style.rate == 1 else specials
+    placed = tuple(
+        (spot, pool[(style.seed >> 4 + 5 * turn) % len(pool)])
+        for turn, spot in enumerate(spots[: style.placed])
+    )
+    placed = tuple(entry for entry in placed if spec.admits(entry[1]))
+    scattered = specials if style.rate else ()
+    return replace(recipe, specials=scattered, rate=style.rate, placed=placed)
+
+
+def _labels(spec: TensorSpec, style: ValueStyle) -> Recipe:
+    low, high = spec.low or 0, spec.high or 0
+    # The last class is where an off-by-one shows, and a uniform draw rarely reaches it.
+    specials = spec.kinks if spec.kinks and style.seed % 5 < 3 else (low, high)
+    # A lone sample that is ignored proves nothing.
+    rate = (0.1, 0.3)[style.seed % 2] if math.prod(spec.shape) > 1 else 0.05
+    return Recipe(
+        "whole", style.seed, (high - low) / 2, (high + low) / 2, low, high, specials, rate
+    )
+
+
+def _bulk(spec: TensorSpec, style: ValueStyle, dtype: str) -> Recipe:
+    distribution, scale, offset = style.distribution, style.scale, style.offset
+    if dtype == "float16":
+        scale = min(max(scale, 2.0**-16), 2.0**15) if scale else 0.0
+        offset = max(-(2.0**15), min(offset, 2.0**15))
+    if spec.low is not None and spec.high is not None:
+        half = (spec.high - spec.low) / 2
+        if distribution == "whole" and half == 0.5:
+            # Quarters: exact in every dtype, and they tie.
+            quarters = tuple(spec.low + step / 4 for step in (0, 1, 1, 2, 2, 3, 3, 4))
+            return Recipe("choice", style.seed, specials=quarters)
+        if distribution == "spread":
+            end = spec.high if scale > 1 else spec.low
+            return Recipe("spread", style.seed, half, end, spec.low, spec.high)
+        distribution, scale, offset = "uniform", half, spec.low + half
+        if half > 1 and style.scale < half:
+            scale, offset = max(style.scale, 1.0), spec.high - max(style.scale, 1.0)
+    elif spec.low is not None:
+        offset = spec.low + max(abs(offset), scale if distribution != "spread" else 0)
+    elif spec.high is not None:
+        offset = spec.high - max(abs(offset), scale if distribution != "spread" else 0)
+    return Recipe(distribution, style.seed, scale, offset, spec.low, spec.high)
+
+
+def _specials(kind: str, spec: TensorSpec, dtype: str, options: Iterable[float]) -> list[float]:
+    info = FLOAT_INFO[dtype]
+    if kind == "kink":
+        limits = [limit for limit in (spec.low, spec.high) if limit is not None]
+        exact = [0.0, *spec.kinks, *limits, *options]
+        beside = [v * (1 + side * 2 * info.roundoff) for v in exact if v for side in (1, -1)]
+        return [*exact, *exact, -0.0, 1.0, -1.0, *(-v for v in options), *beside]
+    if kind == "large":
+        sizes = [12.0, 90.0, 800.0, 8192.0, 60000.0, 2.0**27, 1e20, 1e30]
+        inside = [spec.high - gap for gap in _NEAR_LIMIT] if spec.high is not None else []
+        return [sign * size for size in sizes if size < info.largest for sign in (1, -1)] + inside
+    if kind == "tiny":
+        smallest = 2.0**-24 if dtype == "float16" else 2.0**-120
+        return [sign * size for size in (1e-4, 1e-7, 1e-20, smallest) for sign in (1, -1)]
+    return {"zero": [0.0], "masked": [-math.inf]}.get(kind, [math.nan, math.nan, math.inf, -math.inf])

@@ -1,0 +1,5 @@
+"""The built-in ops, one module per family. Importing a module declares its ops."""
+
+from gradfuzz.strategies.ops import ctc, glu, loss, relu, softmax, unpool
+
+__all__ = ["ctc", "glu", "loss", "relu", "softmax", "unpool"]

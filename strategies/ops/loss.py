@@ -1,0 +1,269 @@
+"""The loss family, apart from CTC."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+from hypothesis import strategies as st
+
+from gradfuzz.dtypes import Array
+from gradfuzz.op import Arguments, define
+from gradfuzz.pytorch import F, Tensor, torch
+from gradfuzz.strategies import TensorSpec, broadcastable_shapes, labels, shapes, tensor
+from gradfuzz.strategies.shapes import Shape, weighted
+
+REDUCTIONS = st.sampled_from(["none", "mean", "sum"])
+_SOMETIMES = weighted({False: 3, True: 1})
+_WIDTHS = [1.0, 0.5, 2.0, 0.1, 1e-3, 3.7, 1000.0]
+_SMOOTHING = weighted({0.0: 6, 0.5: 1, 0.1: 3, 1.0: 1})
+
+
+def _weights(draw: st.DrawFn, shape: Shape, *, differentiable: bool = False) -> TensorSpec | None:
+    return tensor(shape, low=0.0, differentiable=differentiable) if draw(st.booleans()) else None
+
+
+def _broadcast_pair(draw: st.DrawFn) -> tuple[Shape, Shape]:
+    shape = draw(shapes())
+    other = draw(broadcastable_shapes(shape))
+    return (other, shape) if other != shape and draw(_SOMETIMES) else (shape, other)
+
+
+@st.composite
+def _distance(draw: st.DrawFn, weighs: bool = False, **widths: list[float]) -> Arguments:
+    options = {name: draw(st.sampled_from(values)) for name, values in widths.items()}
+    reduction, has_weight = draw(REDUCTIONS), weighs and draw(_SOMETIMES)
+    shape, target_shape = _broadcast_pair(draw)
+    # PyTorch takes only a weight of the input's shape.
+    weight = tensor(shape, low=0.0) if has_weight else None
+    tensors = {"input": tensor(shape), "target": tensor(target_shape), "weight": weight}
+    return {**tensors, "reduction": reduction, **options}
+
+
+@st.composite
+def _binary_cross_entropy(draw: st.DrawFn) -> Arguments:
+    reduction, shape = draw(REDUCTIONS), draw(shapes())
+    return {
+        "input": tensor(shape, low=0.0, high=1.0),
+        "target": tensor(shape, low=0.0, high=1.0),
+        "weight": _weights(draw, draw(broadcastable_shapes(shape))),
+        "reduction": reduction,
+    }
+
+
+@st.composite
+def _binary_cross_entropy_with_logits(draw: st.DrawFn) -> Arguments:
+    reduction, shape = draw(REDUCTIONS), draw(shapes())
+    return {
+        "input": tensor(shape),
+        "target": tensor(shape, low=0.0, high=1.0),
+        "weight": _weights(draw, draw(broadcastable_shapes(shape))),
+        "pos_weight": _weights(draw, draw(broadcastable_shapes(shape))),
+        "reduction": reduction,
+    }
+
+
+@st.composite
+def _kl_div(draw: st.DrawFn) -> Arguments:
+    reduction = draw(st.sampled_from(["none", "mean", "sum", "batchmean"]))
+    log_target = draw(st.booleans())
+    shape, target_shape = _broadcast_pair(draw)
+    target = tensor(target_shape, high=2.0) if log_target else tensor(target_shape, low=0.0)
+    tensors = {"input": tensor(shape), "target": target}
+    return {**tensors, "reduction": reduction, "log_target": log_target}
+
+
+@st.composite
+def _soft_margin(draw: st.DrawFn) -> Arguments:
+    reduction, shape = draw(REDUCTIONS), draw(shapes())
+    target = tensor(shape, choices=[1.0, -1.0], differentiable=False)
+    return {"input": tensor(shape), "target": target, "reduction": reduction}
+
+
+def _scores(draw: st.DrawFn) -> tuple[Shape, Shape, int]:
+    """The shape of scores with at least one class, that of their labels, and the class count."""
+    sizes = list(draw(shapes(min_rank=1)))
+    class_axis = min(1, len(sizes) - 1)
+    sizes[class_axis] = classes = sizes[class_axis] or 2
+    return tuple(sizes), (*sizes[:class_axis], *sizes[class_axis + 1 :]), classes
+
+
+def _ignore_indices(classes: int) -> list[int]:
+    # The last is outside int32, and is class 0 if it is cut to 32 bits.
+    return [-100, -100, -100, 0, classes - 1, classes // 2, classes, classes + 1, -1, 255, 2**32]
+
+
+@st.composite
+def _class_indices(draw: st.DrawFn) -> Arguments:
+    reduction, choice = draw(REDUCTIONS), draw(st.integers(0, len(_ignore_indices(1)) - 1))
+    shape, label_shape, classes = _scores(draw)
+    ignore_index = _ignore_indices(classes)[choice]
+    return {
+        "input": tensor(shape),
+        "target": labels(label_shape, classes=classes, also=[ignore_index]),
+        "weight": _weights(draw, (classes,)),
+        "ignore_index": ignore_index,
+        "reduction": reduction,
+    }
+
+
+_CLASS_INDICES = _class_indices()
+
+
+@st.composite
+def _cross_entropy(draw: st.DrawFn) -> Arguments:
+    probabilities, smoothing = draw(_SOMETIMES), draw(_SMOOTHING)
+    arguments = {**draw(_CLASS_INDICES), "label_smoothing": smoothing}
+    if probabilities:
+        arguments["target"] = tensor(arguments["input"].shape, low=0.0, high=1.0)
+        arguments["ignore_index"] = -100
+        if arguments["weight"]:
+            arguments["weight"] = replace(arguments["weight"], differentiable=True)
+    return arguments
+
+
+def _rows_of_scores(draw: st.DrawFn, *, min_rank: int = 0) -> tuple[Shape, int]:
+    shape = draw(shapes(min_rank=min_rank, max_rank=2))
+    return ((*shape[:-1], shape[-1] or 2), shape[-1] or 2) if shape else ((), 1)
+
+
+@st.composite
+def _multi_margin(draw: st.DrawFn) -> Arguments:
+    reduction, power = draw(REDUCTIONS), draw(st.sampled_from([1, 2]))
+    margin = draw(st.sampled_from([1.0, 0.5, 2.0, 0.3, 10.0, 0.0, -0.5]))
+    shape, classes = _rows_of_scores(draw)
+    return {
+        "input": tensor(shape),
+        "target": labels(shape[:-1], classes=classes),
+        "weight": _weights(draw, (classes,)),
+        "p": power,
+        "margin": margin,
+        "reduction": reduction,
+    }
+
+
+@st.composite
+def _multilabel_margin(draw: st.DrawFn) -> Arguments:
+    reduction = draw(REDUCTIONS)
+    shape, classes = _rows_of_scores(draw)
+    target = labels(shape, classes=classes, also=[-1])
+    return {"input": tensor(shape), "target": target, "reduction": reduction}
+
+
+def _short_label_lists(arrays: dict[str, Array], options: Arguments) -> Arguments:
+    """The work grows with labels times classes, so long rows end their lists early."""
+    target = arrays["target"]
+    if target.ndim == 0 or target.size == 0:
+        return {}
+    most = max(1, min(2**17 // target.size, target.shape[-1] - 1))
+    ended = target.copy()
+    ended[..., most : most + 1] = -1
+    return {"target": ended}
+
+
+@st.composite
+def _multilabel_soft_margin(draw: st.DrawFn) -> Arguments:
+    reduction, shape = draw(REDUCTIONS), draw(shapes(min_rank=1))
+    return {
+        "input": tensor(shape),
+        "target": tensor(shape, low=0.0, high=1.0),
+        "weight": _weights(draw, draw(broadcastable_shapes(shape)), differentiable=True),
+        "reduction": reduction,
+    }
+
+
+_STRATEGIES: dict[str, Callable[[], st.SearchStrategy[Arguments]]] = {
+    "l1_loss": lambda: _distance(weighs=True),
+    "mse_loss": lambda: _distance(weighs=True),
+    "smooth_l1_loss": lambda: _distance(beta=[*_WIDTHS, 0.0]),
+    "huber_loss": lambda: _distance(weighs=True, delta=_WIDTHS),
+    "binary_cross_entropy": _binary_cross_entropy,
+    "binary_cross_entropy_with_logits": _binary_cross_entropy_with_logits,
+    "kl_div": _kl_div,
+    "soft_margin_loss": _soft_margin,
+    "nll_loss": _class_indices,
+    "cross_entropy": _cross_entropy,
+    "multi_margin_loss": _multi_margin,
+    "multilabel_margin_loss": _multilabel_margin,
+    "multilabel_soft_margin_loss": _multilabel_soft_margin,
+}
+for _name, _strategy in _STRATEGIES.items():
+    define(
+        _name,
+        family="loss",
+        reference=getattr(F, _name),
+        arguments=_strategy(),
+        mixed_dtypes=True,
+        constrain=_short_label_lists if _name == "multilabel_margin_loss" else None,
+    )
+
+
+@st.composite
+def _npu_cross_entropy_arguments(draw: st.DrawFn) -> Arguments:
+    reduction, ignored = draw(REDUCTIONS), draw(st.integers(0, 3))
+    rows, classes = draw(shapes(min_rank=2, max_rank=2, min_size=1))
+    rows = min(rows, 200_000)
+    # With gradients, the kernel documents no smoothing, and under mean no weight or ignore_index.
+    plain = reduction == "mean"
+    ignore_index = -100 if plain else [-100, 0, classes - 1, -1][ignored]
+    weight = tensor((classes,), low=2**-10, high=1.0, differentiable=False, dtype="float32")
+    return {
+        "input": tensor((rows, classes)),
+        "target": labels((rows,), classes=classes, also=[] if plain else [ignore_index]),
+        "weight": weight if not plain and draw(st.booleans()) else None,
+        "reduction": reduction,
+        "ignore_index": ignore_index,
+    }
+
+
+def _npu_cross_entropy(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str, ignore_index: int
+) -> Tensor:
+    # The kernel keeps log-probabilities in the input's dtype for its backward pass.
+    log_probs = F.log_softmax(input, 1).to(torch.promote_types(input.dtype, torch.float32))
+    loss = F.nll_loss(log_probs, target, weight, ignore_index=ignore_index, reduction=reduction)
+    return loss.reshape(-1).to(input.dtype)
+
+
+def npu_cross_entropy_loss(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str, ignore_index: int
+) -> Tensor:
+    results = torch.ops.npu.npu_cross_entropy_loss(input, target, weight, reduction, ignore_index)
+    loss: Tensor = results[0]
+    return loss
+
+
+define(
+    "npu_cross_entropy_loss",
+    family="loss",
+    reference=_npu_cross_entropy,
+    implementation=npu_cross_entropy_loss,
+    arguments=_npu_cross_entropy_arguments(),
+    formats=(),
+)
+
+
+def _soft_labels(shape: Shape) -> Arguments:
+    distributions = tensor(shape, low=0.0, high=1.0, differentiable=False)
+    return {"input": tensor(shape), "labels": distributions}
+
+
+def _rows_sum_to_one(arrays: dict[str, Array], options: Arguments) -> Arguments:
+    """Shares out 64 sixty-fourths per row, which every dtype holds exactly."""
+    totals = np.cumsum(arrays["labels"], axis=1, dtype=np.float64)
+    totals[totals[:, -1] == 0] = 1
+    return {"labels": np.diff(np.floor(totals / totals[:, -1:] * 64), axis=1, prepend=0) / 64}
+
+
+def _softmax_cross_entropy(input: Tensor, labels: Tensor) -> Tensor:
+    wide = torch.promote_types(input.dtype, torch.float32)
+    return -(labels.to(wide) * F.log_softmax(input.to(wide), 1)).sum(1).to(input.dtype)
+
+
+define(
+    "npu_softmax_cross_entropy_with_logits",
+    family="loss",
+    reference=_softmax_cross_entropy,
+    implementation="torch_npu:npu_softmax_cross_entropy_with_logits",
+    arguments=shapes(min_rank=2, max_rank=2, min_size=1).map(_soft_labels),
+    constrain=_rows_sum_to_one,
+)

@@ -1,0 +1,77 @@
+"""junit.xml, for CI systems that list tests."""
+
+from pathlib import Path
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element, SubElement
+
+from gradfuzz.reports import verdict
+from gradfuzz.reports.verdict import one_line, printable
+from gradfuzz.store.summary import OpSummary, Summary
+
+JUNIT_FILE = "junit.xml"
+
+
+def render_junit(summary: Summary, folder: Path) -> str:
+    root = Element("testsuites")
+    suite = SubElement(root, "testsuite", name=f"gradfuzz on {verdict.target(summary)}")
+    _add_properties(suite, summary)
+    _add_run(suite, summary)
+    _add_ops(suite, summary, folder)
+    for known in verdict.known_issues(summary):
+        _add_result(_add_test(suite, "known", known.issue), "skipped", known.line, known.reason)
+    for entry in summary.replayed:
+        test = _add_test(suite, "replay", entry.path)
+        if entry.status != "passes":
+            excused = entry.known or entry.status == "cannot run"
+            _add_result(test, "skipped" if excused else "failure", verdict.replay_result(entry))
+    remarks = [*verdict.gaps(summary), *verdict.notes(summary), verdict.headline(summary)]
+    SubElement(suite, "system-out").text = printable("\n".join(remarks))
+    suite.set("time", f"{summary.seconds:.3f}")
+    suite.set("tests", str(len(suite.findall("testcase"))))
+    for total, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+        suite.set(total, str(len(suite.findall(f"testcase[{tag}]"))))
+    ElementTree.indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
+
+
+def _add_properties(suite: Element, summary: Summary) -> None:
+    properties = SubElement(suite, "properties")
+    facts = {
+        "target": verdict.target(summary),
+        "hardware": str(summary.target.hardware).lower(),
+        "seeds": " ".join(map(str, summary.seeds)),
+    }
+    for name, value in (summary.target.versions | facts).items():
+        SubElement(properties, "property", name=one_line(name), value=one_line(value))
+
+
+def _add_run(suite: Element, summary: Summary) -> None:
+    """A test for the run itself, so that one that failed or was cut short never looks whole."""
+    if summary.exit_status == 3:
+        test = _add_test(suite, "run", "run")
+        _add_result(test, "error", verdict.headline(summary), "\n".join(summary.errors))
+    elif summary.ending != "complete":
+        _add_result(_add_test(suite, "run", "run"), "skipped", verdict.headline(summary))
+
+
+def _add_ops(suite: Element, summary: Summary, folder: Path) -> None:
+    ops = {finding.op: OpSummary(op=finding.op) for finding in summary.new_findings}
+    ops |= {op.op: op for op in summary.ops}
+    for name, op in sorted(ops.items()):
+        test = _add_test(suite, "ops", name, op.seconds)
+        findings = [finding for finding in summary.new_findings if finding.op == name]
+        for finding in findings:
+            _add_result(test, "failure", finding.title, verdict.finding_text(finding, folder))
+        if not findings and not op.compared:
+            why = f"not compared ({verdict.why_not_compared(op)})"
+            _add_result(test, "skipped", why, "\n".join(op.notes))
+
+
+def _add_test(suite: Element, group: str, name: str, seconds: float = 0.0) -> Element:
+    return SubElement(
+        suite, "testcase", classname=f"gradfuzz.{group}", name=one_line(name), time=f"{seconds:.3f}"
+    )
+
+
+def _add_result(test: Element, tag: str, message: str, text: str = "") -> None:
+    SubElement(test, tag, message=one_line(message)).text = printable(text)

@@ -1,0 +1,97 @@
+"""summary.md, for the page of a CI job."""
+
+import re
+from pathlib import Path
+
+from gradfuzz.reports import verdict
+from gradfuzz.reports.html import HTML_FILE
+from gradfuzz.reports.verdict import Changes, Coverage, clipped, one_line, printable
+from gradfuzz.store.summary import Summary
+
+MARKDOWN_FILE = "summary.md"
+
+# GitHub drops a job summary of over 1 MB, so each section has its share of that.
+_FINDINGS_BYTES = 300_000
+_SECTION_BYTES = 40_000
+_LONGEST_LINE = 2_000
+_LONGEST_BLOCK = 8_000
+# An underscore inside a word is not markup, and op names are full of them.
+_MARKUP = re.compile(r"[\\`*\[\]|~#$]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=\d)[.)](?= |$)")
+_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
+
+
+def render_markdown(summary: Summary, folder: Path, changes: Changes | None = None) -> str:
+    facts = [verdict.extent(summary), verdict.versions(summary), verdict.seeds(summary)]
+    findings = [_fenced(verdict.finding_text(f, folder)) for f in summary.new_findings]
+    known = [
+        hit.line + (f" ({hit.reason})" if hit.reason else "")
+        for hit in verdict.known_issues(summary)
+    ]
+    replays = [
+        f"{entry.path}: {verdict.replay_result(entry)}"
+        for entry in summary.replayed
+        if entry.status != "passes"
+    ]
+    coverage = verdict.coverage(summary)
+    parts = [
+        f"## gradfuzz: {_escaped(verdict.verdict(summary))}",
+        "\n".join(_bullets([*filter(None, facts), *verdict.totals(summary)])),
+        _section("Errors", [_fenced(error) for error in summary.errors]),
+        *(_changes(changes) if changes else []),
+        _section("New findings", findings, _FINDINGS_BYTES),
+        _section("Known issues", _bullets(known)),
+        _section("Known issues that no longer fail", _bullets(verdict.no_longer_failing(summary))),
+        _section("Gaps", _bullets(verdict.gaps(summary))),
+        _section("Coverage", _table(coverage) if coverage else []),
+        _section("Replayed cases that did not pass", _bullets(replays)),
+        _section("Notes", _bullets(verdict.notes(summary))),
+    ]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _changes(changes: Changes) -> list[str]:
+    sections = changes.sections.items()
+    return [
+        f"### {_escaped(changes.tally)}",
+        *(_section(name.capitalize(), _bullets(lines), level=4) for name, lines in sections),
+    ]
+
+
+def _table(coverage: Coverage) -> list[str]:
+    legend = "".join(f"; `{mark.sign}` {mark.meaning}" for mark in coverage.legend.values())
+    headings = [
+        "<br>".join(map(_escaped, filter(None, (group.route, group.name, dtype))))
+        for group in coverage.groups
+        for dtype in coverage.dtypes
+    ]
+    rows = [["op", *headings], [":--", *["--:"] * len(headings)]]
+    rows += [
+        [_escaped(op), *(square.text + _escaped(square.flag) for group in row for square in group)]
+        for op, row in coverage.rows.items()
+    ]
+    return [f"Numbers are cases compared{legend}.\n", *(f"| {' | '.join(row)} |" for row in rows)]
+
+
+def _section(title: str, blocks: list[str], room: int = _SECTION_BYTES, level: int = 3) -> str:
+    lines = [f"{'#' * level} {title}", ""]
+    for shown, block in enumerate(blocks):
+        room -= len(block.encode()) + 1
+        if room < 0:
+            lines.append(f"\n{len(blocks) - shown:,} more in {HTML_FILE}.")
+            break
+        lines.append(block)
+    return "\n".join(lines).rstrip() if blocks else ""
+
+
+def _bullets(lines: list[str]) -> list[str]:
+    return [f"- {_escaped(line)}" for line in lines]
+
+
+def _fenced(text: str) -> str:
+    text = clipped(printable(text), _LONGEST_BLOCK)
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}text\n{text}\n{fence}\n"
+
+
+def _escaped(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", clipped(one_line(text), _LONGEST_LINE)).translate(_ENTITIES)

@@ -1,0 +1,146 @@
+"""`gradfuzz report`: several runs as one, and what changed since an earlier run."""
+
+import hashlib
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from gradfuzz.errors import UsageError
+from gradfuzz.reports import verdict
+from gradfuzz.reports.publish import RUNS_FOLDER, folder_lock, write_json, write_reports
+from gradfuzz.reports.terminal import closing_lines
+from gradfuzz.reports.verdict import Changes
+from gradfuzz.store.files import FORMAT, read_json, read_text, write_atomically
+from gradfuzz.store.summary import SUMMARY_FILE, Finding, Summary, merge_summaries
+
+_PARTS_FILE = Path(RUNS_FOLDER, "merged", "parts.json")
+
+
+class _Parts(BaseModel):
+    """The runs behind a merged summary, kept so that merging it again counts none twice."""
+
+    format: int = FORMAT
+    runs: list[Summary]
+
+
+def report(sources: list[Path], against: Path | None, out: Path) -> tuple[Summary, list[str]]:
+    if not sources:
+        raise UsageError("nothing to report on: give an output folder or a summary file")
+    # Everything is read before anything is written, as `out` may be among the inputs.
+    found = _distinct_runs(sources)
+    earlier = [run for run, _ in _distinct_runs([against])] if against else []
+    runs = [run for run, _ in found]
+    changes = _changes(earlier, runs, str(against)) if against else None
+    with folder_lock(out):
+        notes = [note for run, folder in found for note in _gather_files(run, folder, out)]
+        merged = merge_summaries(runs)
+        if len({run.target.hardware for run in runs}) > 1:
+            notes.append("The counts add up runs on hardware and runs that were not.")
+        merged.notes = list(dict.fromkeys(merged.notes + notes))
+        write_json(out / _PARTS_FILE, _Parts(runs=runs))
+        write_reports(merged, out, changes)
+    return merged, closing_lines(merged, out, with_findings=True, changes=changes)
+
+
+def _distinct_runs(sources: list[Path]) -> list[tuple[Summary, Path]]:
+    """Each run once, with the folder that holds its cases and scripts."""
+    # A copy of a run may have had its files renamed.
+    file_names = {"findings": {"__all__": {"case", "script"}}}
+    runs: dict[str, tuple[Summary, Path]] = {}
+    for source in sources:
+        path = source / SUMMARY_FILE if source.is_dir() else source
+        in_runs = path.name != SUMMARY_FILE and path.resolve().parent.name == RUNS_FOLDER
+        folder = path.resolve().parent.parent if in_runs else path.parent
+        for run in _parts(Summary.read(path), folder):
+            runs.setdefault(repr(run.model_dump(exclude=file_names)), (run, folder))
+    return list(runs.values())
+
+
+def _parts(summary: Summary, folder: Path) -> list[Summary]:
+    try:
+        runs = read_json(folder / _PARTS_FILE, _Parts).runs
+    except UsageError:
+        return [summary]
+    # A later run may have replaced the merged summary.
+    unchanged = (
+        runs and merge_summaries(runs).model_copy(update={"notes": summary.notes}) == summary
+    )
+    return runs if unchanged else [summary]
+
+
+def _gather_files(run: Summary, folder: Path, out: Path) -> list[str]:
+    """Copies the findings' files into `out` and points them there. Returns notes on the missing."""
+    notes = []
+    for finding in run.findings:
+        for field, name in (("case", finding.case), ("script", finding.script)):
+            if source := verdict.finding_file(folder, name):
+                setattr(finding, field, _copy(source, out))
+            elif name:
+                setattr(finding, field, Path(name).name)
+                notes.append(f"{name} is not in {folder}, so it was not copied.")
+    return notes
+
+
+def _copy(source: Path, out: Path) -> str:
+    text, copy = read_text(source), out / source.name
+    if copy.exists() and read_text(copy) != text:
+        copy = copy.with_stem(f"{copy.stem}-{hashlib.sha256(text.encode()).hexdigest()[:6]}")
+    if not copy.exists():
+        write_atomically(copy, text)
+    return copy.name
+
+
+def _changes(earlier: list[Summary], later: list[Summary], against: str) -> Changes:
+    before, now = merge_summaries(earlier).findings, merge_summaries(later).findings
+    # Merging keeps one case of each bug, and any of the others may be the one that matches.
+    all_before = [finding for run in earlier for finding in run.findings]
+    all_now = [finding for run in later for finding in run.findings]
+    gone = [finding for finding in before if not _is_among(finding, all_now)]
+    fixed = [
+        finding
+        for finding in gone
+        if all(
+            _retested(finding, run, later) for run in earlier if _is_among(finding, run.findings)
+        )
+    ]
+    return Changes(
+        against,
+        new=[finding for finding in now if not _is_among(finding, all_before)],
+        still_there=[finding for finding in now if _is_among(finding, all_before)],
+        fixed=fixed,
+        not_retested=[finding for finding in gone if finding not in fixed],
+    )
+
+
+def _is_among(finding: Finding, others: list[Finding]) -> bool:
+    # Accepting a bug as a known issue, or running with --no-known, does not fix it.
+    return any(
+        finding.is_same_bug(other)
+        or (finding.status != other.status and _unlisted(finding).is_same_bug(_unlisted(other)))
+        for other in others
+    )
+
+
+def _unlisted(finding: Finding) -> Finding:
+    return finding.model_copy(update={"issue": None})
+
+
+def _retested(finding: Finding, found_in: Summary, later: list[Summary]) -> bool:
+    """Whether its op was compared on the same kind of target, in each format where it failed."""
+    kind = _kind(found_in)
+    if " + " in kind:
+        kind = verdict.target_kind(finding)
+    ops = [op for run in later if _kind(run) == kind for op in run.ops if op.op == finding.op]
+    failed_in = {
+        cell.format
+        for op in found_in.ops
+        for cell in op.cells
+        if op.op == finding.op
+        and cell.outcomes.get("failed" if finding.status == "new" else "known")
+    }
+    compared_in = {format for op in ops for format in verdict.compared_formats(op)}
+    return any(op.compared for op in ops) and failed_in <= compared_in
+
+
+def _kind(run: Summary) -> str:
+    return run.target.name.partition(":")[0]

@@ -1,0 +1,374 @@
+"""What every report says about a run. The renderers only lay it out."""
+
+import re
+import shlex
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple, TypeVar
+
+from gradfuzz import formats
+from gradfuzz.settings import replay_command
+from gradfuzz.store.summary import COMPARED, Finding, OpSummary, Outcome, Replayed, Summary
+
+Key = TypeVar("Key")
+Member = TypeVar("Member")
+
+
+class Mark(NamedTuple):
+    sign: str
+    meaning: str
+
+
+# Why nothing was compared. A sign stands in the coverage table in place of a count.
+MARKS: dict[str, Mark] = {
+    "unsupported": Mark("ref", "refused by the target"),
+    "downgraded": Mark("down", "downgraded to another format"),
+    "fallback": Mark("cpu", "CPU or eager fallback"),
+    "not-emulated": Mark("emu", "not emulated"),
+    "absent": Mark("abs", "absent from this target"),
+    "uninformative": Mark("weak", "uninformative: zeros would also pass"),
+    "out-of-memory": Mark("oom", "out of memory"),
+    "avoided": Mark("skip", "avoided after a crash or hang"),
+    "not-reached": Mark("-", "not reached"),
+}
+# A flag follows a count, so that failing cases never look like passes.
+FLAGS: dict[Outcome, Mark] = {
+    "failed": Mark("!", "some failed"),
+    "known": Mark("*", "some hit a known issue"),
+}
+_OUTCOME_WORDS = {
+    "known": "hit a known issue",
+    "unsupported": "refused",
+    "fallback": "fell back",
+    "not-emulated": "not emulated",
+    "out-of-memory": "out of memory",
+}
+_ENDINGS = {
+    "complete": "",
+    "interrupted": " (interrupted)",
+    "running": " (still running, or killed)",
+}
+_SHORT_DTYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+# Terminals obey these, and XML or UTF-8 cannot hold them.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+
+
+def headline(summary: Summary) -> str:
+    return f"{verdict(summary)}; {extent(summary)}"
+
+
+def verdict(summary: Summary) -> str:
+    new, status = len(summary.new_findings), summary.exit_status
+    parts = [counted(new, "new finding")] if new else []
+    if status == 0:
+        parts.append("Nothing new")
+    elif status == 3:
+        parts.insert(0, f"Failed: {failure_cause(summary)}")
+    if known := known_issues(summary):
+        parts.append(counted(len(known), "known issue"))
+    if status != 3 and (untested := len(_untested_ops(summary))):
+        parts.append(f"{counted(untested, 'op')} not compared")
+    return ", ".join(parts) + _ENDINGS[summary.ending]
+
+
+def extent(summary: Summary) -> str:
+    return f"{counted(summary.cases, 'case')} in {summary.seconds:,.1f} s on {target(summary)}"
+
+
+def target(summary: Summary) -> str:
+    label = one_line(summary.target.label or summary.target.name)
+    says_so = re.search(r"not (NPU )?hardware", label)
+    return label if summary.target.hardware or says_so else f"{label} (not NPU hardware)"
+
+
+def failure_cause(summary: Summary) -> str:
+    """Why the exit status is 3."""
+    if summary.errors:
+        first = one_line(summary.errors[0].strip().partition("\n")[0]).rstrip(".")
+        return clipped(first, 80) or "an error"
+    replayed = any(entry.status != "cannot run" for entry in summary.replayed)
+    if replayed or any(op.compared for op in summary.ops):
+        return f"{_named_formats(summary.formats_never_obtained)} never obtained"
+    return "nothing was compared"
+
+
+def versions(summary: Summary) -> str:
+    return ", ".join(f"{name} {version}" for name, version in summary.target.versions.items())
+
+
+def seeds(summary: Summary) -> str:
+    """Empty for a run that only replayed."""
+    word = "seed" if len(summary.seeds) == 1 else "seeds"
+    return f"{word} {', '.join(map(str, summary.seeds))}" if summary.seeds else ""
+
+
+def finding_text(finding: Finding, folder: Path) -> str:
+    lines = [finding.report.rstrip() or finding.title]
+    if finding.case:
+        lines.append(f"  replay   {replay_command(folder / finding.case, finding.replay_options)}")
+    if finding.script:
+        path = str(folder / finding.script)
+        words = [f"./{path}" if path.startswith("-") else path]
+        if target_kind(finding) == "emulator":
+            chip = _replay_option(finding, "--chip")
+            words = ["gradfuzz", "emulate", *(["--chip", chip] if chip else []), *words]
+        lines.append(f"  script   {shlex.join(words)}")
+    return printable("\n".join(lines))
+
+
+def finding_file(folder: Path, name: str) -> Path | None:
+    """A finding's case or script. Its name comes from a file, so it may not leave the folder."""
+    try:
+        path = (folder / name).resolve()
+        return path if path.is_relative_to(folder.resolve()) and path.is_file() else None
+    except (OSError, ValueError, RuntimeError):
+        return None
+
+
+def target_kind(finding: Finding) -> str:
+    return _replay_option(finding, "--target").partition(":")[0]
+
+
+def _replay_option(finding: Finding, flag: str) -> str:
+    options = finding.replay_options
+    return options[options.index(flag) + 1] if flag in options[:-1] else ""
+
+
+@dataclass(frozen=True)
+class KnownHit:
+    issue: str
+    findings: list[Finding]
+
+    @property
+    def ops(self) -> str:
+        return ", ".join(dict.fromkeys(finding.op for finding in self.findings))
+
+    @property
+    def reason(self) -> str:
+        return next((finding.reason for finding in self.findings if finding.reason), "")
+
+    @property
+    def line(self) -> str:
+        return f"{self.issue}: expected failure in {self.ops}"
+
+
+def known_issues(summary: Summary) -> list[KnownHit]:
+    known = _grouped((f.issue or f.kind, f) for f in summary.findings if f.status == "known")
+    return [KnownHit(issue, findings) for issue, findings in known.items()]
+
+
+def no_longer_failing(summary: Summary) -> list[str]:
+    hit = {known.issue for known in known_issues(summary)}
+    return [
+        f"{issue}: its case passes" + (", but other cases still hit it" if issue in hit else "")
+        for issue in summary.no_longer_failing
+    ]
+
+
+def totals(summary: Summary) -> list[str]:
+    """What became of the cases that did not pass, and of the replayed ones."""
+    outcomes = _total(op.outcomes for op in summary.ops)
+    del outcomes["passed"]
+    others = [f"{n:,} {_OUTCOME_WORDS.get(name, name)}" for name, n in outcomes.most_common()]
+    statuses = Counter(map(_replay_status, summary.replayed))
+    replays = [f"{n:,} {status}" for status, n in statuses.most_common()]
+    parts = {"Not passes": others, "Replayed": replays}
+    return [f"{title}: {', '.join(counts)}" for title, counts in parts.items() if counts]
+
+
+def replay_result(entry: Replayed) -> str:
+    return _replay_status(entry) + (f": {entry.detail}" if entry.detail else "")
+
+
+def _replay_status(entry: Replayed) -> str:
+    return entry.status + (" (known issue)" if entry.known and entry.status != "passes" else "")
+
+
+def notes(summary: Summary) -> list[str]:
+    by_text = _grouped((note, op.op) for op in summary.ops for note in op.notes)
+    return summary.notes + [f"{', '.join(ops)}: {note}" for note, ops in by_text.items()]
+
+
+def only_replayed(summary: Summary) -> bool:
+    return bool(summary.replayed) and not summary.seeds
+
+
+def gaps(summary: Summary) -> list[str]:
+    """Every op, and every format of an op, for which the run is no evidence."""
+    untested = _untested_ops(summary)
+    groups = _grouped((f"not compared ({why})", op) for op, why in untested.items())
+    if not only_replayed(summary):
+        groups |= _grouped(
+            (f"not compared in {_named_formats(missing)} ({why})", op.op)
+            for op in summary.ops
+            if op.compared
+            for why, missing in _untested_formats(op).items()
+        )
+    return [f"{what}: {', '.join(ops)}" for what, ops in groups.items()]
+
+
+def why_not_compared(op: OpSummary) -> str:
+    return MARKS[_obstacle(op.outcomes)].meaning
+
+
+def _untested_ops(summary: Summary) -> dict[str, str]:
+    untested = {op.op: why_not_compared(op) for op in summary.ops if not op.compared}
+    if not only_replayed(summary):
+        return untested
+    ran = {entry.op for entry in summary.replayed if entry.status != "cannot run"}
+    tried = {op.op for op in summary.ops if op.outcomes}
+    return {
+        op: untested[op] if op in tried and op in untested else "cannot run on this target"
+        for op in (entry.op for entry in summary.replayed)
+        if op not in ran
+    }
+
+
+def _untested_formats(op: OpSummary) -> dict[str, list[int]]:
+    return _grouped(
+        (MARKS[_obstacle(_total(c.outcomes for c in op.cells if c.format == f))].meaning, f)
+        for f in op.formats
+        if f not in compared_formats(op)
+    )
+
+
+def compared_formats(op: OpSummary) -> set[int]:
+    return {cell.format for cell in op.cells if cell.compared}
+
+
+def _obstacle(outcomes: Mapping[Outcome, int]) -> str:
+    """The commonest reason why cases were not compared, as a key of `MARKS`."""
+    counts: dict[str, int] = {o: n for o, n in outcomes.items() if n and o not in COMPARED}
+    return max(MARKS, key=lambda state: counts.get(state, 0)) if counts else "not-reached"
+
+
+def _named_formats(numbers: list[int]) -> str:
+    return f"format{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
+
+
+@dataclass(frozen=True)
+class Square:
+    """One op in one dtype and format."""
+
+    # "passed", a key of `FLAGS` or `MARKS`, or "blank" where the op does not take the format.
+    state: str
+    text: str = ""
+    flag: str = ""
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class FormatColumns:
+    route: Literal["aclnn", "aclop", ""]
+    name: str
+
+
+@dataclass(frozen=True)
+class Coverage:
+    groups: list[FormatColumns]
+    dtypes: list[str]
+    # By op, then by format, then by dtype.
+    rows: dict[str, list[list[Square]]]
+    # The flags and marks that occur, by state.
+    legend: dict[str, Mark]
+
+
+def coverage(summary: Summary) -> Coverage | None:
+    """The table of what was compared. Replays alone cover too little to be worth one."""
+    cells = [cell for op in summary.ops for cell in op.cells]
+    dtypes = list(dict.fromkeys([*summary.target.dtypes, *(cell.dtype for cell in cells)]))
+    if only_replayed(summary) or not summary.ops or not dtypes:
+        return None
+    private = sorted({*summary.target.formats, *(cell.format for cell in cells)} - {formats.BASE})
+    groups = [FormatColumns("aclnn" if private else "", "base formats")]
+    groups += [FormatColumns("aclop", f"{f} {formats.NAMES.get(f, '')}".strip()) for f in private]
+    rows = {
+        op.op: [[_square(op, dtype, f) for dtype in dtypes] for f in (formats.BASE, *private)]
+        for op in sorted(summary.ops, key=lambda op: op.op)
+    }
+    states = {square.state for row in rows.values() for group in row for square in group}
+    legend = {state: mark for state, mark in (*FLAGS.items(), *MARKS.items()) if state in states}
+    return Coverage(groups, [_SHORT_DTYPES.get(dtype, dtype) for dtype in dtypes], rows, legend)
+
+
+def _square(op: OpSummary, dtype: str, format: int) -> Square:
+    cell = op.cell(dtype, format)
+    if cell is None and format != formats.BASE and format not in op.formats:
+        return Square("blank")
+    outcomes = cell.outcomes if cell else {}
+    detail = ", ".join(f"{n:,} {_OUTCOME_WORDS.get(o, o)}" for o, n in outcomes.items() if n)
+    if cell and cell.compared:
+        flagged = next((outcome for outcome in FLAGS if outcomes.get(outcome)), None)
+        flag = FLAGS[flagged].sign if flagged else ""
+        return Square(flagged or "passed", _short_count(cell.compared), flag, detail)
+    # An absent op is given up at once, and that explains its other cells too.
+    given_up = cell is None and _obstacle(op.outcomes) == "absent"
+    state = "absent" if given_up else _obstacle(outcomes)
+    return Square(state, MARKS[state].sign, detail=detail or MARKS[state].meaning)
+
+
+def _short_count(count: int) -> str:
+    """At most four characters, rounded down so as never to claim too much."""
+    if count < 10**4:
+        return str(count)
+    return f"{count // 10**3}k" if count < 10**6 else f"{count // 10**6}M"
+
+
+@dataclass(frozen=True)
+class Changes:
+    """The findings of some runs, against those of an earlier one."""
+
+    against: str
+    new: list[Finding]
+    still_there: list[Finding]
+    fixed: list[Finding]
+    not_retested: list[Finding]
+
+    @property
+    def sections(self) -> dict[str, list[str]]:
+        sections = {
+            "new": self.new,
+            "still there": self.still_there,
+            "fixed": self.fixed,
+            "not retested": self.not_retested,
+        }
+        return {name: list(map(_change_line, findings)) for name, findings in sections.items()}
+
+    @property
+    def tally(self) -> str:
+        counts = ", ".join(f"{len(lines)} {name}" for name, lines in self.sections.items())
+        return f"Against {self.against}: {counts}"
+
+
+def _change_line(finding: Finding) -> str:
+    known = f" [known: {finding.issue or finding.kind}]" if finding.status == "known" else ""
+    return finding.title + known + " [flaky]" * finding.flaky
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def one_line(text: str) -> str:
+    return printable(" ".join(text.split()))
+
+
+def clipped(text: str, length: int) -> str:
+    return text if len(text) <= length else text[: length - 3] + "..."
+
+
+def _total(parts: Iterable[Mapping[Outcome, int]]) -> Counter[Outcome]:
+    return sum(map(Counter, parts), Counter[Outcome]())
+
+
+def _grouped(pairs: Iterable[tuple[Key, Member]]) -> dict[Key, list[Member]]:
+    groups: dict[Key, list[Member]] = {}
+    for key, member in pairs:
+        groups.setdefault(key, []).append(member)
+    return groups

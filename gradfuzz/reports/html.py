@@ -22,7 +22,7 @@ _TILE = 16
 # In pixels.
 _PLOT_WIDTH, _PLOT_HEIGHT = 288, 160
 _LARGEST_ELEMENT = 16
-_LINE_SPACING, _LABEL_SPACING = 4, 36
+_LINE_SPACING, _LABEL_SPACING = 6, 34
 
 
 @dataclass(frozen=True)
@@ -114,9 +114,7 @@ def _plot(picture: Picture | None) -> Plot | None:
 def _axis(name: str, size: int, period: int, block: int, room: int) -> Axis:
     length = min(room, size * _LARGEST_ELEMENT)
     scale = length / size
-    step = _TILE
-    while step * scale < _LINE_SPACING:
-        step *= 2
+    step, label_step = _step(scale, _LINE_SPACING), _step(scale, _LABEL_SPACING)
     period = period if period * scale >= _LINE_SPACING else size
     edges = [
         start + offset
@@ -125,7 +123,16 @@ def _axis(name: str, size: int, period: int, block: int, room: int) -> Axis:
     ]
     labels = [(0.0, 0)]
     for edge in edges:
-        if min(edge * scale - labels[-1][0], length - edge * scale) >= _LABEL_SPACING:
+        clearance = min(edge * scale - labels[-1][0], length - edge * scale)
+        if edge % period % label_step == 0 and clearance >= _LABEL_SPACING:
             labels.append((round(edge * scale, 1), edge))
     lines = [round(edge * scale, 1) for edge in edges[1:]]
     return Axis(name, length, block * scale, step, lines, [*labels, (length, size)])
+
+
+def _step(scale: float, spacing: int) -> int:
+    """The fewest elements, a tile times a power of two, that span `spacing` pixels."""
+    step = _TILE
+    while step * scale < spacing:
+        step *= 2
+    return step

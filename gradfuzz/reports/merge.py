@@ -69,16 +69,16 @@ def _parts(summary: Summary, folder: Path) -> list[Summary]:
 
 
 def _gather_files(run: Summary, folder: Path, out: Path) -> list[str]:
-    """Copies the findings' files into `out` and points them there. Returns notes on the missing."""
-    notes = []
+    """Copies the findings' files into `out` and points them there. Notes any that are missing."""
+    missing = []
     for finding in run.findings:
         for field, name in (("case", finding.case), ("script", finding.script)):
             if source := verdict.finding_file(folder, name):
                 setattr(finding, field, _copy(source, out))
             elif name:
                 setattr(finding, field, Path(name).name)
-                notes.append(f"{name} is not in {folder}, so it was not copied.")
-    return notes
+                missing.append(name)
+    return [f"Not in {folder}, so not copied: {', '.join(missing)}"] if missing else []
 
 
 def _copy(source: Path, out: Path) -> str:

@@ -343,8 +343,9 @@ class Changes:
 
 
 def _change_line(finding: Finding) -> str:
-    known = f" [known: {finding.issue or finding.kind}]" if finding.status == "known" else ""
-    return finding.title + known + " [flaky]" * finding.flaky
+    # Two bugs in one op may share a title, so the case tells them apart.
+    name = finding.case if finding.status == "new" else f"known: {finding.issue or finding.kind}"
+    return f"{finding.title} [{name}{', flaky' * finding.flaky}]"
 
 
 def counted(count: int, noun: str) -> str:

@@ -1,0 +1,28 @@
+"""A differential fuzzer for gradients on Huawei's Ascend NPU.
+
+The public API is the names below and `gradfuzz.strategies`. They load on first use, because pytest
+imports this package in every suite.
+"""
+
+import importlib
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gradfuzz.assertion import assert_gradients_match
+    from gradfuzz.errors import UsageError
+    from gradfuzz.op import define, implements
+
+__all__ = ["UsageError", "assert_gradients_match", "define", "implements"]
+
+_HOMES = {
+    "UsageError": "errors",
+    "assert_gradients_match": "assertion",
+    "define": "op",
+    "implements": "op",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gradfuzz' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"gradfuzz.{_HOMES[name]}"), name)

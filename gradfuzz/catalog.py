@@ -33,7 +33,7 @@ def select_ops(selection: str | None, op_files: Iterable[Path] = ()) -> list[Op]
     """The ops named by `--ops`. Without it: those of the op files, or else the built-in ones."""
     ops = list(all_ops().values())
     if selection is None:
-        sources = {path.resolve() for path in op_files} or {None}
+        sources: set[Path | None] = {path.resolve() for path in op_files} or {None}
         return [op for op in ops if op.source in sources]
     chosen: list[Op] = []
     for word in filter(None, map(str.strip, selection.split(","))):

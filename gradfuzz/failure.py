@@ -19,6 +19,8 @@ Kind = Literal[
 ]
 NUMERIC: tuple[Kind, ...] = ("wrong-value", "imprecise")
 FATAL: tuple[Kind, ...] = ("crash", "hang")
+# A fault that fires one time in three escapes this many tries once in 3,000.
+FLAKY_TRIES = 20
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,11 @@ COMMON: OptionTable = {
     "op-file": ("FILE", True, "a Python file that declares your own ops"),
     "corpus": ("DIR", True, "a corpus folder of your own, added to the shipped one"),
     "known": ("FILE", True, "a known-issue file of your own, added to the shipped one"),
+    "imprecise": (
+        "warn|fail",
+        False,
+        "what an imprecise result is; default: warn on npu, else fail",
+    ),
     "no-known": (None, False, "ignore all known issues, and report those bugs as new"),
 }
 SEARCH: OptionTable = {

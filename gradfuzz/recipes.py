@@ -65,7 +65,7 @@ def repeated(pattern: Array, count: int) -> Array:
     """`pattern` over and over, to a length of `count`."""
     if len(pattern) >= count:
         return pattern[:count]
-    return np.tile(pattern, -(-count // len(pattern)))[:count]
+    return np.asarray(np.tile(pattern, -(-count // len(pattern)))[:count])
 
 
 def _noise(seed: int, stream: int, count: int) -> Array:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gradfuzz.errors import UsageError
+from gradfuzz.errors import TargetError, UsageError
 from gradfuzz.options import QUICK_CASES
 from gradfuzz.targets.spec import TargetSpec
 
@@ -26,6 +26,7 @@ class Settings:
     corpus: tuple[Path, ...]
     known: tuple[Path, ...]
     no_known: bool
+    imprecise: str | None
     ops: str | None
     # Exactly one of these two is set.
     cases: int | None
@@ -43,6 +44,8 @@ class Settings:
             raise UsageError("--cases and --time cannot be combined: give one of them")
         if not cases and not seconds:
             cases, seconds = (None, default_seconds) if default_seconds else (QUICK_CASES, None)
+        if given.get("imprecise") not in (None, "warn", "fail"):
+            raise UsageError(f"--imprecise {given['imprecise']!r}: expected warn or fail")
         seed = _count(given, "seed", least=0)
         target = TargetSpec(
             given.get("target") or "auto",
@@ -58,6 +61,7 @@ class Settings:
             _paths(given, "corpus", folder=True),
             _paths(given, "known"),
             bool(given.get("no_known")),
+            given.get("imprecise"),
             given.get("ops"),
             cases,
             seconds,
@@ -66,6 +70,17 @@ class Settings:
             _count(given, "workers") or 1,
             bool(given.get("large")),
         )
+
+    def heading(self, *, generating: bool = True) -> str:
+        try:
+            target = self.target.resolved()
+        except TargetError:
+            # Starting it reports the cause.
+            target = self.target
+        name = target.name if target.kind == "npu" else f"{target.name} (not NPU hardware)"
+        budget = f"{self.cases} cases per op" if self.cases else f"{self.seconds:g} seconds"
+        plan = f", seed {self.seed}, {budget}" * generating
+        return f"target {name}{plan}" + f"\n{target.remark}" * bool(target.remark)
 
 
 def replay_options(target: TargetSpec) -> list[str]:

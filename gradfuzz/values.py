@@ -8,6 +8,7 @@ import numpy as np
 from gradfuzz.case import Case, Operand
 from gradfuzz.dtypes import Array, rounded
 from gradfuzz.op import Op
+from gradfuzz.pytorch import Tensor, torch
 from gradfuzz.recipes import Recipe, expand, repeated
 
 Arrays = dict[str, Array]
@@ -85,3 +86,10 @@ def storage_of(operand: Operand, array: Array) -> Array:
     if array.size:
         storage.transpose(strides.permutation)[strides.window or ...] = unexpanded(operand, array)
     return storage
+
+
+def host_array(tensor: Tensor) -> Array:
+    """Widened on the CPU, since a cast on the device would be one more kernel under test."""
+    host = tensor.detach().cpu()
+    narrow = host.dtype in (torch.float16, torch.bfloat16)
+    return (host.float() if narrow else host).resolve_neg().numpy()

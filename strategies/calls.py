@@ -1,5 +1,6 @@
 """A drawn call, and making a case of it in a given style."""
 
+import contextlib
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
@@ -16,7 +17,7 @@ from gradfuzz.pytorch import Tensor, torch
 from gradfuzz.strategies.filling import fill
 from gradfuzz.strategies.specs import TensorSpec
 from gradfuzz.strategies.styles import OperandStyle, Style
-from gradfuzz.values import arrays_of, expansions_hold
+from gradfuzz.values import Arrays, arrays_of, expansions_hold
 
 # Padding and stepping can multiply a tensor's storage by hundreds.
 _STORAGE_FLOOR, _STORAGE_GROWTH, _STORAGE_CEILING = 2**21, 17, 2**25
@@ -50,23 +51,40 @@ class Call:
     def input_elements(self) -> int:
         return max(prod(spec.shape) for spec in self.specs.values())
 
-    def changing(self, **arguments: Any) -> "Call":
-        return Call(self.op, {**self.arguments, **arguments})
+    @property
+    def output_elements(self) -> int:
+        return prod(self._fp32_output()[0])
+
+    def _fp32_output(self) -> tuple[tuple[int, ...], str]:
+        return self._output(tuple(spec.dtype or "float32" for spec in self.specs.values()))
+
+    def changing(self, name: str, value: Option) -> "Call":
+        """The same call with another value for one argument, which may make it invalid."""
+        # Labels that stand for the old value, such as those to ignore, follow it.
+        followers = {
+            key: replace(spec, kinks=(value,))
+            for key, spec in self.specs.items()
+            if not spec.is_float and spec.kinks == (self.options.get(name),) and type(value) is int
+        }
+        return Call(self.op, {**self.arguments, **followers, name: value})
 
     def case(self, style: Style) -> Case:
         kinks = [v for v in self.options.values() if isinstance(v, float) and v - v == 0]
         dtypes = [
             spec.dtype or style.of(name).dtype or style.dtype for name, spec in self.specs.items()
         ]
-        try:
-            shape, dtype = self._output(tuple(dtypes))
-        except InvalidCallError:
-            if any(operand.dtype for operand in style.operands.values()):
+        shape, dtype = self._fp32_output()
+        if any(operand.dtype for operand in style.operands.values()):
+            try:
+                dtype = self._output(tuple(dtypes))[1]
+            except InvalidCallError:
                 # Dtypes are mixed only where the CPU's forward takes them.
                 return self.case(style.changing(style.operands, dtype=None))
-            # The CPU lacks some 16-bit kernels that a device has.
-            shape, _ = self._output(tuple(spec.dtype or "float32" for spec in self.specs.values()))
+        elif style.dtype != "float32":
             dtype = style.dtype
+            # The CPU lacks some 16-bit kernels that a device has.
+            with contextlib.suppress(InvalidCallError):
+                dtype = self._output(tuple(dtypes))[1]
         specs = {**self.specs, UPSTREAM: TensorSpec(shape, differentiable=False)}
         wanted = [n for n, spec in self.specs.items() if spec.is_float and spec.differentiable]
         wanted = [name for name in wanted if style.of(name).requires_grad] or wanted[:1]
@@ -119,9 +137,16 @@ def reference_output(op: Op, tensors: dict[str, Tensor], options: Mapping[str, O
     if not isinstance(output, Tensor) or dtype_name(output.dtype) not in FLOATS:
         what = dtype_name(output.dtype) if isinstance(output, Tensor) else type(output).__name__
         raise UsageError(
-            f"op {op.name!r}: the reference must return one tensor of {', '.join(FLOATS)}, not {what}"
+            f"op {op.name!r}: the reference must return one tensor of {', '.join(FLOATS)}, "
+            f"not {what}"
         )
     return output
+
+
+def output_on_cpu(op: Op, case: Case, arrays: Arrays) -> Tensor:
+    """The reference's output in fp32. Raises `InvalidCallError` if it rejects the case."""
+    inputs = {operand.name: torch.tensor(arrays[operand.name]) for operand in case.inputs}
+    return reference_output(op, inputs, case.options)
 
 
 def _plain_value(spec: TensorSpec) -> float:
@@ -137,13 +162,15 @@ def _option(op: Op, name: str, value: Any) -> Option:
         return tuple(value)
     raise UsageError(
         f"op {op.name!r}: argument {name}={value!r} cannot be stored in a case. Use "
-        "strategies.tensor(shape) for a tensor; options are numbers, strings, tuples of ints or None"
+        "strategies.tensor(shape) for a tensor; an option is a number, string, int tuple or None"
     )
 
 
 def _laid_out(operand: Operand, style: OperandStyle, *, may_expand: bool) -> Operand:
     """Gives the operand the style's format and strides, as far as its shape and memory allow."""
-    format = style.format if formats.takes_rank(style.format, len(operand.shape)) else formats.NO_CAST
+    format = (
+        style.format if formats.takes_rank(style.format, len(operand.shape)) else formats.NO_CAST
+    )
     kinds = [kind for kind in style.strides if may_expand or kind != "expanded"]
     strides = _strides(operand.shape, kinds, style.stride_seed) if kinds else None
     if strides is None and format == formats.NO_CAST:

@@ -95,4 +95,6 @@ def _specials(kind: str, spec: TensorSpec, dtype: str, options: Iterable[float])
     if kind == "tiny":
         smallest = 2.0**-24 if dtype == "float16" else 2.0**-120
         return [sign * size for size in (1e-4, 1e-7, 1e-20, smallest) for sign in (1, -1)]
-    return {"zero": [0.0], "masked": [-math.inf]}.get(kind, [math.nan, math.nan, math.inf, -math.inf])
+    return {"zero": [0.0], "masked": [-math.inf]}.get(
+        kind, [math.nan, math.nan, math.inf, -math.inf]
+    )

@@ -75,11 +75,13 @@ def tensor(
 def labels(
     shape: Iterable[int], *, classes: int, also: Iterable[int] = (), dtype: object = "int64"
 ) -> TensorSpec:
-    """An integer or bool argument with values in `range(classes)`, and sometimes those in `also`."""
+    """An integer or bool argument with values in `range(classes)`, and sometimes from `also`."""
     if dtype_name(dtype) not in INTEGERS:
         raise UsageError(f"labels(dtype={dtype!r}): use one of {INTEGERS}")
     if classes < 1:
-        raise UsageError(f"labels(classes={classes}): there must be a class; try shapes(min_size=1)")
+        raise UsageError(
+            f"labels(classes={classes}): there must be a class; try shapes(min_size=1)"
+        )
     return TensorSpec(
         _sizes(shape), dtype_name(dtype), 0, classes - 1, (), tuple(also), True, False
     )

@@ -120,7 +120,9 @@ _SCALED: list[tuple[Distribution, float, float]] = [
 _SPECIALS = [(), ("kink",), ("zero",), ("large", "tiny"), ("masked",), ("non-finite",)]
 
 
-def random_style(rng: Random, names: list[str], support: Support, *, turn: int | None = None) -> Style:
+def random_style(
+    rng: Random, names: list[str], support: Support, *, turn: int | None = None
+) -> Style:
     """`names` are the call's tensor arguments. Each dimension is off more often than on.
 
     Large cases are too few to leave to chance, so with `turn` the dimensions take turns.
@@ -151,7 +153,8 @@ def random_style(rng: Random, names: list[str], support: Support, *, turn: int |
         operands[name] = OperandStyle(
             values,
             rng.choice(support.dtypes) if mixed else None,
-            requires_grad=everything_requires_grad or rng.random() < (0.8 if name == names[0] else 0.3),
+            requires_grad=everything_requires_grad
+            or rng.random() < (0.8 if name == names[0] else 0.3),
         )
     return random_layout(rng, Style(dtype, operands), support)
 

@@ -186,7 +186,9 @@ def where(condition: Array, a: Number, b: Number) -> Approx:
     value = np.where(condition, a.value, b.value)
     if a.error is None and b.error is None:
         return Approx(value)
-    error = np.where(condition, 0 if a.error is None else a.error, 0 if b.error is None else b.error)
+    error = np.where(
+        condition, 0 if a.error is None else a.error, 0 if b.error is None else b.error
+    )
     return Approx(value, np.broadcast_to(error, value.shape))
 
 
@@ -266,7 +268,7 @@ def vectorised(small: Callable[[Array], Array], large: Callable[[Any], Any], x: 
 
 def _total(array: Array, axes: Axes, keepdims: bool) -> Array:
     if array.size < _VECTORISE or axes in (None, ()) or not array.flags.writeable:
-        return np.asarray(np.add.reduce(array, axes, keepdims=keepdims))
+        return np.asarray(np.add.reduce(array, axes, keepdims=keepdims))  # type: ignore[call-overload]
     return torch.from_numpy(array).sum(axes, keepdim=keepdims).numpy()
 
 

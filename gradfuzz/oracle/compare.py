@@ -27,7 +27,7 @@ class Observed(NamedTuple):
 @dataclass
 class Comparison:
     failures: list[Failure] = field(default_factory=list)
-    # Whether returning zeros for the gradients would have failed.
+    # Whether returning nothing but zeros would have failed.
     informative: bool = False
     # The largest error among the elements that passed, as a fraction of their bound.
     worst: float = 0.0
@@ -51,7 +51,6 @@ def compare(
     """Compares the results in `observed`; one that is None was not given by the target."""
     comparison = Comparison()
     layouts = {OUTPUT: case.upstream, **{gradient_of(o.name): o for o in case.inputs}}
-    evidence = {gradient_of(o.name) for o in case.inputs if o.requires_grad} or {OUTPUT}
     failures: dict[str, Failure] = {}
     mismatches: dict[str, _Mismatches] = {}
     with np.errstate(all="ignore"):
@@ -66,11 +65,13 @@ def compare(
                 assert result is not None
                 got = result.array[window]
                 expected = expected or Approx(np.zeros(got.shape))
-                if name in evidence and not comparison.informative:
+                if not comparison.informative:
                     comparison.informative = bool((np.abs(expected.value) > expected.errors).any())
                 worst = _worst_ratio(got, expected)
                 if not worst <= 1:
-                    found = mismatches.setdefault(name, _Mismatches(np.zeros_like(result.array, bool)))
+                    found = mismatches.setdefault(
+                        name, _Mismatches(np.zeros_like(result.array, bool))
+                    )
                     options = [expected]
                     if not _accepted(got, expected, result.dtype, saturates).all():
                         options += [r for run in reference.alternatives if (r := run[name])]

@@ -33,7 +33,9 @@ def move(name: str, kernel: Callable[..., Any], args: list[Any], kwargs: dict[st
 
     value = carry(lambda x: x.value)
     # A number to pad or scatter with lands among the errors too, so it is taken out again.
-    baseline = carry(lambda x: np.zeros(x.shape)) if name in ("constant_pad_nd", "scatter") else None
+    baseline = (
+        carry(lambda x: np.zeros(x.shape)) if name in ("constant_pad_nd", "scatter") else None
+    )
     if name in ACCUMULATING:
         terms = carry(lambda x: np.sign(np.abs(x.value)))
         rounding = carry(lambda x: np.abs(x.value)) * 2 * summation_error(terms)

@@ -113,7 +113,9 @@ def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return _decomposed(func, args, kwargs)
     if in_place:
         return _overwrite(name, args[0], results)
-    origin = (args[0].origin or (args[0].contents, args[0].contents.writes)) if name in VIEWS else None
+    origin = (
+        (args[0].origin or (args[0].contents, args[0].contents.writes)) if name in VIEWS else None
+    )
     return _wrap(results, dtype, origin)
 
 

@@ -22,7 +22,9 @@ _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
 def render_markdown(summary: Summary, folder: Path, changes: Changes | None = None) -> str:
     facts = [verdict.extent(summary), verdict.versions(summary), verdict.seeds(summary)]
-    findings = [_fenced(verdict.finding_text(f, folder)) for f in summary.new_findings]
+    findings = [
+        _fenced(verdict.finding_text(f, folder)) for f in (*summary.new_findings, *summary.warnings)
+    ]
     known = [
         hit.line + (f" ({hit.reason})" if hit.reason else "")
         for hit in verdict.known_issues(summary)

@@ -33,9 +33,11 @@ def closing_lines(
 
 
 def _findings(summary: Summary, folder: Path, *, in_full: bool) -> list[list[str]]:
-    if in_full:
-        return [verdict.finding_text(f, folder).split("\n") for f in summary.new_findings]
-    return [_section("New findings", [finding.title for finding in summary.new_findings])]
+    # Nothing else prints a warning, as it fails no test.
+    shown = [*summary.new_findings * in_full, *summary.warnings]
+    texts = [verdict.finding_text(finding, folder).split("\n") for finding in shown]
+    titles = [] if in_full else [finding.title for finding in summary.new_findings]
+    return [*texts, _section("New findings", titles)]
 
 
 def _changes(changes: Changes) -> list[str]:

@@ -64,11 +64,13 @@ def verdict(summary: Summary) -> str:
     parts = [counted(new, "new finding")] if new else []
     if status == 0:
         parts.append("Nothing new")
-    elif status == 3:
+    elif status != 1:
         parts.insert(0, f"Failed: {failure_cause(summary)}")
+    if summary.warnings:
+        parts.append(counted(len(summary.warnings), "imprecision warning"))
     if known := known_issues(summary):
         parts.append(counted(len(known), "known issue"))
-    if status != 3 and (untested := len(_untested_ops(summary))):
+    if status < 2 and (untested := len(_untested_ops(summary))):
         parts.append(f"{counted(untested, 'op')} not compared")
     return ", ".join(parts) + _ENDINGS[summary.ending]
 
@@ -105,7 +107,7 @@ def seeds(summary: Summary) -> str:
 
 
 def finding_text(finding: Finding, folder: Path) -> str:
-    lines = [finding.report.rstrip() or finding.title]
+    lines = ["warning: " * finding.warning + (finding.report.rstrip() or finding.title)]
     if finding.case:
         lines.append(f"  replay   {replay_command(folder / finding.case, finding.replay_options)}")
     if finding.script:

@@ -33,6 +33,8 @@ class Recorded(BaseModel):
     kind: Kind
     result: str
     message: str
+    # The other results that were wrong with it.
+    also: list[str] = []
     target: str
     flaky: bool = False
     needs: Condition = Condition()
@@ -103,7 +105,9 @@ class CaseFile(BaseModel):
     def _check(self) -> "CaseFile":
         names = [operand.name for operand in self.operands]
         if len(names) < 2 or names[-1] != UPSTREAM or not self.operands[-1].is_float:
-            raise ValueError(f"the operands must be the inputs, then a float one named {UPSTREAM!r}")
+            raise ValueError(
+                f"the operands must be the inputs, then a float one named {UPSTREAM!r}"
+            )
         every_name = [*names, *self.options]
         for name in (self.op, *every_name):
             # Names are written into scripts.

@@ -50,7 +50,7 @@ def check_format(path: Path, data: Any) -> None:
         raise UsageError(f"{path}: not a gradfuzz file: it needs a top-level `format` of {FORMAT}")
     if version > FORMAT:
         raise UsageError(
-            f"{path}: format {version} is newer than this gradfuzz reads ({FORMAT}); upgrade gradfuzz"
+            f"{path}: format {version} is newer than this gradfuzz reads ({FORMAT}); upgrade it"
         )
 
 

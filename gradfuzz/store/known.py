@@ -73,7 +73,9 @@ def read_known(paths: Iterable[Path]) -> list[KnownIssue]:
         check_format(path, data)
         entries = data.get("issue", [])
         if unknown := sorted(data.keys() - {"format", "issue"}):
-            raise UsageError(f"{path}: unknown key {unknown[0]!r}; each entry starts with [[issue]]")
+            raise UsageError(
+                f"{path}: unknown key {unknown[0]!r}; each entry starts with [[issue]]"
+            )
         if not isinstance(entries, list) or not all(isinstance(e, dict) for e in entries):
             raise UsageError(f"{path}: each entry starts with [[issue]], in double brackets")
         for number, entry in enumerate(entries, 1):

@@ -98,6 +98,8 @@ class Finding(BaseModel):
     case: str
     elements: int
     flaky: bool = False
+    # An imprecise result under --imprecise warn: shown, but it does not fail the run.
+    warning: bool = False
     result: str = ""
     script: str = ""
     # The text to paste, without its replay and script lines.
@@ -118,6 +120,10 @@ class Finding(BaseModel):
     @property
     def title(self) -> str:
         return self.report.partition("\n")[0] or f"{self.op}: {self.kind}"
+
+    @property
+    def fails_the_run(self) -> bool:
+        return self.status == "new" and not self.warning
 
     def is_same_bug(self, other: "Finding") -> bool:
         if self.op != other.op or self.issue != other.issue:
@@ -152,6 +158,8 @@ class Summary(BaseModel):
     ending: Literal["complete", "interrupted", "running"] = "complete"
     # Why the run could not do its job: the target did not start, or was lost.
     errors: list[str] = []
+    # Whether one of them is the user's mistake, such as a reference that cannot be bounded.
+    misused: bool = False
     notes: list[str] = []
     # Known issues whose case passed.
     no_longer_failing: list[str] = []
@@ -164,7 +172,11 @@ class Summary(BaseModel):
 
     @property
     def new_findings(self) -> list[Finding]:
-        return [finding for finding in self.findings if finding.status == "new"]
+        return [finding for finding in self.findings if finding.fails_the_run]
+
+    @property
+    def warnings(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.status == "new" and finding.warning]
 
     @property
     def formats_never_obtained(self) -> list[int]:
@@ -174,7 +186,7 @@ class Summary(BaseModel):
     @property
     def exit_status(self) -> int:
         if self.errors:
-            return 3
+            return 2 if self.misused else 3
         if self.new_findings:
             return 1
         # A replayed case is asked for by name, so its pass counts even where it proves little.
@@ -246,16 +258,19 @@ def _joined_labels(labels: list[str]) -> str:
 
 def merge_summaries(runs: list[Summary]) -> Summary:
     endings = {run.ending for run in runs} - {"complete"}
+    span = max(run.finished for run in runs) - min(run.started for run in runs)
     return Summary(
         target=merge_targets([run.target for run in runs]),
         cases=sum(run.cases for run in runs),
-        seconds=sum(run.seconds for run in runs),
+        # Runs side by side take no longer than the time they span.
+        seconds=min(sum(run.seconds for run in runs), max(span, *(run.seconds for run in runs))),
         findings=merge_findings(finding for run in runs for finding in run.findings),
         seeds=list(dict.fromkeys(seed for run in runs for seed in run.seeds)),
         started=min(run.started for run in runs),
         finished=max(run.finished for run in runs),
         ending=max(endings, default="complete"),
         errors=list(dict.fromkeys(error for run in runs for error in run.errors)),
+        misused=any(run.misused for run in runs),
         notes=list(dict.fromkeys(note for run in runs for note in run.notes)),
         no_longer_failing=sorted({issue for run in runs for issue in run.no_longer_failing}),
         ops=merge_ops(op for run in runs for op in run.ops),

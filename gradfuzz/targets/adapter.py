@@ -44,7 +44,9 @@ class Adapter:
         return TargetInfo(
             self.spec.name,
             hardware=kind != "cpu",
-            chip=module.get_device_name(self.device) if hasattr(module, "get_device_name") else None,
+            chip=module.get_device_name(self.device)
+            if hasattr(module, "get_device_name")
+            else None,
             dtypes=FLOATS,
             versions={"torch": str(torch.__version__)},
             caveats=NO_FUSED_ADD_RELU,
@@ -64,6 +66,8 @@ class Adapter:
 
     def implementation(self, op: Op) -> Function | None:
         """None where this target lacks a built-in op."""
+        if self.spec.reference:
+            return op.reference
         if op.source is None and op.name.startswith("npu_") and not self.has_npu_op(op.name):
             return None
         try:
@@ -97,7 +101,9 @@ class Adapter:
 
     def classify(self, error: Exception, reply: Reply) -> None:
         """Notes in `reply` what an exception means beyond being an error."""
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(str(error)):
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(
+            str(error)
+        ):
             reply.excuse = "out-of-memory"
 
     def describe(self, error: Exception) -> str:

@@ -66,6 +66,7 @@ class AscendAdapter(Adapter):
         self._aclop_failures = 0
         self._fallbacks: dict[str, str] = {}
         self._formats: tuple[int, ...] = ()
+        self._options: dict[str, str] = {}
 
     def start(self) -> TargetInfo:
         index, count = self.spec.index or 0, self._npu.device_count()
@@ -94,7 +95,8 @@ class AscendAdapter(Adapter):
             self._formats = formats.PRIVATE
         if soc < _FIRST_A2:
             # These chips would otherwise compute fp32 in fp16.
-            self._npu.set_option({"ACL_PRECISION_MODE": "must_keep_origin_dtype"})
+            self._options = {"ACL_PRECISION_MODE": "must_keep_origin_dtype"}
+            self._npu.set_option(self._options)
         if self.spec.jit:
             self._npu.set_compile_mode(jit_compile=True)
 
@@ -113,6 +115,7 @@ class AscendAdapter(Adapter):
             formats=self._formats,
             saturates=not self._npu.utils.is_support_inf_nan(),
             jit=not self._npu.is_jit_compile_false(),
+            options=self._options,
             versions=versions,
             caveats={} if importlib.util.find_spec("mx_driving") else NO_FUSED_ADD_RELU,
         )

@@ -8,7 +8,7 @@ from typing import Any
 from gradfuzz.pytorch import torch
 
 
-class Decomposing(torch.utils._python_dispatch.TorchDispatchMode):
+class Decomposing(torch.utils._python_dispatch.TorchDispatchMode):  # type: ignore[no-untyped-call]
     active = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

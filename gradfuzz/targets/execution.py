@@ -14,7 +14,7 @@ from gradfuzz.pytorch import Tensor, torch
 from gradfuzz.targets.adapter import Adapter
 from gradfuzz.targets.messages import Reply
 from gradfuzz.targets.writable import Writable
-from gradfuzz.values import Arrays, storage_of
+from gradfuzz.values import Arrays, host_array, storage_of
 
 
 @dataclass
@@ -90,13 +90,7 @@ def _backward(adapter: Adapter, output: Tensor, placed: dict[str, _Placed], repl
 
 def _result(tensor: Tensor) -> tuple[str, Array]:
     # A copy, as the backward pass may still write to what the forward pass returned.
-    return dtype_name(tensor.dtype), np.array(_download(tensor), order="C")
-
-
-def _download(tensor: Tensor) -> Array:
-    host = tensor.detach().cpu()
-    narrow = host.dtype in (torch.float16, torch.bfloat16)
-    return (host.float() if narrow else host).resolve_neg().numpy()
+    return dtype_name(tensor.dtype), np.array(host_array(tensor), order="C")
 
 
 def _check_inputs(
@@ -104,7 +98,7 @@ def _check_inputs(
 ) -> None:
     for name, item in placed.items():
         try:
-            now = _download(item.storage)
+            now = host_array(item.storage)
         except Exception as error:
             adapter.classify(error, reply)
             if not reply.failures:
@@ -123,7 +117,9 @@ def _change(item: _Placed, now: Array, *, may_write: bool) -> str | None:
     strides = item.operand.strides
 
     def own(array: Any) -> Array:
-        return np.asarray(array.transpose(strides.permutation)[strides.window] if strides else array)
+        return np.asarray(
+            array.transpose(strides.permutation)[strides.window] if strides else array
+        )
 
     inside = int(own(changed).sum())
     if inside and not may_write:

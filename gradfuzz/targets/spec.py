@@ -20,6 +20,8 @@ class TargetSpec:
     jit: bool = False
     preload: tuple[Path, ...] = ()
     op_files: tuple[Path, ...] = ()
+    # Runs each op's reference in place of its implementation.
+    reference: bool = False
     # Why `auto` did not pick something better.
     remark: str | None = None
 
@@ -31,6 +33,11 @@ class TargetSpec:
     def index(self) -> int | None:
         index = self.name.partition(":")[2]
         return int(index) if index else None
+
+    @property
+    def default_timeout(self) -> float:
+        """On a card a case may include a graph compilation; on inductor it nearly always does."""
+        return {"npu": 600.0, "inductor": 300.0}.get(self.kind, 20.0)
 
     def resolved(self) -> "TargetSpec":
         """The concrete target that this means on this machine."""
@@ -79,6 +86,8 @@ class TargetInfo:
     # Whether overflow gives the largest finite value, and NaN zero.
     saturates: bool = False
     jit: bool = False
+    # What was passed to torch.npu.set_option.
+    options: dict[str, str] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
     # Limits on what a pass means, by op.
     caveats: dict[str, str] = field(default_factory=dict)
@@ -91,5 +100,5 @@ class TargetInfo:
     def label(self) -> str:
         """The name, which never lets anything else pass for hardware."""
         details = [f"posing as {self.chip}" if self.kind == "emulator" else self.chip]
-        details += ["JIT" if self.jit else None, None if self.hardware else "not NPU hardware"]
+        details += ["JIT" if self.jit else None, None if self.kind == "npu" else "not NPU hardware"]
         return f"{self.name} ({', '.join(filter(None, details))})" if any(details) else self.name

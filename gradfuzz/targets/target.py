@@ -127,6 +127,10 @@ class Target:
             self.retire()
             raise
 
+    @property
+    def is_running(self) -> bool:
+        return self._pid is not None
+
     def _restart(self) -> None:
         for pause in _PAUSES_BEFORE_RESTART:
             time.sleep(pause)
@@ -190,7 +194,9 @@ class Target:
         printed = _last_words(self._log)
         code = self.retire()
         named = -code in set(signal.Signals)
-        how = f"was killed by {signal.Signals(-code).name}" if named else f"exited with status {code}"
+        how = (
+            f"was killed by {signal.Signals(-code).name}" if named else f"exited with status {code}"
+        )
         return f"the worker {how}" + (f": {printed}" if printed else "")
 
 

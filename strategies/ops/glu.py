@@ -25,7 +25,9 @@ def _gated(halves: tuple[Shape, Shape, int]) -> Arguments:
     return {"input": tensor(whole), "dim": dim}
 
 
-define("glu", family="glu", reference=F.glu, arguments=_ANY_HALVES.map(_gated), coupled_axes=["dim"])
+define(
+    "glu", family="glu", reference=F.glu, arguments=_ANY_HALVES.map(_gated), coupled_axes=["dim"]
+)
 
 
 @st.composite

@@ -29,7 +29,7 @@ def _broadcast_pair(draw: st.DrawFn) -> tuple[Shape, Shape]:
 
 
 @st.composite
-def _distance(draw: st.DrawFn, weighs: bool = False, **widths: list[float]) -> Arguments:
+def _distance(draw: st.DrawFn, /, weighs: bool = False, **widths: list[float]) -> Arguments:
     options = {name: draw(st.sampled_from(values)) for name, values in widths.items()}
     reduction, has_weight = draw(REDUCTIONS), weighs and draw(_SOMETIMES)
     shape, target_shape = _broadcast_pair(draw)
@@ -216,7 +216,12 @@ def _npu_cross_entropy_arguments(draw: st.DrawFn) -> Arguments:
 
 
 def _npu_cross_entropy(
-    input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str, ignore_index: int
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    reduction: str,
+    ignore_index: int,
 ) -> Tensor:
     # The kernel keeps log-probabilities in the input's dtype for its backward pass.
     log_probs = F.log_softmax(input, 1).to(torch.promote_types(input.dtype, torch.float32))
@@ -225,7 +230,12 @@ def _npu_cross_entropy(
 
 
 def npu_cross_entropy_loss(
-    input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str, ignore_index: int
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    reduction: str,
+    ignore_index: int,
 ) -> Tensor:
     results = torch.ops.npu.npu_cross_entropy_loss(input, target, weight, reduction, ignore_index)
     loss: Tensor = results[0]

@@ -44,7 +44,9 @@ def _paths(lattice: _Lattice, direction: int) -> Approx:
     """The log-probability of all paths into (1) or out of (-1) each state at each step."""
     count, _, states = lattice.emissions.shape
     may_skip = lattice.classes != _shifted(lattice.classes, 2 * direction, -1)
-    distance = np.arange(states) if direction > 0 else lattice.last_state[:, None] - np.arange(states)
+    distance = (
+        np.arange(states) if direction > 0 else lattice.last_state[:, None] - np.arange(states)
+    )
     entry = np.where((distance >= 0) & (distance < 2), 0.0, -np.inf)
     first_step = np.zeros_like(lattice.last_step) if direction > 0 else lattice.last_step
     value, error = np.empty(lattice.emissions.shape), np.empty(lattice.emissions.shape)
@@ -92,7 +94,11 @@ def _ctc_backward(
 
     def by_class(array: Array) -> Array:
         result = np.zeros(log_probs.shape)
-        np.add.at(result, (slice(None), np.arange(batch)[:, None], lattice.classes), array)
+        np.add.at(
+            result,
+            (np.arange(count)[:, None, None], np.arange(batch)[:, None], lattice.classes),
+            array,
+        )
         return result
 
     # Kernels add a class's states in log space, at the magnitude of the loss, one after another.

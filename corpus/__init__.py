@@ -1,0 +1,1 @@
+"""Stored cases and known issues. A package only so that they are installed."""

@@ -1,0 +1,3 @@
+from gradfuzz.cli import main
+
+main()

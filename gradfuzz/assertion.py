@@ -1,0 +1,37 @@
+"""The oracle as one assertion, for a hand-written test."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def assert_gradients_match(
+    implementation: Callable[..., "Tensor"],
+    *args: Any,
+    reference: Callable[..., "Tensor"] | None = None,
+    grad: "Tensor | None" = None,
+    **kwargs: Any,
+) -> None:
+    """Assert that `implementation(*args, **kwargs)` and its gradients are right, to every element.
+
+    It runs in this process, on the tensors as they are: device, dtype, format and strides. The
+    gradients checked are those of the tensors that require one or, if none does, of all the float
+    tensors that the reference differentiates. No tensor's `.grad` is touched.
+
+    Args:
+        reference: the same op in plain torch. By default `implementation` itself, on the CPU.
+        grad: the upstream gradient. By default fixed pseudo-random values.
+
+    Raises:
+        AssertionError: naming each wrong result and its first wrong element.
+        UsageError: if the reference cannot be run, or its error cannot be bounded.
+    """
+    __tracebackhide__ = True
+    # Imported late, so that importing this function leaves torch's backend autoload alone.
+    from gradfuzz.oracle.direct import check_directly
+
+    failures = check_directly(implementation, reference or implementation, args, kwargs, grad)
+    if failures:
+        raise AssertionError("\n".join(f"{f.kind} in {f.result}: {f.message}" for f in failures))

@@ -1,0 +1,133 @@
+"""The command line. Each command imports its work when it runs, so that --help stays instant."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gradfuzz import options
+from gradfuzz.errors import GradfuzzError, UsageError
+
+Command = Callable[..., Any]
+_PATH = click.Path(path_type=Path)
+
+
+def _with(table: options.OptionTable) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for name, (metavar, repeats, text) in reversed(table.items()):
+            kind: dict[str, Any] = {"metavar": metavar} if metavar else {"is_flag": True}
+            command = click.option(f"--{name}", multiple=repeats, help=text, **kind)(command)
+        return command
+
+    return decorate
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="gradfuzz")
+def _commands() -> None:
+    """Fuzz gradients on an Ascend NPU against a float64 reference.
+
+    Exit status: 0 nothing new; 1 a new finding; 2 bad usage or an unreadable file; 3 the target did
+    not start, nothing was compared, or a format was never obtained.
+    """
+
+
+@_commands.command()
+@_with(options.SEARCH | options.COMMON)
+@click.option(
+    "--tx", multiple=True, metavar="SPEC", help="an xdist gateway to run on, such as 8*ssh=host"
+)
+def run(tx: tuple[str, ...], **given: Any) -> None:
+    """Generate cases, and shrink and save what fails."""
+    from gradfuzz.commands.run import run
+
+    sys.exit(run(given, list(tx)))
+
+
+@_commands.command()
+@click.argument("paths", nargs=-1, type=_PATH)
+@_with(options.COMMON | options.REPLAY)
+def replay(paths: tuple[Path, ...], **given: Any) -> None:
+    """Run case files or folders of them; by default, the corpus."""
+    from gradfuzz.commands.replay import replay
+
+    sys.exit(replay(given, list(paths)))
+
+
+@_commands.command()
+@click.argument("case", type=_PATH)
+@click.option("--known", metavar="REASON", help="also accept it as a known issue, with its cause")
+@click.option("--corpus", type=_PATH, default="corpus", metavar="DIR", help="default: corpus")
+def keep(case: Path, known: str | None, corpus: Path) -> None:
+    """Add a finding to your corpus as a regression case."""
+    from gradfuzz.commands.keep import keep
+
+    keep(case, corpus, known)
+
+
+@_commands.command()
+@click.argument("runs", nargs=-1, required=True, type=_PATH, metavar="DIR...")
+@click.option(
+    "--against", type=_PATH, metavar="DIR", help="an earlier run: show what is new or fixed"
+)
+@click.option("--out", type=_PATH, default="report", metavar="DIR", help="default: report")
+def report(runs: tuple[Path, ...], against: Path | None, out: Path) -> None:
+    """Merge the reports of several runs."""
+    from gradfuzz.reports.merge import report
+
+    summary, lines = report(list(runs), against, out)
+    print("\n".join(lines))
+    sys.exit(summary.exit_status)
+
+
+@_commands.command()
+@_with({"op-file": options.COMMON["op-file"]})
+def ops(op_file: tuple[str, ...]) -> None:
+    """List the ops, and what each varies."""
+    from gradfuzz.commands.ops import list_ops
+
+    list_ops(map(Path, op_file))
+
+
+@_commands.command()
+@_with(options.TARGET)
+def doctor(**given: Any) -> None:
+    """Say what this machine can test, and how to mend what it cannot."""
+    from gradfuzz.commands.doctor import doctor
+
+    sys.exit(doctor(given))
+
+
+@_commands.command(context_settings={"allow_interspersed_args": False})
+@_with({"chip": options.TARGET["chip"]})
+@click.argument("script")
+@click.argument("args", nargs=-1, type=click.UNPROCESSED)
+def emulate(chip: str | None, script: str, args: tuple[str, ...]) -> None:
+    """Run any Python script with torch_npu on the emulator."""
+    from gradfuzz import emulator
+    from gradfuzz.errors import TargetError
+    from gradfuzz.targets.spec import TargetSpec
+
+    if not Path(script).is_file():
+        raise UsageError(f"{script}: no such file")
+    chip = TargetSpec("emulator", chip).resolved().chip or emulator.CHIPS[0]
+    print(
+        f"gradfuzz: torch_npu on the emulator (posing as {chip}, not NPU hardware)", file=sys.stderr
+    )
+    try:
+        emulator.run_script(script, list(args), chip=chip)
+    except emulator.EmulatorError as error:
+        raise TargetError(f"the emulator cannot start: {error}") from None
+
+
+def main() -> None:
+    # A log in the C locale must not turn a report's "±" into a traceback.
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        _commands(prog_name="gradfuzz")
+    except GradfuzzError as error:
+        print(f"gradfuzz: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 3)

@@ -1,0 +1,58 @@
+"""`gradfuzz keep`: from a finding to a regression case and, if asked, a known issue."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from gradfuzz.catalog import all_ops
+from gradfuzz.errors import UsageError
+from gradfuzz.failure import NUMERIC
+from gradfuzz.store.casefile import CaseFile, Recorded
+from gradfuzz.store.files import write_atomically
+from gradfuzz.store.known import KNOWN_FILE, add_known
+from gradfuzz.targets.spec import ASCEND
+
+
+def keep(path: Path, corpus: Path, reason: str | None) -> None:
+    file = CaseFile.read(path)
+    name, entry = f"{file.stem}.json", None
+    if reason is not None:
+        if not reason.strip():
+            raise UsageError("--known needs a reason: say what causes the failure")
+        if file.finding is None:
+            raise UsageError(
+                f"{path} records no failure; keep the copy that `gradfuzz replay` saves"
+            )
+        entry = _entry(file, file.finding, reason) | {"case": name}
+    try:
+        add_known(corpus / KNOWN_FILE, entry)
+        write_atomically(corpus / name, file.text())
+    except OSError as error:
+        raise UsageError(f"cannot write to {corpus}: {error.strerror}") from None
+    print(f"kept {corpus / name}")
+    if entry is not None:
+        print(f"accepted as known issue {entry['id']} in {corpus / KNOWN_FILE}")
+
+
+def _entry(file: CaseFile, finding: Recorded, reason: str) -> dict[str, Any]:
+    entry: dict[str, Any] = {"id": file.stem, "reason": reason, "ops": [file.op]}
+    if file.op not in all_ops():
+        entry["own_op"] = True
+    # On other values the same wrong formula is off by less.
+    entry["kinds"] = list(NUMERIC) if finding.kind == "wrong-value" else [finding.kind]
+    entry["results"] = [finding.result, *finding.also]
+    if finding.kind == "error":
+        # The longest stretch that holds no size, dtype or address.
+        stretches = re.split(
+            r"(?i)[-\[(]*\d[\w.,\])]*|\b(?:dt_)?(?:b?float|half|double)\w*", finding.message
+        )
+        entry["error"] = max(stretches, key=len).strip()
+    entry["targets"] = list(ASCEND) if finding.target == "emulator" else [finding.target]
+    needs = finding.needs.model_dump(mode="json", exclude_none=True)
+    # TOML has no null, so a cure by leaving an option out cannot be written down.
+    cures = {
+        k: [v for v in values if v is not None]
+        for k, values in needs.pop("except_options", {}).items()
+    }
+    cures = {option: values for option, values in cures.items() if values}
+    return entry | needs | ({"except_options": cures} if cures else {})

@@ -1,0 +1,49 @@
+"""`gradfuzz ops`: each op with what its strategy varies, learnt by drawing from it."""
+
+import textwrap
+from collections.abc import Iterable
+from pathlib import Path
+
+from gradfuzz.catalog import all_ops, load_op_files
+from gradfuzz.engine.drawing import Drawer
+from gradfuzz.op import Op
+
+_DRAWS, _VALUES_LISTED = 150, 4
+
+
+def list_ops(op_files: Iterable[Path]) -> None:
+    load_op_files(op_files)
+    print("Every op varies shapes, values and the upstream gradient. * has its gradient checked.")
+    for family in dict.fromkeys(op.family for op in all_ops().values()):
+        print(f"\nfamily:{family}")
+        for op in (op for op in all_ops().values() if op.family == family):
+            print(f"  {op.name}")
+            print(
+                textwrap.fill(
+                    "; ".join(_varied(op)), 100, initial_indent=" " * 6, subsequent_indent=" " * 6
+                )
+            )
+
+
+def _varied(op: Op) -> list[str]:
+    drawer = Drawer(op)
+    calls = [call for seed in range(_DRAWS) if (call := drawer.draw(seed))]
+    tensors: dict[str, bool] = {}
+    options: dict[str, dict[object, None]] = {}
+    for call in calls:
+        for name, spec in call.specs.items():
+            tensors[name] = tensors.get(name, False) or (spec.is_float and spec.differentiable)
+        for name, value in call.options.items():
+            options.setdefault(name, {})[value] = None
+    ranks = [len(next(iter(call.specs.values())).shape) for call in calls] or [0]
+    parts = [", ".join(name + "*" * checked for name, checked in tensors.items())]
+    parts.append(f"rank {min(ranks)}" + f"-{max(ranks)}" * (max(ranks) > min(ranks)))
+    for name, values in options.items():
+        parts.append(
+            f"{name}={'|'.join(sorted(map(str, values)))}"
+            if len(values) <= _VALUES_LISTED
+            else name
+        )
+    parts.append(", ".join(op.dtypes) + " (also mixed)" * op.mixed_dtypes)
+    parts.append(f"formats {', '.join(map(str, (0, *op.formats)))}")
+    return parts + ["strides"] * op.strided

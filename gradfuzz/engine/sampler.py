@@ -1,0 +1,130 @@
+"""Deciding what to run next: ordinary cases by chance, large ones by schedule."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from random import Random
+
+from gradfuzz import formats
+from gradfuzz.case import Option
+from gradfuzz.engine.drawing import Drawer
+from gradfuzz.engine.sample import Sample
+from gradfuzz.op import Op
+from gradfuzz.strategies.calls import Call
+from gradfuzz.strategies.shapes import LARGE
+from gradfuzz.strategies.styles import Support, random_style
+from gradfuzz.targets.spec import ASCEND, TargetInfo
+
+_STYLES_PER_CALL = 4
+# Above this a case costs tens of milliseconds, so its call gets a single style.
+_COSTLY = 2**19
+# The memory budget: the reference of a whole case holds a few dozen float64 copies.
+_MOST_ELEMENTS = 2**22 + 2**20
+_DRAWS_BEFORE_GIVING_UP = 1500
+_LARGE_CANDIDATES = 4
+_LARGE_STRIDES = [("permuted",), ("stepped",), ("permuted", "offset"), ("expanded",), ("offset",)]
+_OPTION_VALUES_KEPT = 12
+
+
+def support_of(op: Op, target: TargetInfo) -> Support:
+    return Support(
+        tuple(dtype for dtype in op.dtypes if dtype in target.dtypes),
+        tuple(format for format in target.formats if format in op.formats),
+        labelled=target.kind in ASCEND,
+        strided=op.strided,
+        mixed_dtypes=op.mixed_dtypes,
+        non_finite=not target.saturates,
+    )
+
+
+class Sampler:
+    def __init__(self, op: Op, support: Support, seed: str, max_elements: int | None) -> None:
+        self.drawer, self.support = Drawer(op), support
+        self.draws = self.large_turns = 0
+        self._rng = Random(seed)
+        self._cap = min(max_elements or _MOST_ELEMENTS, _MOST_ELEMENTS)
+        self.has_large = self._cap > LARGE
+        self._large_traits: Counter[object] = Counter()
+        # The first dtype is not bf16, which not every fused kernel is built for.
+        self._large_dtypes = tuple(
+            sorted(support.dtypes, key=lambda dtype: (dtype == "bfloat16", self._rng.random()))
+        )
+
+    def ordinary(self) -> list[Sample]:
+        """One call in a few styles; none if the strategy has nothing within the size limit."""
+        for first in self._within(0, min(self._cap, LARGE)):
+            count = _STYLES_PER_CALL if first.case.elements <= _COSTLY else 1
+            return [first, *(self._styled(first.call, first.seed) for _ in range(count - 1))]
+        return []
+
+    def with_new_values(self, sample: Sample) -> Sample:
+        """The same shapes, dtypes and layout, which a device that compiles has ready."""
+        fresh = self._styled(sample.call, sample.seed).style
+        for name in sample.names:
+            sample = sample.changing([name], values=fresh.of(name).values)
+        return sample
+
+    def large(self) -> list[Sample]:
+        """One large call: plain, then in a private format, then with strides."""
+        turn, support = self.large_turns, self.support
+        format = (
+            support.formats[(turn + turn // 3) % len(support.formats)] if support.formats else None
+        )
+        candidates = self._within(LARGE, self._cap)
+        drawn = [sample for _, sample in zip(range(_LARGE_CANDIDATES), candidates, strict=False)]
+        if not drawn:
+            self.has_large = False
+            return []
+        chosen = max(drawn, key=lambda sample: self._novelty(sample, format))
+        self._large_traits.update(_traits(chosen.call))
+        self.large_turns += 1
+        taking_turns = replace(support, dtypes=self._large_dtypes)
+        style = random_style(self._rng, list(chosen.call.specs), taking_turns, turn=turn)
+        plain = chosen.styled(style).changing(format=formats.NO_CAST, strides=())
+        samples = [plain, plain.changing(format=format)] if format else [plain]
+        if support.strided:
+            samples.append(plain.changing(strides=_LARGE_STRIDES[turn % len(_LARGE_STRIDES)]))
+        return [plain, *(sample for sample in samples[1:] if sample.case != plain.case)]
+
+    def _novelty(self, sample: Sample, format: int | None) -> float:
+        unseen = sum(4.0 ** -self._large_traits[trait] for trait in _traits(sample.call))
+        fits = format and sample.changing(format=format, strides=()).case.inputs[0].format == format
+        return unseen + 2 * bool(fits)
+
+    def _within(self, above: int, cap: int) -> Iterator[Sample]:
+        for _ in range(_DRAWS_BEFORE_GIVING_UP):
+            seed = self._rng.getrandbits(48)
+            call = self.drawer.draw(seed)
+            # The result's size is not known yet, but it is never a hundred times an input's.
+            if call is not None and above // 100 <= call.input_elements <= cap:
+                if above and call.input_elements <= above and call.output_elements <= above:
+                    continue
+                if call.output_elements <= cap:
+                    self.draws += 1
+                    yield self._styled(call, seed)
+
+    def _styled(self, call: Call, seed: int) -> Sample:
+        return Sample(call, random_style(self._rng, list(call.specs), self.support), seed)
+
+    def alternatives(self) -> dict[str, list[Option]]:
+        """Other values that each argument takes; None where it can be left out."""
+        seen: dict[str, dict[Option, None]] = {}
+        for seed in range(80):
+            call = self.drawer.draw(seed)
+            for name in call.arguments if call else ():
+                if (
+                    call
+                    and name not in call.specs
+                    and not isinstance(call.options.get(name), tuple)
+                ):
+                    seen.setdefault(name, {})[call.options.get(name)] = None
+        return {name: list(values)[:_OPTION_VALUES_KEPT] for name, values in seen.items()}
+
+
+def _traits(call: Call) -> list[object]:
+    shape = next(iter(call.specs.values())).shape
+    longest = shape.index(max(shape)) - len(shape) if shape else 0
+    switches = [(k, v) for k, v in call.options.items() if isinstance(v, bool | str)]
+    dim = call.options.get("dim")
+    along = dim is not None and dim in (longest, longest + len(shape))
+    return [*switches, *switches, tuple(call.specs), ("rank", len(shape)), (longest == -1, along)]

@@ -1,0 +1,181 @@
+"""Shrinking a failure. Hypothesis shrinks the call; its style is then made plain step by step."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from gradfuzz import formats
+from gradfuzz.case import UPSTREAM
+from gradfuzz.engine.drawing import Drawer
+from gradfuzz.engine.reproducer import Hit, Reproducer
+from gradfuzz.engine.sample import Sample
+from gradfuzz.strategies.calls import Call
+from gradfuzz.strategies.styles import Style, ValueStyle
+from gradfuzz.values import EXACT_ELEMENTS, arrays_of
+
+_CHEAP_ELEMENTS = 2**12
+_RESTARTS, _DRAWS_PER_RESTART = 6, 400
+_PATTERNS = [(1.0,), (0.0,), (-1.0,), (0.0, 1.0), (1.0, 2.0, 3.0), (0.5,), (2.0,)]
+_ROUND_NUMBERS = [0.0, 1.0, -1.0, 2.0, -2.0, 0.5, 3.0]
+
+
+class Shrinker:
+    """`best` is always a case that fails, so shrinking can be cut short at any point."""
+
+    def __init__(self, drawer: Drawer, reproducer: Reproducer, start: Hit) -> None:
+        self._drawer, self._reproducer = drawer, reproducer
+        self.best = start
+        self._tried: dict[str, Hit | None] = {}
+
+    def shrink(self) -> None:
+        self._simplify_layout()
+        self._shrink_call()
+        for _ in range(_RESTARTS):
+            self._simplify_layout()
+            self._simplify_dtypes()
+            if not self._find_smaller_call():
+                break
+            self._shrink_call()
+        for _ in range(2):
+            self._simplify_values()
+            self._simplify_dtypes()
+            self._simplify_layout()
+
+    def _adopt(self, sample: Sample) -> bool:
+        key = repr(sample.case)
+        if key not in self._tried:
+            same = sample.case == self.best.sample.case
+            self._tried[key] = self.best if same else self._reproducer.hit(sample)
+            if sample.case.elements > _CHEAP_ELEMENTS and self._tried[key]:
+                # Its results are too large to keep around.
+                self.best = replace(self._tried.pop(key) or self.best, sample=sample)
+                return True
+        if hit := self._tried[key]:
+            self.best = replace(hit, sample=sample)
+        return hit is not None
+
+    def _shrink_call(self) -> None:
+        seed = self.best.sample.seed
+        self._drawer.shrink(seed, lambda call: self._adopt_call(call, seed, self._size))
+
+    @property
+    def _size(self) -> int:
+        return self.best.sample.case.elements
+
+    def _adopt_call(self, call: Call, seed: int, limit: int, variants: int = 5) -> bool:
+        if call.input_elements > limit or call.output_elements > limit:
+            return False
+        if call.input_elements > _CHEAP_ELEMENTS or self._reproducer.flaky:
+            variants = 2 if call.input_elements <= _CHEAP_ELEMENTS * 32 else 1
+        styles = zip(range(variants), self._styles(), strict=False)
+        return any(self._adopt(Sample(call, style, seed)) for _, style in styles)
+
+    def _styles(self) -> Iterator[Style]:
+        """Another shape moves the values about, so a failure that needs some gets a few chances."""
+        sample, failure = self.best.sample, self.best.failure
+        yield sample.style
+        if failure.elements and failure.wrong is not None and self._size <= _CHEAP_ELEMENTS * 32:
+            # Every element like the one that went wrong.
+            witness = sample
+            for name, array in arrays_of(sample.call.op, sample.case).items():
+                if array.shape == failure.wrong.shape:
+                    value = float(array[failure.elements[0].index])
+                    witness = witness.changing([name], values=ValueStyle(exact=(value,)))
+            yield witness.style
+        for turn in range(1, 5):
+            style = sample.style
+            for name in sample.names:
+                operand = style.of(name)
+                values = replace(operand.values, seed=operand.values.seed + turn * 7919)
+                style = style.changing(
+                    [name], values=values, stride_seed=operand.stride_seed + turn
+                )
+            yield style
+
+    def _find_smaller_call(self) -> bool:
+        """Draws afresh below half the size, since shrinking one choice at a time can get stuck."""
+        limit = self._size // 2
+        effort = 2**20 + 2 * self._size
+        for seed in range(_DRAWS_PER_RESTART if limit else 0):
+            call = self._drawer.draw(seed := seed + self._size * _DRAWS_PER_RESTART)
+            if call is not None and call.input_elements <= limit:
+                effort -= call.input_elements
+                if effort < 0:
+                    break
+                if self._adopt_call(call, seed, limit, variants=2):
+                    return True
+        return False
+
+    def _simplify_layout(self) -> None:
+        for plain in ({"format": formats.NO_CAST}, {"strides": ()}):
+            if not self._adopt(self.best.sample.changing(None, **plain)):
+                for name in reversed(self.best.sample.names):
+                    self._adopt(self.best.sample.changing([name], **plain))
+        for operand in self.best.sample.case.operands:
+            kinds = operand.stride_kinds if len(operand.stride_kinds) > 1 else ()
+            any(self._adopt(self.best.sample.changing([operand.name], strides=(k,))) for k in kinds)
+            plainer = [format for format in formats.PRIVATE if format < operand.format]
+            if self._size <= _CHEAP_ELEMENTS:
+                any(
+                    self._adopt(self.best.sample.changing([operand.name], format=f))
+                    for f in plainer
+                )
+        for operand in reversed(self.best.sample.case.inputs):
+            if operand.requires_grad:
+                self._adopt(self.best.sample.changing([operand.name], requires_grad=False))
+
+    def _simplify_dtypes(self) -> None:
+        current = self.best.sample.case.dtype
+        for dtype in self._drawer.op.dtypes:
+            if self._adopt(self.best.sample.in_dtype(dtype)) or dtype == current:
+                return
+
+    def _simplify_values(self) -> None:
+        # The upstream gradient goes first, while the inputs still give it something to act on.
+        for name in (UPSTREAM, *self.best.sample.call.specs):
+            current = self.best.sample.style.of(name).values
+            plain = [ValueStyle(exact=pattern) for pattern in _PATTERNS]
+            plain += [ValueStyle(seed=seed) for seed in range(3)]
+            for values in plain if self._size <= _CHEAP_ELEMENTS * 32 else plain[:1] + plain[-1:]:
+                if values == current or self._adopt_values(name, values):
+                    break
+            if len(self.best.sample.style.of(name).values.exact) not in range(1, 4):
+                self._simplify_elements(name)
+
+    def _adopt_values(self, name: str, values: ValueStyle) -> bool:
+        spec = self.best.sample.call.specs.get(name)
+        if spec and values.exact and (spec.pooling or not all(map(spec.admits, values.exact))):
+            return False
+        return self._adopt(self.best.sample.changing([name], values=values))
+
+    def _simplify_elements(self, name: str) -> None:
+        sample = self.best.sample
+        array = arrays_of(sample.call.op, sample.case)[name]
+        if not 0 < array.size <= EXACT_ELEMENTS:
+            return
+        values: list[float] = array.astype(float).ravel().tolist()
+
+        def set_to(start: int, stop: int, value: float) -> bool:
+            nonlocal values
+            changed = [*values[:start], *[value] * len(values[start:stop]), *values[stop:]]
+            if changed == values or self._adopt_values(name, ValueStyle(exact=tuple(changed))):
+                values = changed
+                return True
+            return False
+
+        stretches, tries = [(0, len(values))], 0
+        while stretches and (tries := tries + 1) <= 48:
+            start, stop = stretches.pop(0)
+            if stop - start == 1:
+                any(set_to(start, stop, value) for value in _rounder(values[start]))
+            elif not (set_to(start, stop, 0.0) or set_to(start, stop, 1.0)):
+                stretches += [(start, middle := (start + stop) // 2), (middle, stop)]
+
+
+def _rounder(value: float) -> list[float]:
+    """Values that read better than `value`, the best first."""
+    if not math.isfinite(value):
+        return _ROUND_NUMBERS[:3]
+    powers = [math.copysign(10.0**exponent, value) for exponent in (1, 2, 3, 4, 8, 20)]
+    digits = [float(f"{value:.{count}g}") for count in (1, 2, 3)]
+    return _ROUND_NUMBERS + [power for power in powers if abs(power) <= abs(value)] + digits

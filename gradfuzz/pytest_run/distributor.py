@@ -1,0 +1,57 @@
+"""Handing a run to xdist's workers, and hearing back from them."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import pytest
+
+from gradfuzz.pytest_run.link import STOP, orders
+from gradfuzz.recorder import Recorder
+from gradfuzz.settings import Settings
+from gradfuzz.update import Update
+
+
+class Distributor:
+    # What pytest registers it as.
+    __name__ = "gradfuzz-distributor"
+
+    def __init__(self, given: Mapping[str, Any], settings: Settings, recorder: Recorder) -> None:
+        self._orders, self._recorder = orders(given, settings), recorder
+        self._channels: list[Any] = []
+        self._workers = 0
+        self._cards: Counter[str] = Counter()
+        self.stop_requested = False
+
+    def request_stop(self) -> None:
+        self.stop_requested = True
+
+    def relay_stop(self) -> None:
+        """Called from a thread: a signal handler could interrupt a send that is under way."""
+        while self.stop_requested and self._channels:
+            with contextlib.suppress(OSError):
+                self._channels.pop().send(STOP)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_setupnodes(self, specs: list[Any]) -> None:
+        self._workers = len(specs)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        spec, worker = node.gateway.spec, self._cards.total()
+        host = (spec.ssh or "").rpartition(" ")[2].rpartition("@")[2] or (
+            spec.socket or ""
+        ).rpartition(":")[0]
+        channel = node.gateway.newchannel()
+        channel.setcallback(lambda data: self._recorder.absorb(Update.model_validate(data), worker))
+        self._channels.append(channel)
+        place = {"worker": worker, "workers": self._workers, "card": self._cards[host]}
+        node.workerinput["gradfuzz"] = {**self._orders, **place, "channel": channel}
+        self._cards[host] += 1
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any, error: object) -> None:
+        if error and not self.stop_requested:
+            cause = str(error).strip().rpartition("\n")[2]
+            self._recorder.absorb(Update(error=f"worker {node.gateway.id} was lost: {cause}"))

@@ -1,0 +1,86 @@
+"""Watching over a run: progress, checkpoints, and Ctrl-C or SIGTERM."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from typing import TextIO
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from gradfuzz.recorder import Recorder
+from gradfuzz.reports.verdict import counted
+
+_LINES_PER_RUN, _LEAST_SECONDS, _MOST_SECONDS = 20, 10, 300
+
+
+@contextlib.contextmanager
+def stop_on_signals(stop: Callable[[], None]) -> Iterator[None]:
+    """Turns the signals into a request, so that no case is cut off where it could look faulty."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    numbers = (signal.SIGINT, signal.SIGTERM)
+    previous = [signal.signal(number, lambda *_: stop()) for number in numbers]
+    try:
+        yield
+    finally:
+        for number, handler in zip(numbers, previous, strict=True):
+            signal.signal(number, handler)
+
+
+@contextlib.contextmanager
+def watching(
+    recorder: Recorder,
+    budget: float | None,
+    stream: TextIO | None,
+    *,
+    under_pytest: bool = False,
+    on_tick: Callable[[], None] = lambda: None,
+) -> Iterator[None]:
+    """One line that updates in a terminal, or a plain line now and then in a log."""
+    done = threading.Event()
+    # pytest's own progress shares the screen, and would be overwritten.
+    is_live = stream is not None and stream.isatty() and not under_pytest
+    live = Live(console=Console(file=stream), transient=True, auto_refresh=False)
+    interval = min(max((budget or 0) / _LINES_PER_RUN, _LEAST_SECONDS), _MOST_SECONDS)
+
+    def watch() -> None:
+        due = interval
+        while not done.wait(0.5):
+            on_tick()
+            recorder.checkpoint()
+            if is_live:
+                live.update(Text(_progress(recorder, budget)), refresh=True)
+            elif stream is not None and (recorder.elapsed or 0) >= due:
+                due += interval
+                with contextlib.suppress(OSError):
+                    print(
+                        "\n" * under_pytest + _progress(recorder, budget), file=stream, flush=True
+                    )
+
+    thread = threading.Thread(target=watch, daemon=True)
+    with live if is_live else contextlib.nullcontext():
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+
+def _progress(recorder: Recorder, budget: float | None) -> str:
+    if (elapsed := recorder.elapsed) is None:
+        return "starting the target"
+    summary = recorder.summary()
+    time = f"{_clock(max(0, budget - elapsed))} left" if budget else f"{_clock(elapsed)} elapsed"
+    rate = summary.cases / max(elapsed, 0.001)
+    found = counted(len(summary.new_findings), "new finding")
+    return f"{time}, {summary.cases:,} cases, {rate:,.0f} per second, {found}"
+
+
+def _clock(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"

@@ -1,0 +1,1 @@
+"""What gradfuzz claims of a target, as pytest tests."""

@@ -64,7 +64,7 @@ def expand(recipe: Recipe, shape: tuple[int, ...], dtype: str) -> Array:
 def repeated(pattern: Array, count: int) -> Array:
     """`pattern` over and over, to a length of `count`."""
     if len(pattern) >= count:
-        return pattern[:count]
+        return np.asarray(pattern[:count])
     return np.asarray(np.tile(pattern, -(-count // len(pattern)))[:count])
 
 

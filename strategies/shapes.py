@@ -51,7 +51,7 @@ _VOLUMES = weighted(
     | {2**e + 1: 1 for e in range(5, 21)}
     | {LARGE + 1: 5, LARGE + 2**16 + 3: 3, LARGE + 2**19: 1}
 )
-_EMPTY = weighted({False: 32, True: 1})
+_EMPTY = weighted({False: 40, True: 1})
 
 
 @cache
@@ -110,16 +110,17 @@ def _fit(sizes: list[int], limit: int) -> None:
 
 def dims(shape: Shape) -> st.SearchStrategy[int]:
     """An axis of `shape`, as a positive or a negative number. Long axes are favoured."""
-    rank = max(len(shape), 1)
-    longest = shape.index(max(shape)) if shape else 0
-    return _dims(rank, longest)
+    # An axis of length 1 makes most gradients zero, which proves little.
+    odds = [1 if size < 2 else 8 if size == max(shape) else 4 for size in shape or (1,)]
+    return _dims(tuple(odds))
 
 
 @cache
-def _dims(rank: int, longest: int) -> st.SearchStrategy[int]:
+def _dims(odds: tuple[int, ...]) -> st.SearchStrategy[int]:
+    rank = len(odds)
     every = [dim for axis in range(rank) for dim in (-1 - axis, rank - 1 - axis)]
-    # An axis of length 1 makes most gradients zero, which proves little.
-    return st.sampled_from(every + [longest - rank, longest] * rank)
+    # Each dim keeps its place whatever the sizes, so that it stays put while they shrink.
+    return st.sampled_from(every + [dim for dim in every for _ in range(odds[dim] - 1)])
 
 
 def broadcastable_shapes(shape: Shape) -> st.SearchStrategy[Shape]:

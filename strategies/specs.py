@@ -24,6 +24,8 @@ class TensorSpec:
     kinks: tuple[float, ...] = ()
     finite: bool = False
     differentiable: bool = True
+    # What ordinary values lie around.
+    centre: float = 0.0
     pooling: "Pooling | None" = None
 
     @property

@@ -33,7 +33,7 @@ def doctor(given: Mapping[str, Any]) -> int:
 
 
 def _examine(target: Target, timeout: float) -> int:
-    info, judge = target.info, Judge(target, lambda: target, timeout, lambda: None)
+    info, judge = target.info, Judge(target, lambda _: target, timeout, lambda: None)
     _say("target", info.label + f", {info.devices} devices" * (info.kind in ASCEND))
     _say("versions", ", ".join(f"{name} {version}" for name, version in info.versions.items()))
     _say(

@@ -40,7 +40,7 @@ class Cells:
     def check(self, case: Case, *, timeout: float | None = None) -> Verdict:
         """Judges a case, and excuses it as unsupported if it met a cell's refusal."""
         verdict = self._judge.check(case, timeout=timeout)
-        if verdict.passed:
+        if verdict.passed and verdict.informative:
             first = case.inputs[0]
             self._refusals.setdefault((first.dtype, formats.canonical(first.format)), None)
         raised = any(failure.kind == "error" for failure in verdict.failures)

@@ -8,7 +8,6 @@ import numpy as np
 
 from gradfuzz.case import OUTPUT, Case
 from gradfuzz.catalog import find_op
-from gradfuzz.dtypes import FLOAT_INFO
 from gradfuzz.failure import Failure
 from gradfuzz.oracle.compare import Comparison, Observed, compare
 from gradfuzz.oracle.reference import Reference, Window, windows
@@ -82,33 +81,25 @@ def _same_results(a: Reply, b: Reply) -> bool:
 
 class Judge:
     def __init__(
-        self, target: Target, cpu: Callable[[], Target], timeout: float, pulse: Callable[[], None]
+        self,
+        target: Target,
+        untouched: Callable[[str], Target],
+        timeout: float,
+        pulse: Callable[[], None],
     ) -> None:
         self.target, self.timeout = target, timeout
-        self._cpu, self._pulse = cpu, pulse
+        self._untouched, self._pulse = untouched, pulse
         self._expectation: _Expectation | None = None
-        self._on_cpu: Verdict | None = None
+        self._second: tuple[str, Verdict] | None = None
 
     def check(self, case: Case, *, timeout: float | None = None) -> Verdict:
         return self._verdict(self.target, case, timeout or self.timeout)
 
-    def check_on_cpu(self, case: Case) -> Verdict:
-        """The same case in eager PyTorch, in a worker that no --preload has touched."""
-        if self._on_cpu is None or self._on_cpu.case is not case:
-            self._on_cpu = self._verdict(self._cpu(), case, self.timeout)
-        return self._on_cpu
-
-    def cpu_does_the_same(self, verdict: Verdict, failure: Failure) -> bool:
-        """Whether the untouched CPU fails in just this way, down to the wrong values."""
-        cpu = self.check_on_cpu(verdict.case)
-        ours, theirs = (v.reply.results.get(failure.result) for v in (verdict, cpu))
-        if failure.wrong is None or ours is None or theirs is None:
-            return failure.signature in [other.signature for other in cpu.failures]
-        if ours[1].shape != theirs[1].shape:
-            return False
-        info = FLOAT_INFO[ours[0]]
-        got, cpu_got = ours[1][failure.wrong], theirs[1][failure.wrong]
-        return np.allclose(got, cpu_got, 4 * info.roundoff, info.underflow, equal_nan=True)
+    def check_untouched(self, target: str, case: Case) -> Verdict:
+        """The op's reference on `cpu` or `decomp`, in a worker that no --preload has touched."""
+        if self._second is None or self._second[0] != target or self._second[1].case is not case:
+            self._second = target, self._verdict(self._untouched(target), case, self.timeout)
+        return self._second[1]
 
     def arrays(self, case: Case) -> Arrays:
         return self._expecting(case).arrays
@@ -116,7 +107,7 @@ class Judge:
     def _expecting(self, case: Case) -> _Expectation:
         if self._expectation is None or self._expectation.key != _Expectation.key_of(case):
             # Freed first, so that two large cases are never held at once.
-            self._expectation = self._on_cpu = None
+            self._expectation = self._second = None
             self._expectation = _Expectation(case, self._pulse)
         return self._expectation
 

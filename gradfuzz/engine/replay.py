@@ -53,7 +53,7 @@ def replay(path: Path, file: CaseFile, bench: Bench) -> Replay:
         return Replay(result("cannot run", obstacle))
     recorded = file.finding
     for _ in range(FLAKY_TRIES if recorded and recorded.flaky else 1):
-        verdict = bench.check(case)
+        verdict = bench.check(case, even_if_avoided=True)
         if verdict.failures:
             break
     failures = [
@@ -65,9 +65,11 @@ def replay(path: Path, file: CaseFile, bench: Bench) -> Replay:
         if not (recorded and recorded.flaky) and not any(
             f.kind in ("crash", "hang") for f, _ in failures
         ):
-            verdict = bench.check(case)
+            verdict = bench.check(case, even_if_avoided=True)
             failures = [(f, bench.excuses.issue_for(verdict, f)) for f in verdict.failures]
             bench.judge.target.retire()
+    if bench.excuses.to_avoid(case) or verdict.reply.faulted:
+        bench.judge.target.retire()
     if not failures:
         obstacle = _why_no_evidence(verdict.reply)
         return Replay(result("cannot run", obstacle) if obstacle else result("passes"), verdict)

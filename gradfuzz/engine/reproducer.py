@@ -11,6 +11,7 @@ from gradfuzz.engine.judge import Judge, Verdict
 from gradfuzz.engine.sample import Sample
 from gradfuzz.failure import FLAKY_TRIES, NUMERIC, Failure
 from gradfuzz.strategies.calls import InvalidCallError
+from gradfuzz.targets.messages import Reply
 
 _CHEAP_ELEMENTS = 2**16
 
@@ -40,7 +41,11 @@ class Bench:
         """Enough to tell a hang that is already known from a case that passes."""
         return min(self.judge.timeout, max(0.25, 10 * self._slowest))
 
-    def check(self, case: Case, *, timeout: float | None = None) -> Verdict:
+    def check(
+        self, case: Case, *, timeout: float | None = None, even_if_avoided: bool = False
+    ) -> Verdict:
+        if not even_if_avoided and (issue := self.excuses.to_avoid(case)):
+            return Verdict(case, Reply(excuse="avoided", detail=issue.id))
         verdict = self.cells.check(case, timeout=timeout)
         if verdict.passed and case.elements <= _CHEAP_ELEMENTS:
             self._slowest = max(self._slowest, verdict.reply.seconds)

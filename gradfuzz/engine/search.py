@@ -74,7 +74,8 @@ class Search:
     def survey(self, patience: float) -> None:
         """A first few cases that cannot stall the run. Any that does not pass is left for later."""
         for sample in self.sampler.ordinary():
-            if sample.case.elements > 2**16 or sample.case.private_formats:
+            case = sample.case
+            if case.elements > 2**16 or case.private_formats or self.bench.excuses.to_avoid(case):
                 self._queue.append(sample)
                 continue
             verdict = self.bench.judge.check(sample.case, timeout=patience)
@@ -114,7 +115,7 @@ class Search:
             return
         expected = self._expected_kinds(sample)
         if any(hits > _REPEATS[kind] for kind, hits in expected):
-            self.tally.note(case, "avoided")
+            self.tally.note(case, "avoided", "a crash, hang or device fault already found")
             return
         hangs = any(kind == "hang" for kind, _ in expected)
         verdict = bench.check(case, timeout=bench.short_timeout if hangs else None)

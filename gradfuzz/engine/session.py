@@ -36,7 +36,7 @@ class Session:
     ) -> None:
         self._settings, self._clock, self._emit, self._worker = settings, clock, emit, worker
         self._nursery: Nursery | None = None
-        self._cpu: Target | None = None
+        self._others: dict[str, Target] = {}
         self._searches: dict[str, Search] = {}
         self._current: Search | None = None
         # By what each was written from, so that nothing is written twice.
@@ -53,7 +53,7 @@ class Session:
         torch.set_num_threads(1)
         target = Target(spec, self._nursery, self._clock.pulse)
         timeout = self._settings.timeout or spec.default_timeout
-        self._judge = Judge(target, self._untouched_cpu, timeout, self._clock.pulse)
+        self._judge = Judge(target, self._untouched, timeout, self._clock.pulse)
         self._excuses = Excuses(issues, self._judge)
         # The bound is calibrated on CPU arithmetic only, so on a card a near miss is a warning.
         lenient = (self._settings.imprecise or ("warn" if spec.kind == "npu" else "fail")) == "warn"
@@ -80,12 +80,11 @@ class Session:
         if self._nursery is not None:
             self._nursery.close()
 
-    def _untouched_cpu(self) -> Target:
-        if self._cpu is None and self._nursery is not None:
-            spec = TargetSpec("cpu", op_files=self._judge.target.spec.op_files, reference=True)
-            self._cpu = Target(spec, self._nursery, self._clock.pulse)
-        assert self._cpu is not None
-        return self._cpu
+    def _untouched(self, name: str) -> Target:
+        if name not in self._others and self._nursery is not None:
+            spec = TargetSpec(name, op_files=self._judge.target.spec.op_files, reference=True)
+            self._others[name] = Target(spec, self._nursery, self._clock.pulse)
+        return self._others[name]
 
     def _search(self, op: Op) -> Search:
         if op.name not in self._searches:
@@ -111,7 +110,7 @@ class Session:
     def search(
         self, op: Op, *, cases: int | None, later: list[Op]
     ) -> tuple[OpSummary, list[Finding]]:
-        """Searches until `op` has had `cases`, or for a share of time that leaves `later` theirs."""
+        """Searches until `op` has had `cases`, or for its share of the time it has with `later`."""
         search = self._current = self._search(op)
         turns = 1 + sum(not self._search(other).exhausted for other in later)
         until = time.monotonic() + self._clock.remaining / turns

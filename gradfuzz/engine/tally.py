@@ -12,6 +12,7 @@ _EXPLANATIONS = {
     "unsupported": "refused: {}",
     "not-emulated": "the emulator has no {} kernel",
     "fallback": "{} did not run on the target",
+    "avoided": "cases were left out because of {}",
     "absent": "this target does not have the op",
     "out-of-memory": "out of memory: {}",
 }

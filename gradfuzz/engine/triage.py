@@ -157,7 +157,7 @@ class Triage:
             )
 
     def _cpu(self, judge: Judge) -> None:
-        verdict, ours = judge.check_on_cpu(self._case), self._hit.failure
+        verdict, ours = judge.check_untouched("cpu", self._case), self._hit.failure
         kinds = NUMERIC if ours.kind in NUMERIC else (ours.kind,)
         cpu = f"CPU {self._case.dtype}"
         if any(f.kind in kinds and f.result == ours.result for f in verdict.failures):

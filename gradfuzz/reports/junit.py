@@ -47,7 +47,7 @@ def _add_properties(suite: Element, summary: Summary) -> None:
 
 def _add_run(suite: Element, summary: Summary) -> None:
     """A test for the run itself, so that one that failed or was cut short never looks whole."""
-    if summary.exit_status == 3:
+    if summary.exit_status >= 2:
         test = _add_test(suite, "run", "run")
         _add_result(test, "error", verdict.headline(summary), "\n".join(summary.errors))
     elif summary.ending != "complete":

@@ -30,7 +30,7 @@ MARKS: dict[str, Mark] = {
     "absent": Mark("abs", "absent from this target"),
     "uninformative": Mark("weak", "uninformative: zeros would also pass"),
     "out-of-memory": Mark("oom", "out of memory"),
-    "avoided": Mark("skip", "avoided after a crash or hang"),
+    "avoided": Mark("skip", "avoided: it would crash or hang"),
     "not-reached": Mark("-", "not reached"),
 }
 # A flag follows a count, so that failing cases never look like passes.

@@ -23,7 +23,7 @@ class Condition(BaseModel):
     mixed_dtypes: bool | None = None
     formats: list[Literal[0, 3, 4, 29]] | None = None
     strides: list[StrideKind] | None = None
-    # Whose formats and strides count; by default anyone's.
+    # Whose formats, strides and ranks count; by default anyone's.
     operands: list[str] | None = None
     ranks: list[int] | None = None
     options: dict[str, list[Option]] | None = None
@@ -51,7 +51,7 @@ class Condition(BaseModel):
             "mixed_dtypes": lambda: (len(dtypes) > 1) == self.mixed_dtypes,
             "formats": lambda: not formats.isdisjoint(self.formats or ()),
             "strides": lambda: not strides.isdisjoint(self.strides or ()),
-            "ranks": lambda: max(len(o.shape) for o in case.inputs) in (self.ranks or ()),
+            "ranks": lambda: max((len(o.shape) for o in chosen), default=0) in (self.ranks or ()),
             "options": lambda: all(_options_among(case, self.options)),
             "except_options": lambda: not any(_options_among(case, self.except_options)),
             "given": lambda: {o.name for o in case.inputs} >= set(self.given or ()),

@@ -31,8 +31,14 @@ class KnownIssue(Condition):
     error: str | None = None
     # Another kind of failure that the same case must show, where this one is its consequence.
     alongside: Kind | None = None
-    # Only where the target gives the very same wrong answer as the untouched CPU.
-    same_as_cpu: bool = False
+    # Only where every wrong element is Inf or NaN, or only where none is.
+    observed: Literal["non-finite", "finite"] | None = None
+    # Only where the answer is the very one that this target gives, untouched by any --preload.
+    same_as: Literal["cpu", "decomp"] | None = None
+    # Only where torch_npu takes its aclop route: with a private format, or with JIT on.
+    aclop: bool = False
+    # Generated cases that it covers are not run at all: for what corrupts memory or takes ages.
+    avoid: bool = False
     targets: list[str] | None = None
     until: dict[Literal["torch", "torch_npu", "CANN"], str] = Field(default_factory=dict)
     # A case file that shows it; relative to the known-issue file when written there.

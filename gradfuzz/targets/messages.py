@@ -12,7 +12,7 @@ from gradfuzz.dtypes import Array
 from gradfuzz.failure import Failure
 
 # Reasons why a case says nothing about the kernel.
-Excuse = Literal["unsupported", "absent", "not-emulated", "fallback", "out-of-memory"]
+Excuse = Literal["unsupported", "absent", "not-emulated", "fallback", "out-of-memory", "avoided"]
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from hypothesis import strategies as st
@@ -14,6 +15,8 @@ from gradfuzz.strategies.shapes import Shape, weighted
 
 REDUCTIONS = st.sampled_from(["none", "mean", "sum"])
 _SOMETIMES = weighted({False: 3, True: 1})
+# With one class most losses are zero, which proves little.
+_FEWEST_CLASSES = weighted({1: 1, 2: 6})
 _WIDTHS = [1.0, 0.5, 2.0, 0.1, 1e-3, 3.7, 1000.0]
 _SMOOTHING = weighted({0.0: 6, 0.5: 1, 0.1: 3, 1.0: 1})
 
@@ -83,7 +86,7 @@ def _scores(draw: st.DrawFn) -> tuple[Shape, Shape, int]:
     """The shape of scores with at least one class, that of their labels, and the class count."""
     sizes = list(draw(shapes(min_rank=1)))
     class_axis = min(1, len(sizes) - 1)
-    sizes[class_axis] = classes = sizes[class_axis] or 2
+    sizes[class_axis] = classes = max(sizes[class_axis], draw(_FEWEST_CLASSES))
     return tuple(sizes), (*sizes[:class_axis], *sizes[class_axis + 1 :]), classes
 
 
@@ -121,9 +124,10 @@ def _cross_entropy(draw: st.DrawFn) -> Arguments:
     return arguments
 
 
-def _rows_of_scores(draw: st.DrawFn, *, min_rank: int = 0) -> tuple[Shape, int]:
-    shape = draw(shapes(min_rank=min_rank, max_rank=2))
-    return ((*shape[:-1], shape[-1] or 2), shape[-1] or 2) if shape else ((), 1)
+def _rows_of_scores(draw: st.DrawFn, *, min_rank: int = 0, min_size: int = 0) -> tuple[Shape, int]:
+    shape = draw(shapes(min_rank=min_rank, max_rank=2, min_size=min_size))
+    classes = max(shape[-1], draw(_FEWEST_CLASSES)) if shape else 1
+    return (*shape[:-1], classes) if shape else (), classes
 
 
 @st.composite
@@ -200,7 +204,7 @@ for _name, _strategy in _STRATEGIES.items():
 @st.composite
 def _npu_cross_entropy_arguments(draw: st.DrawFn) -> Arguments:
     reduction, ignored = draw(REDUCTIONS), draw(st.integers(0, 3))
-    rows, classes = draw(shapes(min_rank=2, max_rank=2, min_size=1))
+    (rows, _), classes = _rows_of_scores(draw, min_rank=2, min_size=1)
     rows = min(rows, 200_000)
     # With gradients, the kernel documents no smoothing, and under mean no weight or ignore_index.
     plain = reduction == "mean"
@@ -252,7 +256,9 @@ define(
 )
 
 
-def _soft_labels(shape: Shape) -> Arguments:
+@st.composite
+def _soft_labels(draw: st.DrawFn) -> Arguments:
+    shape, _ = _rows_of_scores(draw, min_rank=2, min_size=1)
     distributions = tensor(shape, low=0.0, high=1.0, differentiable=False)
     return {"input": tensor(shape), "labels": distributions}
 
@@ -264,9 +270,24 @@ def _rows_sum_to_one(arrays: dict[str, Array], options: Arguments) -> Arguments:
     return {"labels": np.diff(np.floor(totals / totals[:, -1:] * 64), axis=1, prepend=0) / 64}
 
 
+class _SoftmaxCrossEntropy(torch.autograd.Function):
+    """One kernel gives the loss and, in the input's dtype, the slopes that backward scales."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, labels: Tensor) -> Tensor:
+        wide = torch.promote_types(input.dtype, torch.float32)
+        log_probs, labels = F.log_softmax(input.to(wide), 1), labels.to(wide)
+        ctx.save_for_backward((log_probs.exp() - labels).to(input.dtype))
+        return -(labels * log_probs).sum(1).to(input.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.saved_tensors[0] * grad[:, None], None
+
+
 def _softmax_cross_entropy(input: Tensor, labels: Tensor) -> Tensor:
-    wide = torch.promote_types(input.dtype, torch.float32)
-    return -(labels.to(wide) * F.log_softmax(input.to(wide), 1)).sum(1).to(input.dtype)
+    loss: Tensor = _SoftmaxCrossEntropy.apply(input, labels)  # type: ignore[no-untyped-call]
+    return loss
 
 
 define(
@@ -274,6 +295,6 @@ define(
     family="loss",
     reference=_softmax_cross_entropy,
     implementation="torch_npu:npu_softmax_cross_entropy_with_logits",
-    arguments=shapes(min_rank=2, max_rank=2, min_size=1).map(_soft_labels),
+    arguments=_soft_labels(),
     constrain=_rows_sum_to_one,
 )

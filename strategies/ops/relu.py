@@ -3,6 +3,7 @@
 import importlib.util
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 
 from hypothesis import strategies as st
 
@@ -53,7 +54,8 @@ def _hardtanh_options(draw: st.DrawFn) -> Arguments:
 @st.composite
 def _activation(draw: st.DrawFn, options: Callable[[st.DrawFn], Arguments]) -> Arguments:
     drawn = options(draw)
-    return {"input": tensor(draw(shapes()), kinks=[6.0]), **drawn}
+    values = tensor(draw(shapes()), kinks=[6.0])
+    return {"input": replace(values, centre=drawn.get("threshold", 0.0)), **drawn}
 
 
 for _name, _options in {
@@ -122,7 +124,9 @@ def _threshold_backward_operands(draw: st.DrawFn) -> Arguments:
     threshold, shape = draw(_LEVELS), draw(shapes())
     pair = [shape, draw(broadcastable_shapes(shape))]
     grad_shape, input_shape = pair[::-1] if draw(st.booleans()) else pair
-    return {"grad_output": tensor(grad_shape), "input": tensor(input_shape), "threshold": threshold}
+    # More of it above the threshold than below, where the result is only zeros.
+    values = replace(tensor(input_shape), centre=threshold + 0.75)
+    return {"grad_output": tensor(grad_shape), "input": values, "threshold": threshold}
 
 
 def threshold_backward(grad_output: Tensor, input: Tensor, threshold: float) -> Tensor:

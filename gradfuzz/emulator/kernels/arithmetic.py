@@ -78,6 +78,11 @@ def divide(x: Values, y: Values) -> Values:
     return np.true_divide(x, y)
 
 
+@aclop("Square")
+def square(x: Values) -> Values:
+    return x * x
+
+
 @aclnn("PowTensorScalar", "tensor scalar out", inplace=True)
 @aclop("Pow")
 def power(x: Values, exponent: Values) -> Values:

@@ -7,7 +7,7 @@ import numpy as np
 
 from gradfuzz.dtypes import Array
 from gradfuzz.oracle import functions as fn
-from gradfuzz.oracle.approx import Approx, Number, exp, lift, maximum, where
+from gradfuzz.oracle.approx import STEP, Approx, Number, exp, lift, maximum, where
 from gradfuzz.oracle.rules.primitives import clamp
 from gradfuzz.oracle.rules.table import rule
 
@@ -26,12 +26,12 @@ def _softmax(x: Approx, dim: int, half_to_float: bool) -> Approx:
 
 @rule("_softmax_backward_data")
 def _softmax_backward(grad: Approx, y: Approx, dim: int, input_dtype: Any) -> Approx:
-    # y * grad - y * sum rounds more than y * (grad - sum), and kernels use both.
     weighted = grad * y
-    total = weighted.sum(dim, keepdims=True)
-    result = y * (grad - total)
-    rounding = np.nan_to_num(np.abs(weighted.value), nan=0, posinf=0) * 2.0**-22
-    return Approx(result.value, result.errors + np.where(np.isfinite(result.value), rounding, 0))
+    result = y * (grad - weighted.sum(dim, keepdims=True))
+    # Kernels also compute it as y * grad - y * sum, which rounds more and turns Inf into NaN.
+    finite = np.isfinite(result.value)
+    rounding = np.where(finite, np.abs(weighted.value) * (2 * STEP), 0)
+    return Approx(np.where(finite, result.value, np.nan), result.errors + rounding)
 
 
 @rule("_log_softmax_backward_data")
@@ -89,12 +89,13 @@ def _gelu_backward(grad: Approx, x: Approx, approximate: str = "none") -> Approx
 
 @rule("log_sigmoid_forward")
 def _log_sigmoid(x: Approx) -> tuple[Approx, Approx]:
-    return -fn.softplus(-x), Approx(np.zeros(x.shape))
+    return -fn.softplus(-x), exp(-abs(x))
 
 
 @rule("log_sigmoid_backward")
-def _log_sigmoid_backward(grad: Approx, x: Approx, buffer: Approx) -> Approx:
-    return grad * fn.sigmoid(-x)
+def _log_sigmoid_backward(grad: Approx, x: Approx, tail: Approx) -> Approx:
+    # The forward kernel hands exp(-|x|) on in the storage dtype.
+    return grad * (where(x.value < 0, 1, tail) / (1 + tail))
 
 
 @rule("threshold", rounds=False)

@@ -1,14 +1,18 @@
 """The command line. Each command imports its work when it runs, so that --help stays instant."""
 
+import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from gradfuzz import options
-from gradfuzz.errors import GradfuzzError, UsageError
+from gradfuzz.errors import GradfuzzError, TargetError, UsageError
+
+if TYPE_CHECKING:
+    from gradfuzz.targets.launch import Nursery
 
 Command = Callable[..., Any]
 _PATH = click.Path(path_type=Path)
@@ -22,6 +26,20 @@ def _with(table: options.OptionTable) -> Callable[[Command], Command]:
         return command
 
     return decorate
+
+
+@contextlib.contextmanager
+def _head_start(given: dict[str, Any], *, wanted: bool = True) -> Iterator["Nursery | None"]:
+    """Lets the workers' parent import torch while this process does."""
+    from gradfuzz.settings import Settings
+    from gradfuzz.targets.launch import Nursery
+
+    settings, nursery = Settings.parse(given), None
+    # The run itself reports a target that cannot start.
+    with contextlib.suppress(TargetError):
+        nursery = Nursery(settings.target.resolved()) if wanted and settings.workers == 1 else None
+    with contextlib.closing(nursery) if nursery else contextlib.nullcontext():
+        yield nursery
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -41,9 +59,10 @@ def _commands() -> None:
 )
 def run(tx: tuple[str, ...], **given: Any) -> None:
     """Generate cases, and shrink and save what fails."""
-    from gradfuzz.commands.run import run
+    with _head_start(given, wanted=not tx) as nursery:
+        from gradfuzz.commands.run import run
 
-    sys.exit(run(given, list(tx)))
+        sys.exit(run(given, list(tx), nursery))
 
 
 @_commands.command()
@@ -51,9 +70,10 @@ def run(tx: tuple[str, ...], **given: Any) -> None:
 @_with(options.COMMON | options.REPLAY)
 def replay(paths: tuple[Path, ...], **given: Any) -> None:
     """Run case files or folders of them; by default, the corpus."""
-    from gradfuzz.commands.replay import replay
+    with _head_start(given) as nursery:
+        from gradfuzz.commands.replay import replay
 
-    sys.exit(replay(given, list(paths)))
+        sys.exit(replay(given, list(paths), nursery))
 
 
 @_commands.command()
@@ -107,7 +127,6 @@ def doctor(**given: Any) -> None:
 def emulate(chip: str | None, script: str, args: tuple[str, ...]) -> None:
     """Run any Python script with torch_npu on the emulator."""
     from gradfuzz import emulator
-    from gradfuzz.errors import TargetError
     from gradfuzz.targets.spec import TargetSpec
 
     if not Path(script).is_file():

@@ -63,9 +63,9 @@ def expand(recipe: Recipe, shape: tuple[int, ...], dtype: str) -> Array:
 
 def repeated(pattern: Array, count: int) -> Array:
     """`pattern` over and over, to a length of `count`."""
-    if len(pattern) >= count:
-        return np.asarray(pattern[:count])
-    return np.asarray(np.tile(pattern, -(-count // len(pattern)))[:count])
+    times = -(-count // max(len(pattern), 1))
+    whole: Array = np.tile(pattern, times) if times > 1 else pattern
+    return whole[:count]
 
 
 def _noise(seed: int, stream: int, count: int) -> Array:

@@ -13,8 +13,9 @@ from gradfuzz.engine.judge import Judge
 from gradfuzz.errors import TargetError
 from gradfuzz.recipes import Recipe
 from gradfuzz.settings import Settings
+from gradfuzz.targets.launch import Nursery
 from gradfuzz.targets.spec import ASCEND, is_ascend_host
-from gradfuzz.targets.target import Nursery, Target
+from gradfuzz.targets.target import Target
 
 
 def doctor(given: Mapping[str, Any]) -> int:

@@ -15,10 +15,11 @@ from gradfuzz.settings import Settings
 from gradfuzz.store.casefile import CaseFile
 from gradfuzz.store.corpus import case_paths, corpus_folders, known_issues
 from gradfuzz.store.summary import SUMMARY_FILE, Summary
+from gradfuzz.targets.launch import Nursery
 from gradfuzz.update import Update
 
 
-def replay(given: Mapping[str, Any], paths: list[Path]) -> int:
+def replay(given: Mapping[str, Any], paths: list[Path], nursery: Nursery | None) -> int:
     settings = Settings.parse(given)
     load_op_files(settings.target.op_files)
     known_issues(settings)
@@ -30,7 +31,7 @@ def replay(given: Mapping[str, Any], paths: list[Path]) -> int:
     heading = settings.heading(generating=False)
     recorder, clock = Recorder(_folder(settings, given), settings.target.name, []), Clock()
     print(f"gradfuzz: {heading}", flush=True)
-    with started(settings, clock, recorder) as session:
+    with started(settings, clock, recorder, nursery) as session:
         for path, file in files.items() if session else ():
             name = _shortened(path)
             if file.op not in all_ops():

@@ -17,10 +17,11 @@ from gradfuzz.reports.terminal import closing_lines
 from gradfuzz.settings import Settings
 from gradfuzz.store.corpus import known_issues
 from gradfuzz.supervisor import stop_on_signals, watching
+from gradfuzz.targets.launch import Nursery
 from gradfuzz.update import Update
 
 
-def run(given: Mapping[str, Any], gateways: list[str]) -> int:
+def run(given: Mapping[str, Any], gateways: list[str], nursery: Nursery | None) -> int:
     settings = Settings.parse(given)
     if gateways and settings.workers > 1:
         raise UsageError("--tx lists the workers already: add --tx 'N*popen' in place of --workers")
@@ -38,7 +39,7 @@ def run(given: Mapping[str, Any], gateways: list[str]) -> int:
     clock = Clock()
     with (
         watching(recorder, settings.seconds, sys.stdout),
-        started(settings, clock, recorder) as session,
+        started(settings, clock, recorder, nursery) as session,
     ):
         if session is not None:
             session.survey(ops)
@@ -49,7 +50,9 @@ def run(given: Mapping[str, Any], gateways: list[str]) -> int:
 
 
 @contextlib.contextmanager
-def started(settings: Settings, clock: Clock, recorder: Recorder) -> Iterator[Session | None]:
+def started(
+    settings: Settings, clock: Clock, recorder: Recorder, nursery: Nursery | None
+) -> Iterator[Session | None]:
     """A session whose ending, however it comes, is recorded. None if the target did not start."""
     session = Session(settings, clock, recorder.absorb)
 
@@ -64,7 +67,7 @@ def started(settings: Settings, clock: Clock, recorder: Recorder) -> Iterator[Se
 
     with stop_on_signals(clock.request_stop), contextlib.closing(session):
         with recording():
-            session.start(settings.target.resolved())
+            session.start(settings.target.resolved(), nursery)
         with recording():
             yield session if recorder.elapsed is not None else None
 

@@ -11,7 +11,7 @@ from gradfuzz.engine.reproducer import Bench, DeadlineError, Hit, Reproducer
 from gradfuzz.engine.sample import Sample
 from gradfuzz.engine.sampler import Sampler
 from gradfuzz.engine.shrinker import Shrinker
-from gradfuzz.engine.triage import Needs, Triage, with_plain_values
+from gradfuzz.engine.triage import Needs, Triage, with_plain_values, with_tame_values
 from gradfuzz.errors import TargetError
 from gradfuzz.failure import FATAL, NUMERIC, Failure
 
@@ -36,6 +36,15 @@ class Bug:
     false_leads: int = 0
     after_cases: int = 0
     after_seconds: float = 0.0
+
+    @property
+    def is_near_miss(self) -> bool:
+        """Whether it is lost precision, whose every instance has needs and a size of its own."""
+        return self.needs.particular_values and any(
+            abs(element.observed - value) < 100 * bound
+            for element in self.hit.failure.elements[:1]
+            for value, bound in element.expected
+        )
 
     def looks_like(self, failure: Failure) -> bool:
         ours = self.hit.failure
@@ -100,6 +109,8 @@ class Bugs:
             stripped = stripped.changing(format=formats.NO_CAST)
         if needs.strides is None:
             stripped = stripped.changing(strides=())
+        if not (needs.non_finite or needs.min_magnitude or bug.is_near_miss):
+            stripped = with_tame_values(stripped)
         if needs.dtypes is None and not needs.mixed_dtypes:
             stripped = stripped.in_dtype(bug.hit.sample.case.dtype)
         return hit if stripped.case != hit.sample.case and reproducer.passes(stripped) else None
@@ -189,8 +200,14 @@ class Bugs:
     def _same_bug(self, old: Bug, new: Bug) -> bool:
         if not (old.looks_like(new.hit.failure) or new.looks_like(old.hit.failure)):
             return False
+        # The new one's own experiments must account for the old case.
+        unmet = self._unmet(new, old.hit.sample.case) - {"min_elements"}
+        faint = any(b.is_near_miss and b.hit.failure.kind == "imprecise" for b in (old, new))
+        if faint or (old.is_near_miss and new.is_near_miss):
+            return not unmet & (_FIRM - {"dtypes"})
         small, large = sorted(max(bug.hit.sample.case.elements, 1) for bug in (old, new))
         if old.shrunk and new.shrunk and large > _SAME_SIZE_FACTOR * small:
             return False
-        # The new one's own experiments must account for the old case.
-        return not (self._unmet(new, old.hit.sample.case) - {"min_elements"})
+        if new.needs.particular_values:
+            unmet |= self._unmet(old, new.hit.sample.case) & {"non_finite", "min_magnitude"}
+        return not unmet

@@ -23,8 +23,9 @@ from gradfuzz.settings import Settings
 from gradfuzz.store.casefile import CaseFile
 from gradfuzz.store.corpus import known_issues
 from gradfuzz.store.summary import Finding, OpSummary, Replayed, TargetSummary
+from gradfuzz.targets.launch import Nursery
 from gradfuzz.targets.spec import TargetSpec
-from gradfuzz.targets.target import Nursery, Target
+from gradfuzz.targets.target import Target
 from gradfuzz.update import Update
 
 _CONFIRMATION_SECONDS = 4.0
@@ -43,9 +44,11 @@ class Session:
         self._written: dict[int, tuple[object, Finding]] = {}
         self._threads = torch.get_num_threads()
 
-    def start(self, spec: TargetSpec, *, shown: TargetSpec | None = None) -> None:
+    def start(
+        self, spec: TargetSpec, nursery: Nursery | None = None, *, shown: TargetSpec | None = None
+    ) -> None:
         """Starts the target, and then the clock. `shown` has the file names that findings give."""
-        self._nursery = Nursery(spec)
+        self._nursery = nursery or Nursery(spec)
         load_op_files(spec.op_files)
         issues = known_issues(self._settings)
         keep_freed_memory()

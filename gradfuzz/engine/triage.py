@@ -1,6 +1,7 @@
 """Finding out by experiment what a minimal failure needs."""
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gradfuzz import formats
@@ -10,10 +11,13 @@ from gradfuzz.engine.reproducer import Hit, Reproducer
 from gradfuzz.engine.sample import Sample
 from gradfuzz.errors import UsageError
 from gradfuzz.failure import NUMERIC
-from gradfuzz.store.condition import Condition, has_non_finite
+from gradfuzz.store.condition import Condition, has_non_finite, largest_magnitude
 from gradfuzz.strategies.calls import output_on_cpu
 from gradfuzz.strategies.styles import Support, ValueStyle
 from gradfuzz.values import arrays_of
+
+# About where exponentials begin to overflow fp16.
+WILD = 8.0
 
 
 @dataclass
@@ -34,6 +38,21 @@ def with_plain_values(sample: Sample) -> Sample:
         if operand.is_float:
             pattern = tuple((5 + 3 * turn + 7 * step) % 23 / 32 + 1 / 64 for step in range(23))
             sample = sample.changing([operand.name], values=ValueStyle(exact=pattern))
+    return sample
+
+
+def with_tame_values(sample: Sample) -> Sample:
+    """Kinks, ties and signs stay; Inf, NaN and magnitudes from `WILD` up go."""
+    for name in sample.names:
+        values = sample.style.of(name).values
+        tame = replace(
+            values,
+            scale=min(values.scale, 7.0 if values.distribution == "whole" else 2.0),
+            offset=values.offset if abs(values.offset) < 2 else 0.0,
+            specials=tuple(kind for kind in values.specials if kind in ("kink", "zero", "tiny")),
+            exact=tuple(v if abs(v) < WILD else math.copysign(1, v) for v in values.exact),
+        )
+        sample = sample.changing([name], values=tame)
     return sample
 
 
@@ -149,12 +168,16 @@ class Triage:
             return False
 
     def _values(self, judge: Judge) -> None:
-        non_finite = has_non_finite(judge.arrays(self._case))
-        if self._passes(with_plain_values(self._sample)):
-            self.needs.particular_values = True
-            self.needs.add(
-                "Inf or NaN" if non_finite else "these values", non_finite=non_finite or None
-            )
+        arrays = judge.arrays(self._case)
+        if not self._passes(with_plain_values(self._sample)):
+            return
+        self.needs.particular_values = True
+        if has_non_finite(arrays):
+            self.needs.add("Inf or NaN", non_finite=True)
+        elif largest_magnitude(arrays) >= WILD and self._passes(with_tame_values(self._sample)):
+            self.needs.add("large values", min_magnitude=WILD)
+        else:
+            self.needs.add("these values")
 
     def _cpu(self, judge: Judge) -> None:
         verdict, ours = judge.check_untouched("cpu", self._case), self._hit.failure

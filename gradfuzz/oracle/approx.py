@@ -281,11 +281,11 @@ def _reach(x: Approx) -> Array:
 
 
 def _nonzero(x: Approx) -> Array:
-    return np.asarray(np.isfinite(x.errors) & ~(np.abs(x.value) <= x.errors))
+    return np.asarray(np.isfinite(x.errors) & ~(np.abs(x.value) <= x.errors + _FP32.underflow))
 
 
 def _definite(x: Approx) -> Array:
-    return np.asarray(_nonzero(x) | (x.errors == 0))
+    return np.asarray(_nonzero(x) | ((x.errors == 0) & (x.value == 0)))
 
 
 def _added(value: Array, a: Approx, b: Approx) -> Approx:

@@ -39,6 +39,7 @@ def _traced(function: Function, positional: list[Tensor], keywords: dict[str, An
 
 class InductorAdapter(Adapter):
     def start(self) -> TargetInfo:
+        self.scratch.parent.mkdir(mode=0o700, exist_ok=True)
         # A killed compilation can leave a truncated library, so the cache is not the user's.
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(self.scratch / "inductor")
         os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"

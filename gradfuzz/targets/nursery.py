@@ -8,6 +8,7 @@ import ctypes
 import gc
 import importlib
 import os
+import secrets
 import shutil
 import signal
 import socket
@@ -30,7 +31,8 @@ _PR_SET_PDEATHSIG = 1
 
 def main() -> None:
     control = socket.socket(fileno=int(sys.argv[1]))
-    scratch = Path(tempfile.mkdtemp(prefix="gradfuzz-"))
+    # Made by the first target that needs it.
+    scratch = Path(tempfile.gettempdir(), f"gradfuzz-{secrets.token_hex(8)}")
     workers: set[int] = set()
     try:
         _import_ahead(receive(control))

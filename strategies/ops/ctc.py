@@ -48,7 +48,7 @@ def _arguments(draw: st.DrawFn) -> Arguments:
 
 
 def _valid_operands(arrays: dict[str, Array], options: Arguments) -> Arguments:
-    log_probs, targets, blank = arrays["log_probs"], arrays["targets"], options["blank"]
+    log_probs, targets, blank = arrays["log_probs"], arrays["targets"], options.get("blank", 0)
     totals = np.log(np.exp(log_probs.astype(np.float64)).sum(-1, keepdims=True))
     # Rounded coarsely, so that the last bit of exp and log cannot change a stored case.
     shift = np.where(np.abs(totals) < 2**-10, 0, np.round(totals * 4096) / 4096)

@@ -1,0 +1,28 @@
+# PYTHON: the interpreter to build .venv from. On an Ascend host, the one that has torch_npu.
+#         By default the one used last time, then that of an existing .venv, then python3.
+# ARGS:   more options for pytest, as in `make fuzz ARGS="--fuzz-ops glu"`.
+PYTHON ?= $(shell for python in "$$(head -n 1 .venv/origin 2>/dev/null)" .venv/bin/python; \
+	do test -x "$$python" && echo "$$python" && exit; done; echo python3)
+
+# Tools run as modules: one that an Ascend host has already gets no script in .venv/bin.
+RUN := .venv/bin/python -m
+
+.PHONY: fuzz test lint setup
+
+fuzz: setup
+	$(RUN) pytest --hypothesis-profile=npu $(ARGS)
+
+test: setup
+	$(RUN) pytest tests $(ARGS)
+
+lint: setup
+	$(RUN) ruff check .
+	$(RUN) ruff format --check .
+	$(RUN) mypy
+
+# The version is checked here, as an old interpreter could not even parse the script.
+setup:
+	@"$(PYTHON)" -c 'import sys; sys.exit(sys.version_info < (3, 10))' || { \
+		echo "gradfuzz needs Python 3.10 or newer, which $(PYTHON) is not." \
+			"Name another, as in: make PYTHON=python3.11" >&2; exit 1; }
+	@"$(PYTHON)" scripts/setup_venv.py

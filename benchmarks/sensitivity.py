@@ -10,7 +10,7 @@ import argparse
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
 from random import Random
@@ -38,8 +38,8 @@ _MOST_CASES, _MOST_LARGE_CASES = 3000, 10
 _LEAST_CASES = 120
 _SMALL_ELEMENTS = 4096
 _MOST_LARGE_DRAWS = 60
-# The CPU has no 16-bit kernel for these.
-_TARGETS = {"multi_margin_loss": "decomp", "multilabel_margin_loss": "decomp"}
+# Neither the CPU nor torch_npu can run these backward in 16 bits, so there is no kernel to spoil.
+_FLOAT32_ONLY = ("multi_margin_loss", "multilabel_margin_loss")
 Skew = Callable[[Array, str], Array]
 
 
@@ -169,7 +169,8 @@ def main() -> int:
     with contextlib.ExitStack() as stack:
         judges: dict[str, Judge] = {}
         for op in select_ops(",".join(options.ops) or None):
-            target = "emulator" if op.name.startswith("npu_") else _TARGETS.get(op.name, "cpu")
+            op = replace(op, dtypes=("float32",)) if op.name in _FLOAT32_ONLY else op
+            target = "emulator" if op.name.startswith("npu_") else "cpu"
             if target not in judges:
                 judges[target] = stack.enter_context(judge_on(target, SkewedTarget))
             ours = _ulp_probes(op, judges[target], options.seed) if options.only != "large" else []
@@ -179,6 +180,8 @@ def main() -> int:
             print(f"{op.name}: {caught} of {len(ours)} within {tries} cases", file=sys.stderr)
             probes += ours
     print(_report(probes))
+    if narrowed := [name for name in _FLOAT32_ONLY if any(p.op == name for p in probes)]:
+        print(f"In float32 only, for want of a 16-bit kernel: {', '.join(narrowed)}.")
     return int(not all(probe.caught for probe in probes))
 
 

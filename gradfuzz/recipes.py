@@ -64,14 +64,13 @@ def expand(recipe: Recipe, shape: tuple[int, ...], dtype: str) -> Array:
 def repeated(pattern: Array, count: int) -> Array:
     """`pattern` over and over, to a length of `count`."""
     times = -(-count // max(len(pattern), 1))
-    whole: Array = np.tile(pattern, times) if times > 1 else pattern
-    return whole[:count]
+    return np.asarray((np.tile(pattern, times) if times > 1 else pattern)[:count])
 
 
 def _noise(seed: int, stream: int, count: int) -> Array:
     """Uniform on [0, 1). A longer request starts with the shorter one's values."""
     raw = hashlib.shake_128(b"%d/%d" % (seed, stream)).digest(4 * count)
-    return np.frombuffer(raw, "<u4") * 2.0**-32
+    return np.asarray(np.frombuffer(raw, "<u4") * 2.0**-32)
 
 
 def _pattern(recipe: Recipe, count: int) -> Array:

@@ -5,6 +5,7 @@ gives a smaller tensor and Hypothesis shrinks it well.
 """
 
 from collections.abc import Mapping
+from contextvars import ContextVar
 from functools import cache
 from math import prod
 from typing import TypeVar
@@ -20,6 +21,8 @@ MAX_RANK = 8
 # Kernels switch code paths above this size. Such cases are costly, so the engine schedules them.
 LARGE = 2**21
 _SMALL = 2048
+# Set by the engine, so that few draws are wasted on shapes that it would not run.
+size_limit: ContextVar[int] = ContextVar("size_limit", default=2**30)
 
 
 def weighted(odds: Mapping[T, int]) -> st.SearchStrategy[T]:
@@ -89,9 +92,13 @@ def _shapes(draw: st.DrawFn, ranks: st.SearchStrategy[int], min_size: int, scale
     if length:
         length += draw(_JITTER)
     sizes = [draw(_SIZES) for _ in range(rank)][::-1]
+    limit = max(1, size_limit.get() // scale)
+    length, volume = length * (length <= limit), volume * (volume <= limit * scale)
     if length:
         sizes[long_axis] = 1
-    _fit(sizes, min(max(3, 2**15 // length), 128) if length else _SMALL)
+    _fit(
+        sizes, min(max(3, 2**15 // length), 128, limit // length) if length else min(_SMALL, limit)
+    )
     if length:
         sizes[long_axis] = length
     if volume:

@@ -168,13 +168,15 @@ def _with_specials(rng: Random, values: ValueStyle, specials: tuple[str, ...]) -
     return replace(values, specials=specials, rate=rate, placed=rng.randint(1, 2))
 
 
-def random_layout(rng: Random, style: Style, support: Support) -> Style:
+def random_layout(
+    rng: Random, style: Style, support: Support, *, strided: bool | None = None
+) -> Style:
     """The route comes first: one private operand sends a whole call to aclop."""
     private = bool(support.formats) and rng.random() < 0.45
     uniform = rng.choice(support.formats) if private and rng.random() < 0.5 else None
     base = [formats.NO_CAST, formats.BASE] if support.labelled else [formats.NO_CAST]
     choices = [uniform] if uniform else [*base, *support.formats] if private else base
-    strided = support.strided and rng.random() < 0.4
+    strided = support.strided and (rng.random() < 0.4 if strided is None else strided)
     surely = rng.choice(list(style.operands))
     operands = {}
     for name, operand in style.operands.items():

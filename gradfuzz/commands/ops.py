@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from gradfuzz.catalog import all_ops, load_op_files
-from gradfuzz.engine.drawing import Drawer
+from gradfuzz.engine.drawing import Drawer, Origin
 from gradfuzz.op import Op
 
 _DRAWS, _VALUES_LISTED = 150, 4
@@ -27,7 +27,7 @@ def list_ops(op_files: Iterable[Path]) -> None:
 
 def _varied(op: Op) -> list[str]:
     drawer = Drawer(op)
-    calls = [call for seed in range(_DRAWS) if (call := drawer.draw(seed))]
+    calls = [call for seed in range(_DRAWS) if (call := drawer.draw(Origin(seed)))]
     tensors: dict[str, bool] = {}
     options: dict[str, dict[object, None]] = {}
     for call in calls:

@@ -177,9 +177,16 @@ class Bugs:
         """Whether the experiments on `bug` rule out that it is what fails in `case`."""
         cures = bug.needs.condition.except_options or {}
         switches = [n for n in cures if isinstance(case.options.get(n), bool | str)]
-        return bool(self._unmet(bug, case) & _FIRM) or any(
+        return bool(self._firmly_unmet(bug, case)) or any(
             case.options[n] in cures[n] for n in switches
         )
+
+    def _firmly_unmet(self, bug: Bug, case: Case) -> set[str]:
+        unmet = self._unmet(bug, case) & _FIRM
+        # Which kinds of stride show a bug depends on the shape; whose strides do, does not.
+        if any(operand.strides for operand in case.operands if operand.name in bug.needs.strided):
+            unmet.discard("strides")
+        return unmet
 
     def _add(self, new: Bug) -> None:
         for old in self.found:
@@ -190,9 +197,8 @@ class Bugs:
             same_kind = new.hit.failure.kind == old.hit.failure.kind
             if graver or (same_kind and (smaller or new.shrunk > old.shrunk)):
                 old.hit, old.needs, old.shrunk, old.also = new.hit, new.needs, new.shrunk, new.also
-            # What the repeat did without is no need after all.
-            unmet = self._unmet(old, new.first.sample.case) | self._unmet(old, new.hit.sample.case)
-            old.needs.condition = old.needs.condition.model_copy(update=dict.fromkeys(unmet))
+            for case in (new.first.sample.case, new.hit.sample.case):
+                old.needs.condition = old.needs.condition.widened(case, self._bench.judge.arrays)
             old.hits, old.false_leads = old.hits + 1, old.false_leads + 1
             return
         self.found.append(new)
@@ -201,13 +207,17 @@ class Bugs:
         if not (old.looks_like(new.hit.failure) or new.looks_like(old.hit.failure)):
             return False
         # The new one's own experiments must account for the old case.
-        unmet = self._unmet(new, old.hit.sample.case) - {"min_elements"}
+        firm = self._firmly_unmet(new, old.hit.sample.case)
+        unmet = firm | (self._unmet(new, old.hit.sample.case) - _FIRM - {"min_elements"})
         faint = any(b.is_near_miss and b.hit.failure.kind == "imprecise" for b in (old, new))
         if faint or (old.is_near_miss and new.is_near_miss):
-            return not unmet & (_FIRM - {"dtypes"})
+            return not firm - {"dtypes"}
         small, large = sorted(max(bug.hit.sample.case.elements, 1) for bug in (old, new))
         if old.shrunk and new.shrunk and large > _SAME_SIZE_FACTOR * small:
             return False
         if new.needs.particular_values:
+            # Values that trip one 16-bit dtype need not trip the other.
+            if "float32" not in (old.hit.sample.case.dtype, new.hit.sample.case.dtype):
+                unmet.discard("dtypes")
             unmet |= self._unmet(old, new.hit.sample.case) & {"non_finite", "min_magnitude"}
         return not unmet

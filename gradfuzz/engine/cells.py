@@ -10,7 +10,7 @@ from itertools import islice
 from gradfuzz import formats
 from gradfuzz.case import Case
 from gradfuzz.dtypes import FLOAT_INFO
-from gradfuzz.engine.drawing import Drawer
+from gradfuzz.engine.drawing import Drawer, Origin
 from gradfuzz.engine.judge import Judge, Verdict
 from gradfuzz.engine.sample import Sample
 from gradfuzz.strategies.styles import Style
@@ -77,7 +77,7 @@ class Cells:
 
     @cached_property
     def _plain(self) -> list[Sample]:
-        calls = [(seed, self._drawer.draw(seed)) for seed in range(80)]
-        samples = [Sample(call, Style("float32", {}), seed) for seed, call in calls if call]
+        calls = {origin: self._drawer.draw(origin) for origin in map(Origin, range(80))}
+        samples = [Sample(call, Style("float32", {}), at) for at, call in calls.items() if call]
         samples = [sample for sample in samples if 0 < sample.call.input_elements <= 2**16]
         return sorted(samples, key=lambda sample: sample.call.input_elements > 1024)

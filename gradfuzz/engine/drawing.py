@@ -5,9 +5,9 @@ mutations of it, which would leave a sixth as many different shapes and options 
 """
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
 from hypothesis import HealthCheck, Phase, Verbosity, given, settings
 from hypothesis.database import InMemoryExampleDatabase
@@ -16,8 +16,24 @@ from hypothesis.errors import Flaky
 from gradfuzz.errors import GradfuzzError, UsageError
 from gradfuzz.op import Arguments, Op
 from gradfuzz.strategies.calls import Call
+from gradfuzz.strategies.shapes import size_limit
 
 _BYTES_PER_DRAW = 2048
+
+
+class Origin(NamedTuple):
+    """All that a draw depends on."""
+
+    seed: int
+    size_limit: int = 2**30
+
+    @contextlib.contextmanager
+    def choices(self) -> Iterator[bytes]:
+        token = size_limit.set(self.size_limit)
+        try:
+            yield Random(self.seed).randbytes(_BYTES_PER_DRAW)
+        finally:
+            size_limit.reset(token)
 
 
 class Drawer:
@@ -26,10 +42,11 @@ class Drawer:
         self._drawn: list[Arguments] = []
         self._fuzz_one_input = _as_test(op, self._drawn.append, None).hypothesis.fuzz_one_input
 
-    def draw(self, seed: int) -> Call | None:
+    def draw(self, origin: Origin) -> Call | None:
         """None where the strategy filters the draw out."""
         try:
-            self._fuzz_one_input(Random(seed).randbytes(_BYTES_PER_DRAW))
+            with origin.choices() as choices:
+                self._fuzz_one_input(choices)
         except GradfuzzError:
             raise
         except Exception as error:
@@ -37,8 +54,8 @@ class Drawer:
             raise UsageError(f"op {self.op.name!r}: its strategy raised {cause}") from error
         return Call(self.op, self._drawn.pop()) if self._drawn else None
 
-    def shrink(self, seed: int, fails: Callable[[Call], bool]) -> None:
-        """Offers `fails` ever simpler calls, starting from the one that `seed` draws."""
+    def shrink(self, origin: Origin, fails: Callable[[Call], bool]) -> None:
+        """Offers `fails` ever simpler calls, starting from the one drawn from `origin`."""
         start: list[Arguments] = []
 
         def test(arguments: Arguments) -> None:
@@ -55,10 +72,11 @@ class Drawer:
         run = _as_test(self.op, test, InMemoryExampleDatabase())
         try:
             # The first call stores the failing draw; the second takes it up and shrinks it.
-            with contextlib.suppress(_StillFailsError):
-                run.hypothesis.fuzz_one_input(Random(seed).randbytes(_BYTES_PER_DRAW))
-            with contextlib.suppress(_StillFailsError, Flaky):
-                run()
+            with origin.choices() as choices:
+                with contextlib.suppress(_StillFailsError):
+                    run.hypothesis.fuzz_one_input(choices)
+                with contextlib.suppress(_StillFailsError, Flaky):
+                    run()
         except _Escape as escape:
             raise escape.__cause__ or escape from None
 

@@ -51,6 +51,10 @@ class _Expectation:
         ]
         return case.op, case.options, operands
 
+    @property
+    def is_prepared(self) -> bool:
+        return self._whole is not None
+
     def prepare(self) -> None:
         """Pieces are not worked out ahead: that would hold all of them in memory."""
         if self._windows == [()] and self._whole is None:
@@ -90,10 +94,19 @@ class Judge:
         self.target, self.timeout = target, timeout
         self._untouched, self._pulse = untouched, pulse
         self._expectation: _Expectation | None = None
+        self._anticipated: _Expectation | None = None
+        # Work to do, once, while the target runs the next case.
+        self.meanwhile: Callable[[], None] | None = None
         self._second: tuple[str, Verdict] | None = None
 
     def check(self, case: Case, *, timeout: float | None = None) -> Verdict:
         return self._verdict(self.target, case, timeout or self.timeout)
+
+    def anticipate(self, case: Case) -> None:
+        """Works out the next case's reference, unless it is the one at hand."""
+        if self._expectation is None or self._expectation.key != _Expectation.key_of(case):
+            self._anticipated = _Expectation(case, self._pulse)
+            self._anticipated.prepare()
 
     def check_untouched(self, target: str, case: Case) -> Verdict:
         """The op's reference on `cpu` or `decomp`, in a worker that no --preload has touched."""
@@ -105,10 +118,14 @@ class Judge:
         return self._expecting(case).arrays
 
     def _expecting(self, case: Case) -> _Expectation:
-        if self._expectation is None or self._expectation.key != _Expectation.key_of(case):
+        key = _Expectation.key_of(case)
+        if self._expectation is None or self._expectation.key != key:
             # Freed first, so that two large cases are never held at once.
             self._expectation = self._second = None
-            self._expectation = _Expectation(case, self._pulse)
+            ahead, self._anticipated = self._anticipated, None
+            self._expectation = (
+                ahead if ahead and ahead.key == key else _Expectation(case, self._pulse)
+            )
         return self._expectation
 
     def _verdict(self, target: Target, case: Case, timeout: float) -> Verdict:
@@ -117,6 +134,9 @@ class Judge:
         target.submit(case, expectation.arrays)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
+            if expectation.is_prepared and self.meanwhile is not None:
+                self.meanwhile()
+            self.meanwhile = None
             expectation.prepare()
             stored = sum(operand.stored_elements for operand in case.operands)
             reply = target.collect(timeout + stored * _SECONDS_PER_STORED_ELEMENT)

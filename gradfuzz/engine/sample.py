@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from gradfuzz.case import Case
+from gradfuzz.engine.drawing import Origin
 from gradfuzz.strategies.calls import Call
 from gradfuzz.strategies.styles import Style
 
@@ -14,7 +15,7 @@ class Sample:
     call: Call
     style: Style
     # What Hypothesis drew the call, or the call that it was shrunk from, with.
-    seed: int
+    origin: Origin
 
     @cached_property
     def case(self) -> Case:
@@ -25,7 +26,7 @@ class Sample:
         return [operand.name for operand in self.case.operands]
 
     def styled(self, style: Style) -> "Sample":
-        return Sample(self.call, style, self.seed)
+        return Sample(self.call, style, self.origin)
 
     def changing(self, names: list[str] | None = None, **changes: Any) -> "Sample":
         """With the style of the named operands, by default all, changed."""

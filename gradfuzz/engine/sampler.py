@@ -7,15 +7,15 @@ from random import Random
 
 from gradfuzz import formats
 from gradfuzz.case import Option
-from gradfuzz.engine.drawing import Drawer
+from gradfuzz.engine.drawing import Drawer, Origin
 from gradfuzz.engine.sample import Sample
 from gradfuzz.op import Op
 from gradfuzz.strategies.calls import Call
 from gradfuzz.strategies.shapes import LARGE
-from gradfuzz.strategies.styles import Support, random_style
+from gradfuzz.strategies.styles import Support, random_layout, random_style
 from gradfuzz.targets.spec import ASCEND, TargetInfo
 
-_STYLES_PER_CALL = 4
+_VALUE_SETS_PER_CALL = 2
 # Above this a case costs tens of milliseconds, so its call gets a single style.
 _COSTLY = 2**19
 # The memory budget: the reference of a whole case holds a few dozen float64 copies.
@@ -51,15 +51,32 @@ class Sampler:
         )
 
     def ordinary(self) -> list[Sample]:
-        """One call in a few styles; none if the strategy has nothing within the size limit."""
+        """One call in a few styles; none if the strategy has nothing within the size limit.
+
+        Each set of values runs in two layouts, which share one reference.
+        """
         for first in self._within(0, min(self._cap, LARGE)):
-            count = _STYLES_PER_CALL if first.case.elements <= _COSTLY else 1
-            return [first, *(self._styled(first.call, first.seed) for _ in range(count - 1))]
+            if first.case.elements > _COSTLY:
+                return [first]
+            samples = []
+            for turn in range(_VALUE_SETS_PER_CALL):
+                sample = self._styled(first.call, first.origin) if turn else first
+                samples += [sample, self._relaid(sample)]
+            return samples
         return []
+
+    def _relaid(self, sample: Sample) -> Sample:
+        """In another layout or, where that makes no difference, with other values."""
+        layouts = [(o.format, o.strides) for o in sample.case.operands]
+        strided = not any(strides for _, strides in layouts) and not self.support.formats
+        style = random_layout(self._rng, sample.style, self.support, strided=strided or None)
+        other = sample.styled(style)
+        changed = [(o.format, o.strides) for o in other.case.operands] != layouts
+        return other if changed else self._styled(sample.call, sample.origin)
 
     def with_new_values(self, sample: Sample) -> Sample:
         """The same shapes, dtypes and layout, which a device that compiles has ready."""
-        fresh = self._styled(sample.call, sample.seed).style
+        fresh = self._styled(sample.call, sample.origin).style
         for name in sample.names:
             sample = sample.changing([name], values=fresh.of(name).values)
         return sample
@@ -93,24 +110,24 @@ class Sampler:
 
     def _within(self, above: int, cap: int) -> Iterator[Sample]:
         for _ in range(_DRAWS_BEFORE_GIVING_UP):
-            seed = self._rng.getrandbits(48)
-            call = self.drawer.draw(seed)
+            origin = Origin(self._rng.getrandbits(48), cap)
+            call = self.drawer.draw(origin)
             # The result's size is not known yet, but it is never a hundred times an input's.
             if call is not None and above // 100 <= call.input_elements <= cap:
                 if above and call.input_elements <= above and call.output_elements <= above:
                     continue
                 if call.output_elements <= cap:
                     self.draws += 1
-                    yield self._styled(call, seed)
+                    yield self._styled(call, origin)
 
-    def _styled(self, call: Call, seed: int) -> Sample:
-        return Sample(call, random_style(self._rng, list(call.specs), self.support), seed)
+    def _styled(self, call: Call, origin: Origin) -> Sample:
+        return Sample(call, random_style(self._rng, list(call.specs), self.support), origin)
 
     def alternatives(self) -> dict[str, list[Option]]:
         """Other values that each argument takes; None where it can be left out."""
         seen: dict[str, dict[Option, None]] = {}
         for seed in range(80):
-            call = self.drawer.draw(seed)
+            call = self.drawer.draw(Origin(seed))
             for name in call.arguments if call else ():
                 if (
                     call

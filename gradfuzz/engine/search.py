@@ -5,6 +5,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import islice
 
 from gradfuzz import formats
 from gradfuzz.case import Case
@@ -20,6 +21,7 @@ from gradfuzz.engine.tally import Tally
 from gradfuzz.failure import FATAL, Failure
 from gradfuzz.op import Op
 from gradfuzz.store.known import KnownIssue
+from gradfuzz.strategies.shapes import LARGE
 
 # The first large case waits for a few small ones, which make cheaper findings.
 _CASES_BEFORE_LARGE, _CASES_PER_LARGE = 24, 280
@@ -29,6 +31,7 @@ _FRUITLESS_CASES = 400
 # How often a costly bug is run into again before the cases that it covers are left out.
 _REPEATS = {"hang": 6, "crash": 30, "error": 30}
 _SLOW_SECONDS, _VALUE_SETS_FOR_A_SLOW_SHAPE = 0.5, 8
+_ANTICIPATED_ELEMENTS = 2**15
 _SHRINK_SECONDS, _MOST_SHRINK_SECONDS = 180.0, 900.0
 
 
@@ -49,7 +52,7 @@ class Search:
         self._queue: deque[Sample] = deque()
         self._recent: deque[Sample] = deque(maxlen=8)
         self._fruitless = 0 if self.sampler.support.dtypes else _FRUITLESS_CASES
-        self._large_seconds = self._began = 0.0
+        self._large_seconds = self._began = self._quota = 0.0
 
     @property
     def exhausted(self) -> bool:
@@ -57,14 +60,20 @@ class Search:
 
     def run(self, *, cases: float = math.inf, until: float = math.inf) -> None:
         summary = self.tally.summary
-        self._began = time.monotonic() - summary.seconds
+        self._began, self._quota = time.monotonic() - summary.seconds, cases
         try:
             while summary.cases < cases and not self.exhausted and self._clock.remaining > 0:
-                owed = self.sampler.has_large and not self.sampler.large_turns
-                if time.monotonic() >= until and not owed:
+                # However short the turn, an op gets a large case; it may take a few tries.
+                owed = (
+                    self.sampler.has_large
+                    and summary.largest <= LARGE
+                    and self.sampler.large_turns < 3
+                )
+                overdue = time.monotonic() >= until
+                if overdue and not owed:
                     return
-                if not self._queue or (owed and time.monotonic() >= until):
-                    self._refill(cases, overdue=time.monotonic() >= until)
+                if not self._queue or (overdue and self._queue[0].case.elements <= LARGE):
+                    self._refill(overdue=overdue)
                 if self._queue:
                     self._run(self._queue.popleft(), until)
         finally:
@@ -90,9 +99,9 @@ class Search:
         if issue.id not in self.known:
             self.known[issue.id] = issue, case, replace(failure, wrong=None)
 
-    def _refill(self, cases: float, *, overdue: bool) -> None:
+    def _refill(self, *, overdue: bool = False) -> None:
         summary, turns = self.tally.summary, self.sampler.large_turns
-        due = summary.cases >= min(_CASES_BEFORE_LARGE, cases // 2) + turns * _CASES_PER_LARGE
+        due = summary.cases >= min(_CASES_BEFORE_LARGE, self._quota // 2) + turns * _CASES_PER_LARGE
         timed = self._clock.end < math.inf
         affordable = not timed or self._large_seconds <= _LARGE_SHARE_OF_TIME * self._elapsed
         if self.sampler.has_large and (overdue or (due and affordable)):
@@ -118,8 +127,10 @@ class Search:
             self.tally.note(case, "avoided", "a crash, hang or device fault already found")
             return
         hangs = any(kind == "hang" for kind, _ in expected)
+        bench.judge.meanwhile = self._look_ahead
         verdict = bench.check(case, timeout=bench.short_timeout if hangs else None)
-        if case.elements > 2**21:
+        bench.judge.meanwhile = None
+        if case.elements > LARGE:
             self._large_seconds += time.monotonic() - began
         if verdict.reply.excuse is None:
             self._fruitless = 0
@@ -140,6 +151,14 @@ class Search:
             )
             self._queue.extendleft(fresh_values)
         self._recent.appendleft(sample)
+
+    def _look_ahead(self) -> None:
+        """Draws, or computes the next reference, while the target is busy."""
+        if len(self._queue) < 2:
+            self._refill()
+        for sample in islice(self._queue, 1):
+            if sample.case.elements <= _ANTICIPATED_ELEMENTS:
+                self.bench.judge.anticipate(sample.case)
 
     def _expected_kinds(self, sample: Sample) -> list[tuple[str, int]]:
         """The crashes, hangs and device faults that this case should repeat, with their counts."""

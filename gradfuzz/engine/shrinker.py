@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from gradfuzz import formats
 from gradfuzz.case import UPSTREAM
-from gradfuzz.engine.drawing import Drawer
+from gradfuzz.engine.drawing import Drawer, Origin
 from gradfuzz.engine.reproducer import Hit, Reproducer
 from gradfuzz.engine.sample import Sample
 from gradfuzz.strategies.calls import Call
@@ -14,7 +14,7 @@ from gradfuzz.strategies.styles import Style, ValueStyle
 from gradfuzz.values import EXACT_ELEMENTS, arrays_of
 
 _CHEAP_ELEMENTS = 2**12
-_RESTARTS, _DRAWS_PER_RESTART = 6, 400
+_RESTARTS, _DRAWS_PER_RESTART = 6, 200
 _PATTERNS = [(1.0,), (0.0,), (-1.0,), (0.0, 1.0), (1.0, 2.0, 3.0), (0.5,), (2.0,)]
 _ROUND_NUMBERS = [0.0, 1.0, -1.0, 2.0, -2.0, 0.5, 3.0]
 
@@ -55,25 +55,28 @@ class Shrinker:
         return hit is not None
 
     def _shrink_call(self) -> None:
-        seed = self.best.sample.seed
-        self._drawer.shrink(seed, lambda call: self._adopt_call(call, seed, self._size))
+        origin = self.best.sample.origin
+        self._drawer.shrink(origin, lambda call: self._adopt_call(call, origin, self._size))
 
     @property
     def _size(self) -> int:
         return self.best.sample.case.elements
 
-    def _adopt_call(self, call: Call, seed: int, limit: int, variants: int = 5) -> bool:
+    def _adopt_call(self, call: Call, origin: Origin, limit: int, variants: int = 5) -> bool:
         if call.input_elements > limit or call.output_elements > limit:
             return False
         if call.input_elements > _CHEAP_ELEMENTS or self._reproducer.flaky:
             variants = 2 if call.input_elements <= _CHEAP_ELEMENTS * 32 else 1
         styles = zip(range(variants), self._styles(), strict=False)
-        return any(self._adopt(Sample(call, style, seed)) for _, style in styles)
+        return any(self._adopt(Sample(call, style, origin)) for _, style in styles)
 
     def _styles(self) -> Iterator[Style]:
         """Another shape moves the values about, so a failure that needs some gets a few chances."""
         sample, failure = self.best.sample, self.best.failure
         yield sample.style
+        if strided := [operand.name for operand in sample.case.operands if operand.strides]:
+            # The one kind of stride that a single axis can have.
+            yield sample.changing(strided, strides=("stepped",)).style
         if failure.elements and failure.wrong is not None and self._size <= _CHEAP_ELEMENTS * 32:
             # Every element like the one that went wrong.
             witness = sample
@@ -97,12 +100,14 @@ class Shrinker:
         limit = self._size // 2
         effort = 2**20 + 2 * self._size
         for seed in range(_DRAWS_PER_RESTART if limit else 0):
-            call = self._drawer.draw(seed := seed + self._size * _DRAWS_PER_RESTART)
+            call = self._drawer.draw(
+                origin := Origin(seed + self._size * _DRAWS_PER_RESTART, limit)
+            )
             if call is not None and call.input_elements <= limit:
                 effort -= call.input_elements
                 if effort < 0:
                     break
-                if self._adopt_call(call, seed, limit, variants=2):
+                if self._adopt_call(call, origin, limit, variants=2):
                     return True
         return False
 

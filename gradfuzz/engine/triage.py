@@ -26,6 +26,8 @@ class Needs:
     phrases: list[str] = field(default_factory=list)
     # Whether the failure goes away on small whole numbers.
     particular_values: bool = False
+    # The operands whose strides bring it on.
+    strided: set[str] = field(default_factory=set)
 
     def add(self, phrase: str | None, **keys: Any) -> None:
         self.phrases += [phrase] if phrase else []
@@ -108,6 +110,11 @@ class Triage:
             return
         names = [operand.name for operand in strided]
         failing = {kind for operand in strided for kind in operand.stride_kinds}
+        self.needs.strided = set(names)
+        contiguous = self._sample.changing(strides=())
+        for name in sorted(set(self._sample.names) - set(names)):
+            if self._passes(contiguous.changing([name], strides=strided[0].stride_kinds)) is False:
+                self.needs.strided.add(name)
         passing = []
         for kind in sorted({"permuted", "stepped", "offset", "expanded"} - failing):
             variant = self._sample.changing(names, strides=(kind,))
@@ -158,7 +165,9 @@ class Triage:
             self.needs.add(f"a gradient for {_listed(wanted)}", requires_grad=wanted)
 
     def _passes_with(self, name: str, value: Option) -> bool:
-        variant = Sample(self._sample.call.changing(name, value), self._sample.style, 0)
+        variant = Sample(
+            self._sample.call.changing(name, value), self._sample.style, self._sample.origin
+        )
         try:
             # An invalid case must never reach a device, so the CPU is asked first.
             case = variant.case

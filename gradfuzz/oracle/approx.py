@@ -5,6 +5,7 @@ NaN has error 0 where the device must reproduce it.
 """
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -75,7 +76,7 @@ class Approx:
         return lift(other) - self
 
     def __mul__(self, other: "Number") -> "Approx":
-        if isinstance(other, int | float) and other == 1:
+        if isinstance(other, (int, float)) and other == 1:
             return self
         b = lift(other)
         carried = None
@@ -139,7 +140,7 @@ class Approx:
             return np.asarray(np.isfinite(total(self.errors)) & (finite_terms < _FP32.largest))
 
         # Partial sums of fp32 can overflow even where the whole does not.
-        if carried.size and not carried.max() < STEP / 2 * _FP32.largest:
+        if not _largest(carried) < STEP / 2 * _FP32.largest:
             carried = np.where(total(magnitudes) > _FP32.largest, np.inf, carried)
         return _rounded(value, carried, settled, steps=0.5)
 
@@ -155,30 +156,36 @@ def lift(number: Number) -> Approx:
     """Arrays are exact. A Python number is as good as its nearest fp32."""
     if isinstance(number, Approx):
         return number
-    if isinstance(number, np.ndarray | np.generic):
+    if isinstance(number, (np.ndarray, np.generic)):
         return Approx(np.asarray(number, np.float64))
+    return _constant(number)
+
+
+@lru_cache(maxsize=256)
+def _constant(number: float) -> Approx:
     error = abs(float(np.float32(number)) - number)
     return Approx(np.array(number, np.float64), np.array(error) if error > 0 else None)
 
 
 def summation_error(terms: Any) -> Any:
     """The worst error of adding this many terms in any order, relative to their magnitudes."""
+    if isinstance(terms, int):
+        return min(max(terms - 1, 0), _LONGEST_SERIAL_SUM) * _FP32.roundoff
     return np.minimum(np.maximum(terms - 1, 0), _LONGEST_SERIAL_SUM) * _FP32.roundoff
 
 
-def stored(x: Approx, dtype: str) -> Approx:
-    """Adds what writing `x` to a tensor of `dtype` may cost, short of overflow."""
-    if dtype not in ("float16", "bfloat16"):
-        return x
+def stored(x: Approx, dtype: str) -> tuple[Approx, float]:
+    """Adds what rounding `x` to a 16-bit dtype may cost. Also returns a limit on its magnitude."""
     info = FLOAT_INFO[dtype]
     error = np.abs(x.value)
-    finite = error.size == 0 or error.max() < np.inf
+    peak = _largest(error)
     error *= STORAGE_SAFETY * info.roundoff
-    if not finite:
+    if not peak < np.inf:
         error = np.where(np.isfinite(x.value), error, 0)
     if x.error is not None:
         error += x.error
-    return Approx(x.value, _with_underflow(error, STORAGE_SAFETY / 2 * info.underflow))
+    error = _with_underflow(error, STORAGE_SAFETY / 2 * info.underflow)
+    return Approx(x.value, error), peak + _largest(error)
 
 
 def where(condition: Array, a: Number, b: Number) -> Approx:
@@ -234,7 +241,7 @@ def exp(x: Approx) -> Approx:
     value = vectorised(np.exp, torch.exp, x.value)
     if x.error is None:
         return _rounded(value, None, lambda: ~np.isfinite(x.value), steps=1.5)
-    if x.error.size == 0 or x.error.max() < 2**-10:
+    if _largest(x.error) < 2**-10:
         carried = value * x.error
         carried *= 1 + 2**-10
     else:
@@ -272,6 +279,11 @@ def _total(array: Array, axes: Axes, keepdims: bool) -> Array:
     return torch.from_numpy(array).sum(axes, keepdim=keepdims).numpy()
 
 
+def _largest(magnitudes: Array) -> float:
+    """NaN if any is."""
+    return float(np.maximum.reduce(magnitudes, None, initial=0))
+
+
 def _plus(a: Array | None, b: Array | None) -> Array | None:
     return b if a is None else a if b is None else a + b
 
@@ -303,7 +315,7 @@ def _rounded(
 ) -> Approx:
     """One fp32 step. `settled` says where an Inf or NaN result does not depend on rounding."""
     error = np.abs(value)
-    in_range = error.size == 0 or error.max() <= _FP32.largest
+    in_range = _largest(error) <= _FP32.largest
     error *= steps * STEP
     if carried is not None:
         error += carried
@@ -316,6 +328,6 @@ def _rounded(
 
 def _with_underflow(error: Array, floor: float) -> Array:
     """Raises every error to `floor`, except that an exact zero stays exact."""
-    if error.size == 0 or error.min() >= floor * 2**10:
+    if np.minimum.reduce(error, None, initial=np.inf) >= floor * 2**10:
         return error
     return np.asarray(error + np.minimum(error * 2.0**24, floor))

@@ -27,6 +27,10 @@ MOVEMENTS = VIEWS | _COPIES | ACCUMULATING
 
 
 def move(name: str, kernel: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
+    if name in ("view", "_unsafe_view") and isinstance(args[1], list):
+        # By far the commonest, and NumPy does it ten times faster.
+        return args[0].reshape(tuple(args[1]))
+
     def carry(part: Callable[[Approx], Array]) -> Any:
         result = kernel(*_tensors(args, part), **kwargs)
         return result.numpy() if isinstance(result, Tensor) else [t.numpy() for t in result]

@@ -4,7 +4,7 @@ It poses as a tensor of the case's dtype, so promotion and casts happen as they 
 Each aten op it meets is one kernel: fp32 inside, rounded to the storage dtype at the end.
 """
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -67,10 +67,10 @@ def held(x: Approx, dtype: torch.dtype) -> Contents:
     name = _NAMES.get(dtype, "float32")
     if name == "float32":
         return Contents(x, x)
-    x = stored(x, name)
-    reach = np.abs(x.value) + x.errors
-    if reach.size == 0 or reach.max() <= FLOAT_INFO[name].largest:
+    x, peak = stored(x, name)
+    if peak <= FLOAT_INFO[name].largest:
         return Contents(x, x)
+    reach = np.abs(x.value) + x.errors
     overflows = np.isfinite(x.value) & (reach > FLOAT_INFO[name].largest)
     return Contents(x, Approx(x.value, np.where(overflows, np.inf, x.errors)))
 
@@ -132,21 +132,21 @@ def _apply_rule(name: str, args: Any, kwargs: dict[str, Any], dtype: torch.dtype
 
 
 def _contents(results: Any, dtype: torch.dtype, *, rounds: bool) -> Any:
-    if isinstance(results, list | tuple):
+    if isinstance(results, Approx):
+        return held(results, dtype) if rounds else Contents(results, results)
+    if isinstance(results, (list, tuple)):
         return type(results)(_contents(result, dtype, rounds=rounds) for result in results)
-    if not isinstance(results, Approx):
-        return results
-    return held(results, dtype) if rounds else Contents(results, results)
+    return results
 
 
 def _wrap(results: Any, dtype: torch.dtype, origin: tuple[Contents, int] | None) -> Any:
-    if isinstance(results, list | tuple):
+    if isinstance(results, Contents):
+        tensor = track(results, dtype)
+        tensor.origin = origin
+        return tensor
+    if isinstance(results, (list, tuple)):
         return type(results)(_wrap(result, dtype, origin) for result in results)
-    if not isinstance(results, Contents):
-        return torch.tensor(results)
-    tensor = track(results, dtype)
-    tensor.origin = origin
-    return tensor
+    return torch.from_numpy(np.array(results))
 
 
 def _overwrite(name: str, tensor: Tensor, contents: Contents) -> Tensor:
@@ -162,21 +162,29 @@ def _overwrite(name: str, tensor: Tensor, contents: Contents) -> Tensor:
 
 def _promoted(args: Any) -> torch.dtype:
     """PyTorch's promotion among floats: 0-D tensors count only when there are no others."""
-    tensors = [
-        item
-        for arg in args
-        for item in (arg if isinstance(arg, list | tuple) else (arg,))
-        if isinstance(item, Tensor) and item.dtype.is_floating_point
-    ]
+    tensors = _floats(args)
     dtypes = {tensor.dtype for tensor in tensors}
     if len(dtypes) > 1:
         dtypes = {tensor.dtype for tensor in tensors if tensor.dim()} or dtypes
     return dtypes.pop() if len(dtypes) == 1 else torch.float32
 
 
+def _floats(args: Any) -> list[Tensor]:
+    found = []
+    for arg in args:
+        kind = type(arg)
+        if kind is Tracked or (kind is Tensor and arg.is_floating_point()):
+            found.append(arg)
+        elif kind is list or kind is tuple:
+            found += _floats(arg)
+    return found
+
+
 def _unwrap(arg: Any, dtype: torch.dtype | None) -> Any:
     """An argument as a rule wants it, for a kernel that works in `dtype`."""
-    if isinstance(arg, Tracked):
+    if arg is None or type(arg) in (int, bool):
+        return arg
+    if type(arg) is Tracked:
         if arg.origin is not None and arg.origin[0].writes != arg.origin[1]:
             raise UntrackableError(
                 "the bound cannot follow a view that is used after its base was changed in place. "
@@ -194,6 +202,7 @@ def _unwrap(arg: Any, dtype: torch.dtype | None) -> Any:
     return arg
 
 
+@lru_cache(maxsize=256)
 def _scalar(number: float, dtype: torch.dtype) -> Approx:
     """A kernel may hold a float argument in fp32 or, short of over- and underflow, in its dtype."""
     name = _NAMES.get(dtype, "float32")

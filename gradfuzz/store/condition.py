@@ -1,7 +1,7 @@
 """A condition on cases: what a finding needs, and where a known issue applies."""
 
 from collections.abc import Callable, Iterator
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict
@@ -38,6 +38,19 @@ class Condition(BaseModel):
 
     def matches(self, case: Case, arrays: Callable[[Case], Arrays]) -> bool:
         return next(self.unmet(case, arrays), None) is None
+
+    def widened(self, case: Case, arrays: Callable[[Case], Arrays]) -> "Condition":
+        """The least change after which `case` matches."""
+        traits: dict[str, list[Any]] = {
+            "dtypes": [case.dtype],
+            "formats": sorted(case.private_formats) or [0],
+            "strides": [kind for operand in case.operands for kind in operand.stride_kinds],
+        }
+        update: dict[str, Any] = {
+            key: sorted({*getattr(self, key), *traits[key]}) if traits.get(key) else None
+            for key in self.unmet(case, arrays)
+        }
+        return self.model_copy(update=update)
 
     def unmet(self, case: Case, arrays: Callable[[Case], Arrays]) -> Iterator[str]:
         """The keys that do not hold, those that look at values last."""

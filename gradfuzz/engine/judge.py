@@ -1,19 +1,15 @@
 """Judging one case: the target computes it while the reference is computed here."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from gradfuzz.case import OUTPUT, Case
-from gradfuzz.catalog import find_op
 from gradfuzz.failure import Failure
-from gradfuzz.oracle.compare import Comparison, Observed, compare
-from gradfuzz.oracle.reference import Reference, Window, windows
+from gradfuzz.oracle.expectation import Expectation
 from gradfuzz.targets.messages import Reply
 from gradfuzz.targets.target import Target
-from gradfuzz.values import Arrays, arrays_of
+from gradfuzz.values import Arrays
 
 # Moving and padding a large case takes time that is not the kernel's.
 _SECONDS_PER_STORED_ELEMENT = 1e-6
@@ -32,57 +28,6 @@ class Verdict:
         return not self.failures and self.reply.excuse is None
 
 
-class _Expectation:
-    """What follows from a case's values alone, and so serves every layout of it."""
-
-    def __init__(self, case: Case, pulse: Callable[[], None]) -> None:
-        self.key = self.key_of(case)
-        self._op, self._case, self._pulse = find_op(case.op), case, pulse
-        self.arrays: Arrays = arrays_of(self._op, case)
-        self._windows = list(windows(self._op, case))
-        self._whole: Reference | None = None
-        self._agreed: tuple[Reply, Comparison] | None = None
-
-    @staticmethod
-    def key_of(case: Case) -> object:
-        operands = [
-            (o.name, o.shape, o.dtype, o.values, o.expanded_axes, o.requires_grad)
-            for o in case.operands
-        ]
-        return case.op, case.options, operands
-
-    @property
-    def is_prepared(self) -> bool:
-        return self._whole is not None
-
-    def prepare(self) -> None:
-        """Pieces are not worked out ahead: that would hold all of them in memory."""
-        if self._windows == [()] and self._whole is None:
-            self._whole = Reference(self._op, self._case, self.arrays)
-
-    def compare(self, reply: Reply, *, saturates: bool) -> Comparison:
-        if self._agreed and _same_results(self._agreed[0], reply):
-            return self._agreed[1]
-        observed = {name: result and Observed(*result) for name, result in reply.results.items()}
-        comparison = compare(self._case, observed, self._pieces(), saturates=saturates)
-        if not comparison.failures:
-            self._agreed = reply, comparison
-        return comparison
-
-    def _pieces(self) -> Iterator[tuple[Window, Reference]]:
-        for window in self._windows:
-            self._pulse()
-            piece = {name: array[window] for name, array in self.arrays.items() if window}
-            yield window, self._whole or Reference(self._op, self._case, piece)
-
-
-def _same_results(a: Reply, b: Reply) -> bool:
-    return a.results.keys() == b.results.keys() and all(
-        x is y or (x and y and x[0] == y[0] and np.array_equal(x[1], y[1], equal_nan=True))
-        for x, y in zip(a.results.values(), b.results.values(), strict=True)
-    )
-
-
 class Judge:
     def __init__(
         self,
@@ -93,8 +38,8 @@ class Judge:
     ) -> None:
         self.target, self.timeout = target, timeout
         self._untouched, self._pulse = untouched, pulse
-        self._expectation: _Expectation | None = None
-        self._anticipated: _Expectation | None = None
+        self._expectation: Expectation | None = None
+        self._anticipated: Expectation | None = None
         # Work to do, once, while the target runs the next case.
         self.meanwhile: Callable[[], None] | None = None
         self._second: tuple[str, Verdict] | None = None
@@ -104,8 +49,8 @@ class Judge:
 
     def anticipate(self, case: Case) -> None:
         """Works out the next case's reference, unless it is the one at hand."""
-        if self._expectation is None or self._expectation.key != _Expectation.key_of(case):
-            self._anticipated = _Expectation(case, self._pulse)
+        if self._expectation is None or self._expectation.key != Expectation.key_of(case):
+            self._anticipated = Expectation(case, self._pulse)
             self._anticipated.prepare()
 
     def check_untouched(self, target: str, case: Case) -> Verdict:
@@ -117,14 +62,14 @@ class Judge:
     def arrays(self, case: Case) -> Arrays:
         return self._expecting(case).arrays
 
-    def _expecting(self, case: Case) -> _Expectation:
-        key = _Expectation.key_of(case)
+    def _expecting(self, case: Case) -> Expectation:
+        key = Expectation.key_of(case)
         if self._expectation is None or self._expectation.key != key:
             # Freed first, so that two large cases are never held at once.
             self._expectation = self._second = None
             ahead, self._anticipated = self._anticipated, None
             self._expectation = (
-                ahead if ahead and ahead.key == key else _Expectation(case, self._pulse)
+                ahead if ahead and ahead.key == key else Expectation(case, self._pulse)
             )
         return self._expectation
 
@@ -146,6 +91,6 @@ class Judge:
                 return Verdict(case, reply)
             if OUTPUT not in reply.results:
                 return Verdict(case, reply, reply.failures)
-            comparison = expectation.compare(reply, saturates=target.info.saturates)
+            comparison = expectation.compare(reply.results, saturates=target.info.saturates)
         failures = comparison.failures + reply.failures
         return Verdict(case, reply, failures, comparison.informative, comparison.worst)

@@ -23,7 +23,7 @@ Results = Mapping[str, Approx | None]
 Window = tuple[slice, ...]
 
 # Small enough for a piece and its temporaries to stay in cache.
-PIECE_ELEMENTS = 2**15
+_PIECE_ELEMENTS = 2**16
 
 
 class Reference:
@@ -104,7 +104,7 @@ def windows(op: Op, case: Case) -> Iterator[Window]:
     shapes = {operand.shape for operand in case.operands}
     shape = max(shapes, key=prod)
     same_rank = all(len(other) == len(shape) for other in shapes)
-    if op.coupled_axes is None or case.elements <= 2 * PIECE_ELEMENTS or not same_rank:
+    if op.coupled_axes is None or case.elements <= 2 * _PIECE_ELEMENTS or not same_rank:
         yield ()
         return
     named = [case.options[axis] if isinstance(axis, str) else axis for axis in op.coupled_axes]
@@ -112,7 +112,7 @@ def windows(op: Op, case: Case) -> Iterator[Window]:
     cuts, remaining = [], case.elements
     for axis, size in enumerate(shape):
         free = axis not in coupled and all(other[axis] == size for other in shapes)
-        step = max(1, PIECE_ELEMENTS * size // remaining) if free else size
+        step = max(1, _PIECE_ELEMENTS * size // remaining) if free else size
         cuts.append([slice(at, at + step) for at in range(0, size, step)])
         remaining = remaining // size * min(step, size)
     yield from product(*cuts)

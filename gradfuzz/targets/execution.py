@@ -47,7 +47,10 @@ def execute(adapter: Adapter, op: Op, case: Case, arrays: Arrays) -> Reply:
             raise TypeError(f"the implementation returned {type(output).__name__}, not a tensor")
         # An in-place call owes its result to the input's memory.
         in_place = case.options.get("inplace")
-        reply.results[OUTPUT] = _result(inputs[case.inputs[0].name] if in_place else output)
+        # Copied, as the backward pass may still write to it.
+        reply.results[OUTPUT] = _result(
+            inputs[case.inputs[0].name] if in_place else output, copy=True
+        )
         stage = "backward"
         if output.shape == case.upstream.shape:
             _backward(adapter, output, placed, reply)
@@ -88,9 +91,9 @@ def _backward(adapter: Adapter, output: Tensor, placed: dict[str, _Placed], repl
         reply.results[gradient_of(name)] = None if gradient is None else _result(gradient)
 
 
-def _result(tensor: Tensor) -> tuple[str, Array]:
-    # A copy, as the backward pass may still write to what the forward pass returned.
-    return dtype_name(tensor.dtype), np.array(host_array(tensor), order="C")
+def _result(tensor: Tensor, *, copy: bool = False) -> tuple[str, Array]:
+    array = host_array(tensor)
+    return dtype_name(tensor.dtype), array.copy() if copy else np.require(array, requirements="C")
 
 
 def _check_inputs(

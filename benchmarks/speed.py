@@ -1,6 +1,6 @@
 """gradfuzz's speed, each figure as a ratio to a baseline measured beside it.
 
-    python benchmarks/speed.py [small] [large] [workers] [startup]
+python benchmarks/speed.py [small] [large] [workers] [startup]
 """
 
 import contextlib
@@ -150,7 +150,12 @@ def large() -> Iterator[Row]:
         largest = statistics.median(seconds(whole_case, 20000, 2 * n, threads=1) for n in range(3))
         target.retire()
     baseline, ours = map(statistics.median, zip(*rounds, strict=True))
-    yield "4 million elements", f"{baseline:.3f} s", f"{ours:.3f} s", f"{ours / baseline:.2f}x as long"
+    yield (
+        "4 million elements",
+        f"{baseline:.3f} s",
+        f"{ours:.3f} s",
+        f"{ours / baseline:.2f}x as long",
+    )
     own, worker = (
         resource.getrusage(who).ru_maxrss / 2**20
         for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
@@ -170,7 +175,12 @@ def workers() -> Iterator[Row]:
         return float(summary["cases"] / summary["seconds"])
 
     one, two = rate(1), rate(2)
-    yield "2 workers, 20 ms waits", f"{one:.1f} cases/s", f"{two:.1f} cases/s", f"{two / one:.2f}x as many"
+    yield (
+        "2 workers, 20 ms waits",
+        f"{one:.1f} cases/s",
+        f"{two:.1f} cases/s",
+        f"{two / one:.2f}x as many",
+    )
 
 
 def startup() -> Iterator[Row]:
@@ -179,7 +189,9 @@ def startup() -> Iterator[Row]:
 
         def python(*args: str) -> tuple[float, str]:
             began = time.perf_counter()
-            done = subprocess.run([sys.executable, *args], cwd=folder, check=True, capture_output=True)
+            done = subprocess.run(
+                [sys.executable, *args], cwd=folder, check=True, capture_output=True
+            )
             return (time.perf_counter() - began) * 1000, done.stderr.decode()
 
         commands = {
@@ -190,7 +202,11 @@ def startup() -> Iterator[Row]:
         rounds = [[python(*command)[0] for command in commands.values()] for _ in range(15)]
         bare, *others = map(statistics.median, zip(*rounds, strict=True))
         for (name, command), ours in zip(list(commands.items())[1:], others, strict=True):
-            imported = "imports torch" if " torch\n" in python("-X", "importtime", *command)[1] else "no torch"
+            imported = (
+                "imports torch"
+                if " torch\n" in python("-X", "importtime", *command)[1]
+                else "no torch"
+            )
             yield name, f"{bare:.0f} ms", f"{ours:.0f} ms, {imported}", f"{ours - bare:+.0f} ms"
 
 

@@ -150,7 +150,10 @@ def output_on_cpu(op: Op, case: Case, arrays: Arrays) -> Tensor:
 
 
 def _plain_value(spec: TensorSpec) -> float:
-    return spec.choices[0] if spec.choices else spec.low or 0 if spec.high is None else spec.high
+    """A value that is valid in every element at once."""
+    # A label to ignore, where there is one: listing every class takes some ops quadratic time.
+    preferred = spec.choices if spec.is_float else spec.kinks
+    return next(value for value in (*preferred, spec.high, spec.low, 0) if value is not None)
 
 
 def _option(op: Op, name: str, value: Any) -> Option:

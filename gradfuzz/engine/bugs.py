@@ -209,11 +209,14 @@ class Bugs:
         # The new one's own experiments must account for the old case.
         firm = self._firmly_unmet(new, old.hit.sample.case)
         unmet = firm | (self._unmet(new, old.hit.sample.case) - _FIRM - {"min_elements"})
+        particular = old.needs.particular_values and new.needs.particular_values
+        if particular and old.needs.condition.non_finite != new.needs.condition.non_finite:
+            return False
         faint = any(b.is_near_miss and b.hit.failure.kind == "imprecise" for b in (old, new))
         if faint or (old.is_near_miss and new.is_near_miss):
             return not firm - {"dtypes"}
         small, large = sorted(max(bug.hit.sample.case.elements, 1) for bug in (old, new))
-        if old.shrunk and new.shrunk and large > _SAME_SIZE_FACTOR * small:
+        if (particular or (old.shrunk and new.shrunk)) and large > _SAME_SIZE_FACTOR * small:
             return False
         if new.needs.particular_values:
             # Values that trip one 16-bit dtype need not trip the other.

@@ -144,7 +144,10 @@ class Shrinker:
             for values in plain if self._size <= _CHEAP_ELEMENTS * 32 else plain[:1] + plain[-1:]:
                 if values == current or self._adopt_values(name, values):
                     break
-            if len(self.best.sample.style.of(name).values.exact) not in range(1, 4):
+            exact = self.best.sample.style.of(name).values.exact
+            if len(exact) == 1 and exact not in _PATTERNS:
+                any(self._adopt_values(name, ValueStyle(exact=(v,))) for v in _rounder(exact[0]))
+            elif exact not in _PATTERNS:
                 self._simplify_elements(name)
 
     def _adopt_values(self, name: str, values: ValueStyle) -> bool:

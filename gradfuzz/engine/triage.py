@@ -12,7 +12,7 @@ from gradfuzz.engine.sample import Sample
 from gradfuzz.errors import UsageError
 from gradfuzz.failure import NUMERIC
 from gradfuzz.store.condition import Condition, has_non_finite, largest_magnitude
-from gradfuzz.strategies.calls import output_on_cpu
+from gradfuzz.strategies.calls import Call, output_on_cpu
 from gradfuzz.strategies.styles import Support, ValueStyle
 from gradfuzz.values import arrays_of
 
@@ -72,12 +72,21 @@ class Triage:
             self.needs.add("an empty tensor", empty=True)
         elif elements > 1:
             self.needs.add(None, min_elements=elements)
+        elif not any(operand.shape for operand in self._case.operands):
+            self._rank()
         self._formats()
         self._strides()
         self._dtypes()
         self._arguments(alternatives)
         self._values(judge)
         self._cpu(judge)
+
+    def _rank(self) -> None:
+        """Any bug can shrink to 0-D; this asks whether it exists only there."""
+        call = self._sample.call
+        vectors = {name: replace(spec, shape=(2,)) for name, spec in call.specs.items()}
+        if self._passes_as(Call(call.op, {**call.arguments, **vectors})):
+            self.needs.add("0-D tensors", ranks=[0])
 
     def _formats(self) -> None:
         private = [o for o in self._case.operands if o.format in formats.PRIVATE]
@@ -106,7 +115,8 @@ class Triage:
     def _strides(self) -> None:
         strided = [operand for operand in self._case.operands if operand.strides]
         if not strided or not self._passes(self._sample.changing(strides=())):
-            self.needs.add("any strides" if self._support.strided else None)
+            can_have = self._support.strided and self._case.elements > 1
+            self.needs.add("any strides" if can_have else None)
             return
         names = [operand.name for operand in strided]
         failing = {kind for operand in strided for kind in operand.stride_kinds}
@@ -151,7 +161,8 @@ class Triage:
             passing = [
                 value
                 for value in values
-                if (value != current or name in call.specs) and self._passes_with(name, value)
+                if (value != current or name in call.specs)
+                and self._passes_as(call.changing(name, value))
             ]
             if passing and name in call.specs:
                 given.append(name)
@@ -164,10 +175,8 @@ class Triage:
         if wanted and not self._hit.failure.result.endswith(".grad"):
             self.needs.add(f"a gradient for {_listed(wanted)}", requires_grad=wanted)
 
-    def _passes_with(self, name: str, value: Option) -> bool:
-        variant = Sample(
-            self._sample.call.changing(name, value), self._sample.style, self._sample.origin
-        )
+    def _passes_as(self, call: Call) -> bool:
+        variant = Sample(call, self._sample.style, self._sample.origin)
         try:
             # An invalid case must never reach a device, so the CPU is asked first.
             case = variant.case

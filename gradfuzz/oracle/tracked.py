@@ -224,6 +224,9 @@ def _filled(name: str, fill: float | None, args: Any, kwargs: dict[str, Any]) ->
 def _decomposed(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     from torch._decomp import decomposition_table
 
+    # Inside a decomposition, composite ops such as `to` arrive whole.
+    if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+        return result
     if func.namespace == "aten" and func in decomposition_table:
         try:
             return decomposition_table[func](*args, **kwargs)

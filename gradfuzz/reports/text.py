@@ -52,6 +52,8 @@ def function_name(function: Function | str) -> str:
     if isinstance(function, str):
         return function.replace(":", ".")
     name = getattr(function, "__name__", "")
+    if isinstance(owner := getattr(function, "__self__", None), type):
+        return f"{owner.__name__}.{name}"
     for public in (name, name.removeprefix("_")):
         if getattr(F, public, None) is function:
             return f"F.{public}"

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import textwrap
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -89,7 +90,7 @@ def failure_cause(summary: Summary) -> str:
     """Why the exit status is 3."""
     if summary.errors:
         first = one_line(summary.errors[0].strip().partition("\n")[0]).rstrip(".")
-        return clipped(first, 80) or "an error"
+        return textwrap.shorten(first, 80, placeholder=" ...") or "an error"
     replayed = any(entry.status != "cannot run" for entry in summary.replayed)
     if replayed or any(op.compared for op in summary.ops):
         return f"{_named_formats(summary.formats_never_obtained)} never obtained"
@@ -175,7 +176,7 @@ def totals(summary: Summary) -> list[str]:
     del outcomes["passed"]
     others = [f"{n:,} {_OUTCOME_WORDS.get(name, name)}" for name, n in outcomes.most_common()]
     statuses = Counter(map(_replay_status, summary.replayed))
-    replays = [f"{n:,} {status}" for status, n in statuses.most_common()]
+    replays = [f'{n:,} "{status}"' for status, n in statuses.most_common()]
     parts = {"Not passes": others, "Replayed": replays}
     return [f"{title}: {', '.join(counts)}" for title, counts in parts.items() if counts]
 

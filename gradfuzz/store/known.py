@@ -1,6 +1,7 @@
 """Known issues: accepted bugs, each a narrow condition on the case and on how it fails."""
 
 import difflib
+import inspect
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
@@ -10,6 +11,7 @@ from packaging.version import InvalidVersion, Version
 from pydantic import Field, field_validator
 from tomlkit.exceptions import TOMLKitError
 
+from gradfuzz.case import OUTPUT, UPSTREAM, gradient_of
 from gradfuzz.catalog import all_ops
 from gradfuzz.errors import UsageError
 from gradfuzz.failure import Failure, Kind
@@ -18,6 +20,8 @@ from gradfuzz.store.files import FORMAT, check_format, read_text, validate, writ
 from gradfuzz.targets.spec import TargetInfo
 
 KNOWN_FILE = "known.toml"
+_TARGETS = ("npu", "emulator", "cpu", "decomp", "inductor", "cuda")
+_STAGES = ("cast", "forward", "backward", "reading inputs", "call")
 
 
 class KnownIssue(Condition):
@@ -104,7 +108,33 @@ def _issue(place: str, entry: dict[str, Any]) -> KnownIssue:
         if op not in all_ops():
             hint = _hint(op, all_ops()) or "; for an op from an op file, add own_op = true"
             raise UsageError(f"{place}: unknown op {op!r}{hint}")
+    for target in issue.targets or ():
+        # Any torch device is a target, so only a near miss is taken for a mistake.
+        kind = target.partition(":")[0]
+        if kind not in (*_TARGETS, "xpu", "hpu") and (hint := _hint(kind, _TARGETS)):
+            raise UsageError(f"{place}: unknown target {target!r}{hint}")
+    if not own_op:
+        _check_names(place, issue)
     return issue
+
+
+def _check_names(place: str, issue: KnownIssue) -> None:
+    """A misspelt argument would make the entry match nothing, or too much."""
+    arguments = {UPSTREAM}
+    for op in issue.ops:
+        try:
+            arguments |= set(inspect.signature(all_ops()[op].reference).parameters)
+        except ValueError:
+            return
+    results = {OUTPUT, *_STAGES, *arguments, *map(gradient_of, arguments)}
+    operands = [*(issue.operands or ()), *(issue.given or ()), *(issue.requires_grad or ())]
+    for what, names, valid in (
+        ("option", [*(issue.options or ()), *(issue.except_options or ())], arguments),
+        ("operand", operands, arguments),
+        ("result", issue.results or [], results),
+    ):
+        for name in set(names) - valid:
+            raise UsageError(f"{place}: {issue.ops[0]} has no {what} {name!r}{_hint(name, valid)}")
 
 
 def _hint(word: str, choices: Iterable[str]) -> str:
@@ -131,4 +161,5 @@ def add_known(path: Path, entry: dict[str, Any] | None) -> None:
             if issues[index].get("id") == entry["id"]:
                 del issues[index]
         issues.append(entry)
+        issues[-1].trivia.indent = "\n"
     write_atomically(path, tomlkit.dumps(document))

@@ -1,0 +1,80 @@
+"""Cases for tests, by hand and from the strategies."""
+
+import warnings
+from functools import cache
+
+import numpy as np
+
+from gradfuzz.calling import call
+from gradfuzz.case import OUTPUT, UPSTREAM, Case, Operand, gradient_of
+from gradfuzz.catalog import find_op
+from gradfuzz.dtypes import FLOATS
+from gradfuzz.engine.sampler import Sampler, support_of
+from gradfuzz.oracle.expectation import Expectation
+from gradfuzz.pytorch import torch
+from gradfuzz.targets.spec import TargetInfo
+from gradfuzz.values import arrays_of
+
+ASCEND = TargetInfo("emulator", False, dtypes=FLOATS, formats=(3, 4, 29))
+
+
+def case_of(op, dtype="float32", options=None, **values):
+    """Each keyword is an operand's values; the last is `grad`."""
+    operands = []
+    for name, given in values.items():
+        array = np.asarray(given)
+        is_float = array.dtype.kind == "f"
+        operands.append(
+            Operand(
+                name,
+                array.shape,
+                dtype if is_float else "int64",
+                tuple(array.astype(float).ravel().tolist()),
+                requires_grad=is_float and name != UPSTREAM,
+            )
+        )
+    return Case(op, tuple(operands), options or {})
+
+
+def judge(case, *, saturates=False, **results):
+    """Compares made-up results, named `output` or after the input whose gradient they are."""
+    given = {
+        name if name == OUTPUT else gradient_of(name): (case.dtype, np.array(values, np.float32))
+        for name, values in results.items()
+    }
+    expectation = Expectation(case, lambda: None)
+    expectation.prepare()
+    return expectation.compare(given, saturates=saturates)
+
+
+def kinds(case, **results):
+    return [failure.kind for failure in judge(case, **results).failures]
+
+
+def eager(case, dtype):
+    """PyTorch's own results, on contiguous tensors of `dtype`."""
+    op = find_op(case.op)
+    tensors = {name: torch.tensor(array) for name, array in arrays_of(op, case).items()}
+    tensors = {name: t.to(dtype) if t.is_floating_point() else t for name, t in tensors.items()}
+    leaves = {o.name: tensors[o.name].requires_grad_() for o in case.inputs if o.requires_grad}
+    options = {name: value for name, value in case.options.items() if name != "dtype"}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        output = call(op.reference, {o.name: tensors[o.name].clone() for o in case.inputs}, options)
+    gradients = torch.autograd.grad(output, list(leaves.values()), tensors[UPSTREAM])
+    named = {OUTPUT: output, **dict(zip(map(gradient_of, leaves), gradients, strict=True))}
+    return {name: tensor.detach().double().numpy() for name, tensor in named.items()}
+
+
+def sampler_of(name, max_elements=None, target=ASCEND):
+    op = find_op(name)
+    return Sampler(op, support_of(op, target), "tests", max_elements)
+
+
+@cache
+def drawn(name, count, max_elements=None, target_kind="emulator"):
+    target = ASCEND if target_kind == "emulator" else TargetInfo("cpu", False, dtypes=FLOATS)
+    sampler, cases = sampler_of(name, max_elements, target), []
+    while len(cases) < count:
+        cases += [sample.case for sample in sampler.ordinary()]
+    return cases[:count]

@@ -1,0 +1,172 @@
+"""The command line and pytest, in one process and across workers."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from gradfuzz import UsageError, schedule
+from gradfuzz.catalog import select_ops
+from gradfuzz.settings import Settings
+
+PROPERTIES = "--pyargs gradfuzz.properties --fuzz-max-elements 300"
+BAD_CARD = """
+    if func is aten.glu_backward.default:
+        open(f"card-{args[0].device.index}", "w").close()
+        if args[0].device.index == int(os.environ.get("BAD_CARD", 0)):
+            return run() * 2
+"""
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"cases": "0"}, "--cases '0'"),
+        ({"time": "1h30"}, "--time '1h30'"),
+        ({"timeout": "-1"}, "--timeout '-1'"),
+        ({"cases": "5", "time": "5"}, "cannot be combined"),
+        ({"preload": ["nowhere.py"]}, "--preload nowhere.py: no such file"),
+        ({"imprecise": "maybe"}, "warn or fail"),
+    ],
+)
+def test_a_bad_option_is_named(given, cause):
+    with pytest.raises(UsageError, match=cause):
+        Settings.parse(given)
+
+
+def test_times_and_families_are_understood():
+    assert [Settings.parse({"time": t}).seconds for t in ("8h", "1h30m", "90", "0.5m")] == [
+        28800,
+        5400,
+        90,
+        30,
+    ]
+    assert [op.name for op in select_ops("family:unpool, glu,glu")][2:] == ["max_unpool3d", "glu"]
+    assert [schedule.share(10, worker, 3) for worker in range(3)] == [4, 3, 3]
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("run --ops gluu", "did you mean 'glu'"),
+        ("run --target tpu9", "unknown target"),
+        ("replay bad.json", "bad.json"),
+    ],
+)
+def test_bad_usage_is_status_2(here, command, cause):
+    here.write("bad.json", "{")
+    done = here.gradfuzz(command)
+    assert done.status == 2
+    assert cause in done.output
+
+
+def test_ops_lists_every_op_with_what_it_varies(here):
+    output = here.gradfuzz("ops").output
+    assert all(f"  {op.name}\n" in output for op in select_ops(None))
+    assert "reduction=mean|none|sum" in output
+
+
+def test_a_seed_repeats_a_run(here):
+    def run(seed, **environment):
+        done = here.gradfuzz(
+            f"run --target cpu --ops cross_entropy --cases 150 --max-elements 999 {seed}",
+            **environment,
+        )
+        return done.summary["seeds"], {**done.op("cross_entropy"), "seconds": 0}
+
+    (seed,), first = run("", CI="true")
+    assert run(f"--seed {seed}") == ([seed], first)
+    assert run("", CI="true")[1] != first
+
+
+def test_other_suites_pay_nothing(here):
+    here.write(
+        "test_other.py",
+        """
+        import os, sys
+
+        def test_other():
+            assert not {"torch", "numpy", "pydantic", "gradfuzz.settings"} & set(sys.modules)
+            assert "TORCH_DEVICE_BACKEND_AUTOLOAD" not in os.environ
+    """,
+    )
+    done = here.pytest("")
+    assert (done.status, "1 passed" in done.output) == (0, True)
+    assert not (here.folder / "findings").exists()
+    assert " torch\n" not in here.python("-X", "importtime", "-m", "gradfuzz", "--help").output
+
+
+def test_pytest_replays_and_generates(here):
+    done = here.pytest(
+        f"{PROPERTIES} --hypothesis-profile=npu --fuzz-ops kl_div,relu --fuzz-time 6"
+    )
+    assert done.status == 0, done.output
+    assert "2 passed, 3 xfailed" in done.output
+    assert "aclop" in done.output
+    assert "not NPU hardware" in done.output.splitlines()[-1]
+
+
+def test_pytest_fails_with_the_finding_and_no_traceback(here):
+    here.plant(BAD_CARD)
+    done = here.pytest(f"{PROPERTIES} --fuzz-ops glu --fuzz-preload fault.py -k gradients")
+    assert done.status == 1
+    assert "glu: wrong gradient of input" in done.output
+    assert "gradfuzz replay findings/glu-" in done.output
+    assert "def test_gradients" not in done.output
+
+
+def test_pytest_fails_without_its_target(here):
+    done = here.pytest(f"{PROPERTIES} --fuzz-target npu")
+    assert done.status != 0
+    assert "set_env.sh" in done.output
+    assert len(done.output.splitlines()) < 30
+
+
+def test_each_worker_gets_a_card_and_reports_back(here):
+    here.plant(BAD_CARD)
+    done = here.gradfuzz(
+        "run --ops glu --cases 61 --max-elements 99 --workers 2 --preload fault.py", BAD_CARD="1"
+    )
+    assert (done.status, done.summary["cases"]) == (1, 61)
+    assert sorted(path.name for path in here.folder.glob("card-*")) == ["card-0", "card-1"]
+    (finding,) = done.new
+    assert "emulator:1" in finding["replay_options"]
+    assert done.case(finding)["op"] == "glu"
+
+
+def test_pytest_with_workers(here):
+    done = here.pytest(f"{PROPERTIES} --fuzz-ops kl_div --fuzz-cases 40 --fuzz-workers 2")
+    assert "2 passed, 3 xfailed" in done.output
+    assert (done.status, done.summary["cases"]) == (0, 43)
+
+
+def test_a_remote_worker_needs_none_of_our_files(here, tmp_path_factory):
+    remote = tmp_path_factory.mktemp("remote")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        # execnet's own server, on a socket that is already bound to loopback.
+        serve = (
+            "import socket, sys; from execnet.script import socketserver as s;"
+            "from execnet.gateway_base import get_execmodel;"
+            "s.execmodel = get_execmodel('thread');"
+            "s.startserver(socket.socket(fileno=int(sys.argv[1])), loop=False)"
+        )
+        command = [sys.executable, "-c", serve, str(listener.fileno())]
+        server = subprocess.Popen(
+            command, cwd=remote, pass_fds=[listener.fileno()], stdout=subprocess.DEVNULL
+        )
+        gateway = f"socket=127.0.0.1:{listener.getsockname()[1]}"
+    here.plant(BAD_CARD)
+    # This path names another file in every process, so the worker cannot share ours.
+    preload = "/proc/self/cwd/fault.py"
+    try:
+        done = here.gradfuzz(
+            f"run --ops glu --cases 30 --max-elements 99 --tx {gateway} --preload {preload}"
+        )
+    finally:
+        server.kill()
+        server.wait()
+    assert (done.status, done.summary["cases"]) == (1, 30), done.output
+    assert done.case(done.new[0])["op"] == "glu"
+    assert os.listdir(remote) == ["card-0"]

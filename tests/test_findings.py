@@ -1,0 +1,134 @@
+"""From a planted bug to a report, a script, a replay and a known issue."""
+
+import shutil
+
+import pytest
+
+TWO_BUGS = """
+    if func is aten.glu_backward.default:
+        import torch_npu
+        grad, input, _ = args
+        if int(torch_npu.get_npu_format(input)) == 29:
+            return run() * 0
+        if input.dtype == torch.float16 and input.numel() > 32:
+            return run() * 2
+"""
+RUN = "run --target emulator --cases 300 --seed 1 --max-elements 500 --preload fault.py"
+
+
+@pytest.fixture(scope="module")
+def found(shared):
+    shared.plant(TWO_BUGS)
+    done = shared.gradfuzz(f"{RUN} --ops glu")
+    done.by_size = sorted(done.new, key=lambda finding: finding["elements"])
+    return done
+
+
+def test_each_bug_in_an_op_comes_out_once(found):
+    assert found.status == 1
+    assert [(f["kind"], f["result"]) for f in found.new] == [("wrong-value", "input.grad")] * 2
+    assert all(finding["hits"] > 5 for finding in found.new)
+
+
+def test_findings_are_minimal_and_say_what_they_need(found):
+    tiled, long = found.by_size
+    input, grad = found.case(tiled)["operands"]
+    assert (input["shape"], input["dtype"], input["format"]) == ([1, 2], "float32", 29)
+    assert (input["values"], grad["values"], grad.get("format")) == ([1, 1], [1], None)
+    assert "format 29 on input (passes in 0, 3, 4); any strides; any dtype" in tiled["report"]
+    assert "CPU float32 is right" in tiled["report"]
+    assert long["elements"] == 34
+    assert "float16 (passes in float32, bfloat16)" in long["report"]
+    assert len(tiled["report"].splitlines()) <= 6
+
+
+def test_an_emulator_run_is_never_worded_as_hardware(found):
+    lines = found.output.splitlines()
+    assert "not NPU hardware" in lines[0]
+    assert "not NPU hardware" in lines[-1]
+    assert found.summary["target"]["hardware"] is False
+    for name in ("report.html", "summary.md", "junit.xml"):
+        assert "not NPU hardware" in (found.folder / "findings" / name).read_text()
+
+
+def test_the_script_fails_for_the_same_reason_until_the_bug_is_fixed(found, shared):
+    script = f"findings/{found.by_size[0]['script']}"
+    assert "import gradfuzz" not in (shared.folder / script).read_text()
+    failing = shared.python("-m", "gradfuzz", "emulate", script)
+    assert "AssertionError: input.grad[0, 0] is 0.0, expected 0.73" in failing.output
+    (shared.folder / "fault.py").rename(shared.folder / "away.py")
+    fixed = shared.python("-m", "gradfuzz", "emulate", script)
+    (shared.folder / "away.py").rename(shared.folder / "fault.py")
+    assert (failing.status, fixed.status) == (1, 0)
+
+
+def test_replay_says_what_became_of_each_case(found, shared):
+    tiled, long = (f"findings/{finding['case']}" for finding in found.by_size)
+    shared.plant(TWO_BUGS.replace("return run() * 2", "raise ValueError('no')"), "other.py")
+    replayed = shared.gradfuzz(f"replay {tiled} {long} --preload other.py")
+    assert f"{tiled}: still fails" in replayed.output
+    assert f"{long}: fails differently" in replayed.output
+    fixed = shared.gradfuzz(f"replay {tiled} {long} --target cpu")
+    assert f"{tiled}: cannot run on this target (it needs format 29)" in fixed.output
+    assert f"{long}: passes" in fixed.output
+    assert (replayed.status, fixed.status) == (1, 0)
+    assert found.summary["seeds"] == [1]
+
+
+def test_a_known_issue_leaves_the_rest_under_test_until_it_stops_failing(found, here):
+    shutil.copy(found.folder / "fault.py", here.folder)
+    tiled = found.folder / "findings" / found.by_size[0]["case"]
+    assert here.gradfuzz(f"keep {tiled} --known", 'a "quoted" reason').status == 0
+    again = here.gradfuzz(f"{RUN} --ops glu")
+    assert [finding["elements"] for finding in again.new] == [34]
+    (known,) = (f for f in again.summary["findings"] if f["status"] == "known")
+    assert (known["reason"], known["shrunk"]) == ('a "quoted" reason', False)
+    fixed = here.gradfuzz("run --ops glu --cases 20 --max-elements 100")
+    assert (fixed.status, fixed.summary["no_longer_failing"]) == (0, [tiled.stem])
+
+
+def test_one_kind_does_not_hide_another(here):
+    here.plant("""
+        if func is aten.hardtanh_backward.default:
+            result = run() * 2
+            args[1].numpy(force=True).fill(3) if args[1].dtype == torch.float32 else None
+            return result
+        if func is aten.hardtanh.default and args[0].dtype == torch.bfloat16:
+            return run().float()
+    """)
+    done = here.gradfuzz(
+        "run --target cpu --ops hardtanh --cases 200 --seed 1 --max-elements 99 --preload fault.py"
+    )
+    assert sorted(f["kind"] for f in done.new) == ["mutated-input", "wrong-dtype", "wrong-value"]
+
+
+def test_imprecision_can_be_a_warning(here):
+    here.plant("""
+        if func is aten._softmax.default and args[0].dtype == torch.float32:
+            return run() * (1 + 2**-14)
+    """)
+    command = (
+        "run --target cpu --ops softmax --cases 40 --seed 1 --max-elements 50 --preload fault.py"
+    )
+    done = here.gradfuzz(f"{command} --imprecise warn")
+    output = next(finding for finding in done.new if finding["result"] == "output")
+    assert (output["kind"], output["warning"]) == ("imprecise", True)
+    assert "warning: softmax: imprecise output" in done.output
+    replay = f"replay findings/{output['case']} --target cpu --preload fault.py"
+    assert here.gradfuzz(replay).status == 1
+    assert here.gradfuzz(f"{replay} --imprecise warn").status == 0
+
+
+def test_a_large_case_has_a_small_file_and_script(here):
+    here.plant("""
+        if func is aten.threshold_backward.default and args[0].numel() > 2**21:
+            result = run().contiguous()
+            result.view(-1)[-1] += 1
+            return result
+    """)
+    done = here.gradfuzz("run --target cpu --ops add_relu --cases 30 --seed 1 --preload fault.py")
+    (finding,) = done.new
+    assert 2**21 < finding["elements"] <= 2**22
+    for name in (finding["case"], finding["script"]):
+        assert (here.folder / "findings" / name).stat().st_size < 40_000
+    assert "AssertionError: x.grad[" in here.python(f"findings/{finding['script']}").output

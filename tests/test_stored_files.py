@@ -1,0 +1,122 @@
+import json
+from math import inf, nan
+from pathlib import Path
+
+import numpy as np
+import pytest
+from building import case_of, drawn
+
+from gradfuzz import UsageError
+from gradfuzz.catalog import find_op, select_ops
+from gradfuzz.failure import Failure
+from gradfuzz.store.casefile import CaseFile
+from gradfuzz.store.corpus import SHIPPED, case_paths
+from gradfuzz.store.known import read_known
+from gradfuzz.store.summary import Summary
+from gradfuzz.targets.spec import TargetInfo
+from gradfuzz.values import arrays_of
+
+FORMAT_1 = Path(__file__).parent / "format1"
+ENTRY = 'format = 1\n[[issue]]\nid = "mine"\nreason = "café"\nops = ["glu"]\nkinds = ["error"]\n'
+
+
+@pytest.mark.parametrize("name", [op.name for op in select_ops(None)])
+def test_a_case_comes_back_as_it_was_stored(name, tmp_path):
+    for case in drawn(name, 24, 3000)[::3]:
+        (tmp_path / "case.json").write_text(CaseFile.of(case).text())
+        loaded = CaseFile.read(tmp_path / "case.json").case
+        assert repr(loaded.options) == repr(case.options)
+        assert [(o.format, o.strides) for o in loaded.operands] == [
+            (o.format, o.strides) for o in case.operands
+        ]
+        np.testing.assert_equal(arrays_of(find_op(name), loaded), arrays_of(find_op(name), case))
+
+
+def test_inf_and_nan_are_stored_as_plain_json(tmp_path):
+    case = case_of("hardtanh", options={"max_val": inf}, input=[nan, -inf], grad=[1.0, 1.0])
+    (tmp_path / "case.json").write_text(text := CaseFile.of(case).text())
+    json.loads(text, parse_constant=pytest.fail)
+    assert repr(CaseFile.read(tmp_path / "case.json").case) == repr(case)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('"format": 1', '"format": 2', "format 2 is newer"),
+        ('"format": 1,', "", "not a gradfuzz file"),
+        ("\n}", "", "not valid JSON"),
+        ('"shape": [2]', '"shape": [100000, 100000]', "too large"),
+        ('"shape": [2]', '"shape": [-2]', "impossible"),
+        ('"shape": [2]', '"shape": [1]', "2 values do not fit"),
+        ('"float32"', '"float7"', "unknown dtype"),
+        ('"requires_grad"', '"require_grad"', "unknown key 'operands.0.require_grad'"),
+        ('"shape": [2]', '"format": 29, "shape": [2]', "format 29 cannot hold"),
+        ('"input"', '"x; import os"', "not an identifier"),
+    ],
+)
+def test_a_bad_case_file_is_named_with_its_cause(tmp_path, old, new, cause):
+    text = CaseFile.of(case_of("relu", input=[1.0, 2.0], grad=[1.0, 1.0])).text()
+    (tmp_path / "bad.json").write_text(text.replace(old, new, 1))
+    with pytest.raises(UsageError, match=f"bad.json: .*{cause}"):
+        CaseFile.read(tmp_path / "bad.json")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_files_from_windows_read_the_same(tmp_path, encoding):
+    (tmp_path / "known.toml").write_bytes(ENTRY.replace("\n", "\r\n").encode(encoding))
+    assert [issue.reason for issue in read_known([tmp_path / "known.toml"])] == ["café"]
+    file = CaseFile.of(case_of("relu", input=[1.0], grad=[1.0]))
+    (tmp_path / "case.json").write_bytes(file.text().replace("\n", "\r\n").encode(encoding))
+    assert CaseFile.read(tmp_path / "case.json") == file
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (ENTRY + "dtype = []", "'mine': unknown key 'dtype'; did you mean 'dtypes'"),
+        (ENTRY.replace("glu", "gluu"), "'mine': unknown op 'gluu'; did you mean 'glu'"),
+        (ENTRY.replace('"error"', '"eror"'), "'mine': kinds.0: .* not 'eror'"),
+        (ENTRY + "options = { dimm = [0] }", "'mine': glu has no option 'dimm'"),
+        (ENTRY + 'results = ["inputs.grad"]', "'mine': .*did you mean 'input.grad'"),
+        (ENTRY + 'targets = ["emulater"]', "'mine': unknown target 'emulater'"),
+        (ENTRY + 'until = { torch = "new" }', "'mine': until"),
+        (ENTRY + ENTRY.removeprefix("format = 1\n"), "'mine': that id is in use"),
+        (ENTRY.replace("[[issue]]", "[issue]"), "double brackets"),
+        (ENTRY + "= 3", "not valid TOML"),
+    ],
+)
+def test_a_bad_known_issue_is_named_with_its_cause(tmp_path, text, cause):
+    (tmp_path / "known.toml").write_text(text)
+    with pytest.raises(UsageError, match=f"known.toml: .*{cause}"):
+        read_known([tmp_path / "known.toml"])
+
+
+def test_a_host_layer_issue_applies_to_cards_up_to_its_version():
+    issue = next(i for i in read_known([SHIPPED / "known.toml"]) if i.id == "npu-nll-zeroes-weight")
+    assert issue.applies_to(TargetInfo("npu:3", True, versions={"torch_npu": "2.7.1.post2"}))
+    assert not issue.applies_to(TargetInfo("npu", True, versions={"torch_npu": "2.14.0"}))
+    assert not issue.applies_to(TargetInfo("cpu", False, versions={"torch": "2.13.0"}))
+    assert issue.describes(Failure("mutated-input", "weight", ""), [])
+    assert not issue.describes(Failure("mutated-input", "input", ""), [])
+
+
+def test_every_shipped_case_and_issue_loads():
+    files = {path.resolve(): CaseFile.read(path) for path in case_paths([SHIPPED])}
+    assert sum(file.large for file in files.values()) >= 3
+    for issue in read_known([SHIPPED / "known.toml"]):
+        assert issue.avoid or files[issue.case.resolve()].op in issue.ops
+
+
+def test_files_of_format_1_open_whole():
+    """These were written by the first release, and must never be rewritten."""
+    (path,) = FORMAT_1.glob("glu-*.json")
+    assert (
+        CaseFile.read(path).model_dump(mode="json", exclude_defaults=True).keys() | {"format"}
+        == json.loads(path.read_text()).keys()
+    )
+    assert CaseFile.read(path).finding.needs.formats == [29]
+    (issue,) = read_known([FORMAT_1 / "known.toml"])
+    assert (issue.case, issue.formats) == (path, [29])
+    summary = Summary.read(FORMAT_1 / "summary.json")
+    stored = json.loads((FORMAT_1 / "summary.json").read_text())
+    assert summary.model_dump(mode="json", exclude_unset=True) == stored

@@ -1,0 +1,168 @@
+"""What each target really compares, and what it says when it cannot."""
+
+import pytest
+
+from gradfuzz.targets.ascend import AscendAdapter
+from gradfuzz.targets.messages import Reply
+from gradfuzz.targets.spec import TargetSpec
+
+SMALL = "--seed 1 --max-elements 300"
+
+
+def formats_with(op, outcome):
+    return {cell["format"] for cell in op["cells"] if cell["outcomes"].get(outcome)}
+
+
+@pytest.mark.parametrize("target", ["cpu", "decomp", "emulator"])
+def test_no_false_alarm_on_any_op(here, target):
+    done = here.gradfuzz(f"run --target {target} --cases 60 --seed 1 --max-elements 2048")
+    assert (done.status, done.new, done.summary["no_longer_failing"]) == (0, [], [])
+    untested = [op["op"] for op in done.summary["ops"] if op["cases"] != 60]
+    assert len(untested) == (0 if target == "emulator" else 5)
+    assert all(
+        name.startswith("npu_") and name in done.output.partition("Gaps")[2] for name in untested
+    )
+    assert "fused kernel was not tested" in done.output
+
+
+@pytest.fixture(scope="module")
+def obstructed(shared):
+    shared.plant("""
+        import torch_npu
+        if func is aten.glu.default and args[0].dtype == torch.bfloat16:
+            raise RuntimeError("call aclnnGlu failed, error code is 161002\\nEZ1001: no DT_BFLOAT16")
+        if func is aten.glu.default and args[0].dim() == 3:
+            raise RuntimeError("call aclnnGlu failed, error code is 161002\\nEZ1001: [PID: 7] rank")
+        if func is aten.elu.default:
+            torch.atan(args[0])
+        if func is aten.hardtanh.default and not state.get("said"):
+            state["said"] = os.write(2, b"The operator 'aten::hardtanh' will fall back to run on the CPU.")
+    """)
+    ops = "glu,selu,relu6,huber_loss,relu"
+    return shared.gradfuzz(
+        f"run --target emulator --ops {ops} --cases 80 {SMALL} --preload fault.py"
+    )
+
+
+def test_a_refused_cell_is_counted_and_a_refusal_within_a_cell_is_a_bug(obstructed):
+    cells = obstructed.op("glu")["cells"]
+    assert {cell["dtype"] for cell in cells if "unsupported" in cell["outcomes"]} == {"bfloat16"}
+    (finding,) = obstructed.new
+    assert (finding["kind"], obstructed.case(finding)["operands"][0]["shape"]) == (
+        "error",
+        [1, 1, 2],
+    )
+    assert "PID" not in finding["report"]
+
+
+def test_a_missing_kernel_is_named_and_is_no_finding(obstructed):
+    assert "the emulator has no aclnnAtan kernel" in obstructed.op("selu")["notes"]
+    assert "passed" not in obstructed.op("selu")["outcomes"]
+
+
+@pytest.mark.parametrize("op", ["huber_loss", "relu6"])
+def test_a_fallback_that_is_announced_once_never_counts_as_a_pass(obstructed, op):
+    assert obstructed.op(op)["outcomes"]["fallback"] > 50
+    assert op in obstructed.output.partition("Gaps")[2]
+    assert "fallback" not in obstructed.op("relu")["outcomes"]
+
+
+def test_silently_downgraded_formats_fail_the_run(here):
+    here.write("off.py", "import torch\ntorch.npu.config.allow_internal_format = False")
+    done = here.gradfuzz(f"run --target emulator --ops relu --cases 80 {SMALL} --preload off.py")
+    assert (done.status, done.new) == (3, [])
+    assert formats_with(done.op("relu"), "passed") == {0}
+    assert formats_with(done.op("relu"), "downgraded") == {3, 4, 29}
+    assert "never obtained" in done.output.splitlines()[-1]
+
+
+def test_a_broken_compiler_is_one_message(here):
+    here.plant("""
+        if func is aten.relu.default:
+            raise RuntimeError("AclSetCompileopt failed, error code is 500001")
+    """)
+    done = here.gradfuzz("run --target emulator --ops relu,glu --preload fault.py")
+    assert (done.status, done.new) == (3, [])
+    assert "the CANN installation is broken" in done.output
+
+
+@pytest.mark.parametrize(
+    ("target", "environment"), [("npu", {}), ("auto", {"ASCEND_HOME_PATH": "/nowhere"})]
+)
+def test_an_npu_that_is_not_there_never_falls_back(here, target, environment):
+    done = here.gradfuzz(f"run --target {target} --ops relu", **environment)
+    assert (done.status, done.summary["cases"], done.summary["target"]["hardware"]) == (3, 0, False)
+    assert "set_env.sh" in done.output
+
+
+def test_auto_says_how_to_get_the_emulator(here):
+    done = here.gradfuzz(
+        f"run --ops relu --cases 5 {SMALL}", CC="/nowhere", XDG_CACHE_HOME=str(here.folder)
+    )
+    assert (done.status, done.summary["target"]["name"]) == (0, "decomp")
+    assert "C compiler" in done.output
+
+
+@pytest.mark.parametrize("option", ["--chip Ascend910A", "--chip Ascend310P3", "--jit"])
+def test_other_chips_and_jit(here, option):
+    ops = "mse_loss,cross_entropy,softmax,glu,elu"
+    done = here.gradfuzz(f"run --target emulator {option} --ops {ops} --cases 100 {SMALL}")
+    assert (done.status, done.new) == (0, [])
+    assert "JIT" in done.summary["target"]["label"]
+    assert ("bfloat16" in done.summary["target"]["dtypes"]) == (option == "--jit")
+    assert all(formats_with(op, "passed") == {0, 3, 4, 29} for op in done.summary["ops"])
+
+
+def test_the_fused_add_relu_is_used_and_its_overwrite_found(here):
+    (here.folder / "mx_driving").mkdir()
+    here.write("mx_driving/fused.py", "from mx_driving import npu_add_relu")
+    here.write(
+        "mx_driving/__init__.py",
+        """
+        import torch
+
+        def npu_add_relu(x, y):
+            result = torch.relu(x + y)
+            if x.numel() >= 2_000_000:
+                x.data.copy_(result)
+            return result
+    """,
+    )
+    done = here.gradfuzz("run --target emulator --ops add_relu --time 6 --seed 1")
+    assert [(f["kind"], f["result"]) for f in done.new] == [("mutated-input", "x")]
+    assert "was not tested" not in done.output
+
+
+def test_inductor_never_passes_eagerly(here):
+    done = here.gradfuzz("run --target inductor --ops relu --cases 2", TORCHDYNAMO_DISABLE="1")
+    assert (done.status, done.summary["cases"]) == (3, 0)
+    assert "eagerly" in done.output
+
+
+def test_doctor_says_what_it_obtained(here):
+    done = here.gradfuzz("doctor --chip Ascend910A")
+    assert done.status == 0
+    assert "float16   formats 0, 3, 4, 29 obtained" in done.output
+    assert "bfloat16  this chip lacks it" in done.output
+
+
+@pytest.mark.parametrize(
+    ("text", "excuse", "replaced"),
+    [
+        ("call aclnnGlu failed, error code is 161002", None, False),
+        ("call aclnnGlu failed, detail:EZ1001", None, False),
+        ("synchronize failed, error code is 507035", None, True),
+        ("The Inner error is reported as above", None, True),
+        ("malloc failed, error code is 207001", "out-of-memory", True),
+        ("NPU out of memory. Tried to allocate", "out-of-memory", False),
+        ("aclnnGlu or aclnnGluGetWorkspaceSize not in libopapi.so", "unsupported", False),
+        ("'aten::huber_loss': CPU fallback is disabled", "fallback", False),
+    ],
+)
+def test_errors_are_classified_by_code(monkeypatch, tmp_path, text, excuse, replaced):
+    monkeypatch.setattr(
+        "gradfuzz.targets.ascend.import_torch_npu", lambda *_: type("", (), {"npu": None})
+    )
+    reply = Reply()
+    AscendAdapter(TargetSpec("npu"), tmp_path).classify(RuntimeError(text), reply)
+    assert (reply.excuse, reply.spoilt) == (excuse, replaced)

@@ -31,7 +31,7 @@ _FRUITLESS_CASES = 400
 # How often a costly bug is run into again before the cases that it covers are left out.
 _REPEATS = {"hang": 6, "crash": 30, "error": 30}
 _SLOW_SECONDS, _VALUE_SETS_FOR_A_SLOW_SHAPE = 0.5, 8
-_ANTICIPATED_ELEMENTS = 2**15
+_SMALL_ELEMENTS = 2**15
 _SHRINK_SECONDS, _MOST_SHRINK_SECONDS = 180.0, 900.0
 
 
@@ -82,11 +82,11 @@ class Search:
 
     def survey(self, patience: float) -> None:
         """A first few cases that cannot stall the run. Any that does not pass is left for later."""
-        for sample in self.sampler.ordinary():
-            case = sample.case
-            if case.elements > 2**16 or case.private_formats or self.bench.excuses.to_avoid(case):
-                self._queue.append(sample)
-                continue
+        drawn = (sample for _ in range(8) for sample in self.sampler.ordinary())
+        # A private format may cost a compilation, which is not the op's fault.
+        plain = (sample.changing(format=formats.NO_CAST) for sample in drawn)
+        small = (sample for sample in plain if sample.case.elements <= _SMALL_ELEMENTS)
+        for sample in islice((s for s in small if not self.bench.excuses.to_avoid(s.case)), 4):
             verdict = self.bench.judge.check(sample.case, timeout=patience)
             if not verdict.passed:
                 self._queue.append(sample)
@@ -157,7 +157,7 @@ class Search:
         if len(self._queue) < 2:
             self._refill()
         for sample in islice(self._queue, 1):
-            if sample.case.elements <= _ANTICIPATED_ELEMENTS:
+            if sample.case.elements <= _SMALL_ELEMENTS:
                 self.bench.judge.anticipate(sample.case)
 
     def _expected_kinds(self, sample: Sample) -> list[tuple[str, int]]:

@@ -7,18 +7,20 @@ Exits with 1 if gradfuzz misses a fault, or leaves it larger than twice its mini
 
 import argparse
 import json
+import multiprocessing
 import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 from benchmarks.baselines import opinfo, plain_hypothesis
 from benchmarks.baselines.trial import Score
 from benchmarks.faults import FAULTS, Fault, select
-from benchmarks.hunt import Control, Hunt, hunt
+from benchmarks.hunt import Hunt, hunt
 from benchmarks.table import is_shrunk, report
 from gradfuzz.pytorch import torch
 
@@ -46,17 +48,13 @@ def _parse() -> tuple[list[Fault], argparse.Namespace]:
 
 
 def _hunts(faults: list[Fault], options: argparse.Namespace) -> Iterator[Hunt]:
+    spawning = multiprocessing.get_context("spawn")
     with (
         tempfile.TemporaryDirectory() as scratch,
-        Control() as control,
-        ThreadPoolExecutor(options.jobs) as pool,
+        ProcessPoolExecutor(options.jobs, spawning) as pool,
     ):
-
-        def run(fault: Fault, seed: int) -> Hunt:
-            folder = Path(options.out or scratch) / f"{fault.name}-{seed}"
-            return hunt(fault, seed, folder, control, to_the_end=options.to_the_end)
-
-        runs = [(fault, seed) for fault in faults for seed in options.seeds]
+        run = partial(hunt, out=Path(options.out or scratch), to_the_end=options.to_the_end)
+        runs = [(fault.name, seed) for seed in options.seeds for fault in faults]
         yield from pool.map(run, *zip(*runs, strict=True))
 
 

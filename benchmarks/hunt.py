@@ -1,23 +1,27 @@
-"""One run of the real command line against one planted fault."""
+"""One run of the fuzzer against one planted fault."""
 
 import contextlib
-import os
-import subprocess
-import sys
-import threading
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
-from benchmarks.faults import Fault
-from benchmarks.workers import judge_on
+from benchmarks.faults import FAULTS
+from gradfuzz.catalog import find_op
+from gradfuzz.engine.clock import Clock, StoppedError
 from gradfuzz.engine.judge import Judge
+from gradfuzz.engine.session import Session
 from gradfuzz.failure import NUMERIC
+from gradfuzz.recorder import Recorder
+from gradfuzz.settings import Settings
 from gradfuzz.store.casefile import CaseFile
-from gradfuzz.store.summary import SUMMARY_FILE, Finding, Summary
+from gradfuzz.store.summary import Finding
+from gradfuzz.targets.launch import Nursery
+from gradfuzz.targets.spec import TargetSpec
+from gradfuzz.targets.target import Target
+from gradfuzz.update import Update
 
 CASES = 3000
 PRELOAD = Path(__file__).parent / "faults" / "preload.py"
-_POLL_SECONDS = 0.3
 
 
 @dataclass(frozen=True)
@@ -38,56 +42,54 @@ class Hunt:
         return self.after_cases is not None
 
 
-class Control(contextlib.ExitStack):
-    """Replays findings with no fault planted, in one long-lived worker per target."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._lock = threading.Lock()
-        self._judges: dict[str, Judge] = {}
-        self._answers: dict[Path, bool] = {}
-
-    def fails_too(self, target: str, folder: Path, finding: Finding) -> bool:
-        path = folder / finding.case
-        with self._lock:
-            if target not in self._judges:
-                self._judges[target] = self.enter_context(judge_on(target))
-            if path not in self._answers:
-                verdict = self._judges[target].check(CaseFile.read(path).case)
-                kinds = NUMERIC if finding.kind in NUMERIC else (finding.kind,)
-                # A case that cannot run without the fault says nothing for the fault.
-                self._answers[path] = verdict.reply.excuse is not None or any(
-                    failure.kind in kinds and failure.result == finding.result
-                    for failure in verdict.failures
-                )
-            return self._answers[path]
+@cache
+def _nursery(target: str) -> Nursery:
+    """Shared by all runs, so that each starts in milliseconds. It ends with this process."""
+    return Nursery(TargetSpec(target))
 
 
-def hunt(fault: Fault, seed: int, folder: Path, control: Control, *, to_the_end: bool) -> Hunt:
+@cache
+def _control(target: str) -> Judge:
+    clean = Target(TargetSpec(target), _nursery(target), lambda: None)
+    return Judge(clean, lambda name: clean, 120, lambda: None)
+
+
+@cache
+def _fails_without_the_fault(target: str, path: Path) -> bool:
+    file = CaseFile.read(path)
+    verdict, found = _control(target).check(file.case), file.finding
+    assert found is not None
+    kinds = NUMERIC if found.kind in NUMERIC else (found.kind,)
+    # A case that cannot run without the fault says nothing for the fault.
+    return verdict.reply.excuse is not None or any(
+        failure.kind in kinds and failure.result == found.result for failure in verdict.failures
+    )
+
+
+def hunt(name: str, seed: int, out: Path, to_the_end: bool) -> Hunt:
+    """What `gradfuzz run --ops OP --cases 3000 --seed SEED --preload ...` does, in this process."""
+    fault, folder, clock = FAULTS[name], out / f"{name}-{seed}", Clock()
+    recorder, preload = Recorder(folder, fault.target, [seed]), folder / "preload.py"
+    preload.write_text(
+        f"import os, runpy\n\nos.environ['PLANTED_FAULTS'] = {name!r}\n"
+        f"runpy.run_path({str(PRELOAD.resolve())!r})\n"
+    )
+
     def planted_findings() -> list[Finding]:
-        written = (folder / SUMMARY_FILE).exists()
-        findings = Summary.read(folder / SUMMARY_FILE).new_findings if written else []
-        expected = (finding for finding in findings if finding.kind in fault.kinds)
-        return [f for f in expected if not control.fails_too(fault.target, folder, f)]
+        expected = (f for f in recorder.summary().new_findings if f.kind in fault.kinds)
+        return [f for f in expected if not _fails_without_the_fault(fault.target, folder / f.case)]
 
-    command = [sys.executable, "-m", "gradfuzz", "run", "--target", fault.target, "--ops", fault.op]
-    command += [f"--cases={CASES}", f"--seed={seed}", f"--preload={PRELOAD}", f"--out={folder}"]
-    environment = {**os.environ, "PLANTED_FAULTS": fault.name}
-    folder.mkdir(parents=True)
-    log = folder / "log.txt"
-    with log.open("w") as printed:
-        process = subprocess.Popen(command, env=environment, stdout=printed, stderr=printed)
-    try:
-        while process.poll() is None and (to_the_end or not planted_findings()):
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(_POLL_SECONDS)
-    finally:
-        process.terminate()
-        process.wait()
-    # A run that broke down is no miss.
-    summary = Summary.read(folder / SUMMARY_FILE) if process.returncode in (0, 1) else None
-    if summary is None or summary.ending == "running":
-        raise RuntimeError(f"{fault.name}, seed {seed}: the run failed:\n{log.read_text()}")
+    def absorb(update: Update) -> None:
+        recorder.absorb(update)
+        clock.stop_requested |= bool(update.files and not to_the_end and planted_findings())
+
+    given = {"target": fault.target, "cases": CASES, "seed": seed, "preload": [preload]}
+    settings = Settings.parse(given)
+    session = Session(settings, clock, absorb)
+    with contextlib.closing(session), contextlib.suppress(StoppedError):
+        session.start(settings.target, _nursery(fault.target))
+        session.search(find_op(fault.op), cases=CASES, later=[])
+    summary = recorder.finish(interrupted=clock.stop_requested)
     counts = fault.name, seed, summary.cases, len(summary.new_findings)
     if not (findings := planted_findings()):
         return Hunt(*counts)

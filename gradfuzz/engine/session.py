@@ -1,5 +1,6 @@
 """One target and the searches on it. The command line, pytest and each xdist worker drive this."""
 
+import contextlib
 import math
 import time
 from collections.abc import Callable
@@ -42,19 +43,21 @@ class Session:
         self._current: Search | None = None
         # By what each was written from, so that nothing is written twice.
         self._written: dict[int, tuple[object, Finding]] = {}
-        self._threads = torch.get_num_threads()
+        self._cleanup = contextlib.ExitStack()
 
     def start(
         self, spec: TargetSpec, nursery: Nursery | None = None, *, shown: TargetSpec | None = None
     ) -> None:
         """Starts the target, and then the clock. `shown` has the file names that findings give."""
-        self._nursery = nursery or Nursery(spec)
+        self._nursery = nursery or self._cleanup.enter_context(contextlib.closing(Nursery(spec)))
         load_op_files(spec.op_files)
         issues = known_issues(self._settings)
         keep_freed_memory()
         # The worker needs the other core, and small tensors gain nothing from threads.
+        self._cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)
         target = Target(spec, self._nursery, self._clock.pulse)
+        self._cleanup.callback(target.retire)
         timeout = self._settings.timeout or spec.default_timeout
         self._judge = Judge(target, self._untouched, timeout, self._clock.pulse)
         self._excuses = Excuses(issues, self._judge)
@@ -79,14 +82,13 @@ class Session:
             self._clock.end = time.monotonic() + self._settings.seconds
 
     def close(self) -> None:
-        torch.set_num_threads(self._threads)
-        if self._nursery is not None:
-            self._nursery.close()
+        self._cleanup.close()
 
     def _untouched(self, name: str) -> Target:
         if name not in self._others and self._nursery is not None:
             spec = TargetSpec(name, op_files=self._judge.target.spec.op_files, reference=True)
             self._others[name] = Target(spec, self._nursery, self._clock.pulse)
+            self._cleanup.callback(self._others[name].retire)
         return self._others[name]
 
     def _search(self, op: Op) -> Search:

@@ -21,6 +21,7 @@ from gradfuzz.values import Arrays, arrays_of, expansions_hold
 
 # Padding and stepping can multiply a tensor's storage by hundreds.
 _STORAGE_FLOOR, _STORAGE_GROWTH, _STORAGE_CEILING = 2**21, 17, 2**25
+_MODEST_PADDING = 6
 
 
 class InvalidCallError(UsageError):
@@ -52,8 +53,15 @@ class Call:
         return max(prod(spec.shape) for spec in self.specs.values())
 
     @property
-    def output_elements(self) -> int:
-        return prod(self._fp32_output()[0])
+    def elements(self) -> int:
+        """The size of the largest tensor, the result included."""
+        return max(self.input_elements, prod(self._fp32_output()[0]))
+
+    def fits(self, format: int) -> bool:
+        """Whether the first tensor can take `format` at a modest cost in padding."""
+        shape = next(iter(self.specs.values())).shape
+        takes = formats.takes_rank(format, len(shape))
+        return takes and formats.stored_elements(shape, format) <= _MODEST_PADDING * prod(shape)
 
     def _fp32_output(self) -> tuple[tuple[int, ...], str]:
         return self._output(tuple(spec.dtype or "float32" for spec in self.specs.values()))

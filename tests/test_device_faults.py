@@ -174,8 +174,8 @@ def test_a_full_disk_leaves_no_torn_file(here):
 def test_two_runs_share_a_folder(here):
     here.plant("""
         if func in (aten.threshold_backward.default, aten.elu_backward.default):
-            open(str(func), "w").close()
-            while not all(map(os.path.exists, ["aten.threshold_backward.default", "aten.elu_backward.default"])):
+            open(f"began-{func}", "w").close()
+            while sum(name.startswith("began-") for name in os.listdir()) < 2:
                 time.sleep(0.05)
             return run() * 2
     """)

@@ -96,9 +96,10 @@ def test_a_doubtful_kink_takes_either_branch_and_nothing_else(value):
 
 
 def test_a_sum_may_mix_branches():
-    case = case_of("l1_loss", options={"reduction": "sum"}, input=[nan] * 3, target=0.0, grad=1.0)
-    assert kinds(case, target=1) == []
-    assert kinds(case, target=100) == WRONG
+    operands = {"grad_output": 1.0, "input": [nan] * 3, "grad": [1.0, 1.0, 1.0]}
+    case = case_of("threshold_backward", options={"threshold": 0.0}, **operands)
+    assert kinds(case, grad_output=2) == []
+    assert kinds(case, grad_output=100) == WRONG
 
 
 def test_inf_and_nan_from_the_input_must_agree():

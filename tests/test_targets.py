@@ -30,13 +30,13 @@ def obstructed(shared):
     shared.plant("""
         import torch_npu
         if func is aten.glu.default and args[0].dtype == torch.bfloat16:
-            raise RuntimeError("call aclnnGlu failed, error code is 161002\\nEZ1001: no DT_BFLOAT16")
+            raise RuntimeError("call aclnnGlu failed, 161002\\nEZ1001: no DT_BFLOAT16")
         if func is aten.glu.default and args[0].dim() == 3:
-            raise RuntimeError("call aclnnGlu failed, error code is 161002\\nEZ1001: [PID: 7] rank")
+            raise RuntimeError("call aclnnGlu failed, 161002\\nEZ1001: [PID: 7] rank")
         if func is aten.elu.default:
             torch.atan(args[0])
         if func is aten.hardtanh.default and not state.get("said"):
-            state["said"] = os.write(2, b"The operator 'aten::hardtanh' will fall back to run on the CPU.")
+            state["said"] = os.write(2, b"'aten::hardtanh' will fall back to run on the CPU.")
     """)
     ops = "glu,selu,relu6,huber_loss,relu"
     return shared.gradfuzz(

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 from random import Random
 
 from gradfuzz import formats
@@ -45,6 +46,7 @@ class Sampler:
         self._cap = min(max_elements or _MOST_ELEMENTS, _MOST_ELEMENTS)
         self.has_large = self._cap > LARGE
         self._large_traits: Counter[object] = Counter()
+        self._large_formats = self._rng.sample(support.formats, len(support.formats))
         # The first dtype is not bf16, which not every fused kernel is built for.
         self._large_dtypes = tuple(
             sorted(support.dtypes, key=lambda dtype: (dtype == "bfloat16", self._rng.random()))
@@ -84,41 +86,38 @@ class Sampler:
     def large(self) -> list[Sample]:
         """One large call: plain, then in a private format, then with strides."""
         turn, support = self.large_turns, self.support
-        format = (
-            support.formats[(turn + turn // 3) % len(support.formats)] if support.formats else None
-        )
-        candidates = self._within(LARGE, self._cap)
-        drawn = [sample for _, sample in zip(range(_LARGE_CANDIDATES), candidates, strict=False)]
+        cycle = self._large_formats or [formats.NO_CAST]
+        format = cycle[(turn + turn // 3) % len(cycle)]
+        drawn = list(islice(self._within(LARGE + 1, self._cap, format), _LARGE_CANDIDATES))
+        drawn = drawn or list(islice(self._within(LARGE + 1, self._cap), _LARGE_CANDIDATES))
         if not drawn:
             self.has_large = False
             return []
-        chosen = max(drawn, key=lambda sample: self._novelty(sample, format))
+        chosen = max(drawn, key=self._novelty)
         self._large_traits.update(_traits(chosen.call))
         self.large_turns += 1
         taking_turns = replace(support, dtypes=self._large_dtypes)
         style = random_style(self._rng, list(chosen.call.specs), taking_turns, turn=turn)
         plain = chosen.styled(style).changing(format=formats.NO_CAST, strides=())
-        samples = [plain, plain.changing(format=format)] if format else [plain]
+        samples = [plain, plain.changing(format=format)]
         if support.strided:
             samples.append(plain.changing(strides=_LARGE_STRIDES[turn % len(_LARGE_STRIDES)]))
         return [plain, *(sample for sample in samples[1:] if sample.case != plain.case)]
 
-    def _novelty(self, sample: Sample, format: int | None) -> float:
-        unseen = sum(4.0 ** -self._large_traits[trait] for trait in _traits(sample.call))
-        fits = format and sample.changing(format=format, strides=()).case.inputs[0].format == format
-        return unseen + 2 * bool(fits)
+    def _novelty(self, sample: Sample) -> float:
+        return sum(4.0 ** -self._large_traits[trait] for trait in _traits(sample.call))
 
-    def _within(self, above: int, cap: int) -> Iterator[Sample]:
+    def _within(self, least: int, cap: int, format: int = formats.NO_CAST) -> Iterator[Sample]:
+        """Calls whose largest tensor is in that range, and whose first fits memory in `format`."""
         for _ in range(_DRAWS_BEFORE_GIVING_UP):
             origin = Origin(self._rng.getrandbits(48), cap)
             call = self.drawer.draw(origin)
-            # The result's size is not known yet, but it is never a hundred times an input's.
-            if call is not None and above // 100 <= call.input_elements <= cap:
-                if above and call.input_elements <= above and call.output_elements <= above:
-                    continue
-                if call.output_elements <= cap:
-                    self.draws += 1
-                    yield self._styled(call, origin)
+            # Learning the result's size means computing it, and it is never 100 times an input's.
+            if call is None or not least // 100 <= call.input_elements <= cap:
+                continue
+            if call.fits(format) and least <= call.elements <= cap:
+                self.draws += 1
+                yield self._styled(call, origin)
 
     def _styled(self, call: Call, origin: Origin) -> Sample:
         return Sample(call, random_style(self._rng, list(call.specs), self.support), origin)

@@ -63,7 +63,7 @@ class Shrinker:
         return self.best.sample.case.elements
 
     def _adopt_call(self, call: Call, origin: Origin, limit: int, variants: int = 5) -> bool:
-        if call.input_elements > limit or call.output_elements > limit:
+        if call.input_elements > limit or call.elements > limit:
             return False
         if call.input_elements > _CHEAP_ELEMENTS or self._reproducer.flaky:
             variants = 2 if call.input_elements <= _CHEAP_ELEMENTS * 32 else 1

@@ -17,8 +17,6 @@ from gradfuzz.pytorch import torch
 _FP32 = FLOAT_INFO["float32"]
 # One fp32 operation: twice the rounding error, as a safety factor.
 STEP = 2 * _FP32.roundoff
-# Rounding to a 16-bit dtype is allowed four times, as kernels keep some steps in that dtype.
-STORAGE_SAFETY = 4
 # A sum may lose a rounding per term, up to 2**-10 of its magnitude, CANN's own limit for fp32.
 _LONGEST_SERIAL_SUM = 2**14
 # From this size on, torch's vectorised functions repay their overhead.
@@ -174,17 +172,17 @@ def summation_error(terms: Any) -> Any:
     return np.minimum(np.maximum(terms - 1, 0), _LONGEST_SERIAL_SUM) * _FP32.roundoff
 
 
-def stored(x: Approx, dtype: str) -> tuple[Approx, float]:
+def stored(x: Approx, dtype: str, roundings: int) -> tuple[Approx, float]:
     """Adds what rounding `x` to a 16-bit dtype may cost. Also returns a limit on its magnitude."""
     info = FLOAT_INFO[dtype]
     error = np.abs(x.value)
     peak = _largest(error)
-    error *= STORAGE_SAFETY * info.roundoff
+    error *= roundings * info.roundoff
     if not peak < np.inf:
         error = np.where(np.isfinite(x.value), error, 0)
     if x.error is not None:
         error += x.error
-    error = _with_underflow(error, STORAGE_SAFETY / 2 * info.underflow)
+    error = _with_underflow(error, roundings / 2 * info.underflow)
     return Approx(x.value, error), peak + _largest(error)
 
 

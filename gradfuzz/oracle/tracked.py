@@ -14,6 +14,7 @@ from gradfuzz.errors import UsageError
 from gradfuzz.oracle.approx import Approx, stored
 from gradfuzz.oracle.movement import ACCUMULATING, MOVEMENTS, VIEWS, move
 from gradfuzz.oracle.rules import RULES
+from gradfuzz.oracle.rules.table import EXACT, FUSED
 from gradfuzz.pytorch import Tensor, torch
 
 _NAMES = {getattr(torch, name): name for name in FLOAT_INFO}
@@ -62,12 +63,12 @@ def track(contents: Contents, dtype: torch.dtype, *, requires_grad: bool = False
     return tensor
 
 
-def held(x: Approx, dtype: torch.dtype) -> Contents:
+def held(x: Approx, dtype: torch.dtype, roundings: int = FUSED) -> Contents:
     """`x` as the result of a kernel that writes `dtype`."""
     name = _NAMES.get(dtype, "float32")
-    if name == "float32":
+    if name == "float32" or roundings == EXACT:
         return Contents(x, x)
-    x, peak = stored(x, name)
+    x, peak = stored(x, name, roundings)
     if peak <= FLOAT_INFO[name].largest:
         return Contents(x, x)
     reach = np.abs(x.value) + x.errors
@@ -99,12 +100,14 @@ def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if "index_put" in name:
             args = args[:4]
         moved = move(name, kernel, [_unwrap(arg, None) for arg in args], kwargs)
-        results = _contents(moved, dtype, rounds=name in ACCUMULATING)
+        results = _contents(moved, dtype, FUSED if name in ACCUMULATING else EXACT)
     elif name in ("clone", "_to_copy"):
         dtype = kwargs.get("dtype") or args[0].dtype
         if not dtype.is_floating_point:
             return torch.tensor(_unwrap(args[0], None).value).to(dtype)
-        results = _contents(_unwrap(args[0], None), dtype, rounds=dtype != args[0].dtype)
+        results = _contents(
+            _unwrap(args[0], None), dtype, FUSED if dtype != args[0].dtype else EXACT
+        )
     elif (fill := name.removeprefix("new_").removesuffix("_like")) in _FILLS and fill != name:
         return _filled(name, _FILLS[fill], args, kwargs)
     elif name == "is_same_size":
@@ -128,14 +131,14 @@ def _apply_rule(name: str, args: Any, kwargs: dict[str, Any], dtype: torch.dtype
         )
     except NotImplementedError as error:
         raise UntrackableError(f"the bound cannot follow {name} {error}. {_WAY_OUT}") from None
-    return _contents(results, dtype, rounds=rule.rounds)
+    return _contents(results, dtype, rule.roundings)
 
 
-def _contents(results: Any, dtype: torch.dtype, *, rounds: bool) -> Any:
+def _contents(results: Any, dtype: torch.dtype, roundings: int) -> Any:
     if isinstance(results, Approx):
-        return held(results, dtype) if rounds else Contents(results, results)
+        return held(results, dtype, roundings)
     if isinstance(results, (list, tuple)):
-        return type(results)(_contents(result, dtype, rounds=rounds) for result in results)
+        return type(results)(_contents(result, dtype, roundings) for result in results)
     return results
 
 

@@ -9,9 +9,9 @@ from gradfuzz.dtypes import Array
 from gradfuzz.oracle import functions as fn
 from gradfuzz.oracle.approx import STEP, Approx, Number, exp, lift, maximum, where
 from gradfuzz.oracle.rules.primitives import clamp
-from gradfuzz.oracle.rules.table import rule
+from gradfuzz.oracle.rules.table import EXACT, rule
 
-rule("relu", rounds=False)(lambda x: maximum(x, 0))
+rule("relu", roundings=EXACT)(lambda x: maximum(x, 0))
 rule("silu")(lambda x: x * fn.sigmoid(x))
 rule("sigmoid_backward")(lambda grad, y: grad * (1 - y) * y)
 rule("tanh_backward")(lambda grad, y: grad * (1 - y * y))
@@ -98,22 +98,22 @@ def _log_sigmoid_backward(grad: Approx, x: Approx, tail: Approx) -> Approx:
     return grad * (where(x.value < 0, 1, tail) / (1 + tail))
 
 
-@rule("threshold", rounds=False)
+@rule("threshold", roundings=EXACT)
 def _threshold(x: Approx, threshold: Number, value: Number) -> Approx:
     return where(x <= threshold, value, x)
 
 
-@rule("threshold_backward", rounds=False)
+@rule("threshold_backward", roundings=EXACT)
 def _threshold_backward(grad: Approx, x: Approx, threshold: Number) -> Approx:
     return where(x <= threshold, 0, grad)
 
 
-@rule("hardtanh", rounds=False)
+@rule("hardtanh", roundings=EXACT)
 def _hardtanh(x: Approx, min_val: Number = -1, max_val: Number = 1) -> Approx:
     return clamp(x, min_val, max_val)
 
 
-@rule("hardtanh_backward", rounds=False)
+@rule("hardtanh_backward", roundings=EXACT)
 def _hardtanh_backward(grad: Approx, x: Approx, min_val: Number, max_val: Number) -> Approx:
     return where((x <= min_val) | (x >= max_val), 0, grad)
 

@@ -22,7 +22,7 @@ from gradfuzz.oracle.approx import (
     summation_error,
     where,
 )
-from gradfuzz.oracle.rules.table import rule
+from gradfuzz.oracle.rules.table import EXACT, PLAIN, rule
 
 Dims = int | Sequence[int] | None
 
@@ -37,37 +37,37 @@ for _name, _test in {
     "ne": np.not_equal,
 }.items():
     rule(_name)(partial(compare, _test))
-rule("abs", rounds=False)(abs)
-rule("neg", rounds=False)(Approx.__neg__)
-rule("sign", "sgn", rounds=False)(sign)
-rule("where", rounds=False)(where)
-rule("maximum", "clamp_min", rounds=False)(maximum)
-rule("minimum", "clamp_max", rounds=False)(minimum)
+rule("abs", roundings=EXACT)(abs)
+rule("neg", roundings=EXACT)(Approx.__neg__)
+rule("sign", "sgn", roundings=EXACT)(sign)
+rule("where", roundings=EXACT)(where)
+rule("maximum", "clamp_min", roundings=EXACT)(maximum)
+rule("minimum", "clamp_max", roundings=EXACT)(minimum)
 rule("isnan")(lambda x: np.isnan(x.value))
 rule("isinf")(lambda x: np.isinf(x.value))
 rule("reciprocal")(lambda x: 1 / x)
 rule("rsqrt")(lambda x: 1 / fn.sqrt(x))
-rule("mul")(lambda a, b: lift(a) * b)
+rule("mul", roundings=PLAIN)(lambda a, b: lift(a) * b)
 rule("log2")(lambda x: monotone(np.log2, x))
 rule("exp2")(lambda x: monotone(np.exp2, x))
 
 
-@rule("add")
+@rule("add", roundings=PLAIN)
 def _add(a: Number, b: Number, alpha: Number = 1) -> Approx:
     return lift(a) + lift(b) * alpha
 
 
-@rule("sub")
+@rule("sub", roundings=PLAIN)
 def _sub(a: Number, b: Number, alpha: Number = 1) -> Approx:
     return lift(a) - lift(b) * alpha
 
 
-@rule("rsub")
+@rule("rsub", roundings=PLAIN)
 def _rsub(a: Number, b: Number, alpha: Number = 1) -> Approx:
     return _sub(b, a, alpha)
 
 
-@rule("div")
+@rule("div", roundings=PLAIN)
 def _div(a: Number, b: Number, rounding_mode: str | None = None) -> Approx:
     if rounding_mode is not None:
         raise NotImplementedError(f"with rounding_mode={rounding_mode!r}")
@@ -101,23 +101,23 @@ def _cos(x: Approx) -> Approx:
     return Approx(value, x.errors + 2 * STEP * np.abs(value))
 
 
-@rule("clamp", rounds=False)
+@rule("clamp", roundings=EXACT)
 def clamp(x: Approx, min: Number | None = None, max: Number | None = None) -> Approx:
     x = x if min is None else maximum(x, min)
     return x if max is None else minimum(x, max)
 
 
-@rule("masked_fill", rounds=False)
+@rule("masked_fill", roundings=EXACT)
 def _masked_fill(x: Approx, mask: Array, value: Number) -> Approx:
     return where(mask, value, x)
 
 
-@rule("fill", "copy", rounds=False)
+@rule("fill", "copy", roundings=EXACT)
 def _fill(x: Approx, value: Number, non_blocking: bool = False) -> Approx:
     return lift(value).expand(x.shape)
 
 
-@rule("zero", rounds=False)
+@rule("zero", roundings=EXACT)
 def _zero(x: Approx) -> Approx:
     return Approx(np.zeros(x.shape))
 
@@ -138,7 +138,7 @@ def _axes(dim: Dims) -> tuple[int, ...] | None:
     return (dim,) if isinstance(dim, int) else tuple(dim) if dim else None
 
 
-@rule("sum")
+@rule("sum", roundings=PLAIN)
 def _sum(x: Approx, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Approx:
     return x.sum(_axes(dim), keepdims=keepdim)
 
@@ -148,24 +148,39 @@ def _mean(x: Approx, dim: Dims = None, keepdim: bool = False, dtype: Any = None)
     return x.mean(_axes(dim), keepdims=keepdim)
 
 
-@rule("amax", rounds=False)
+@rule("var_mean")
+def _var_mean(
+    x: Approx, dim: Dims = None, correction: Number | None = None, keepdim: bool = False
+) -> tuple[Approx, Approx]:
+    mean = x.mean(_axes(dim), keepdims=True)
+    squares = _sum(_pow(x - mean, 2), dim, keepdim)
+    count = lift(x.value.size // max(mean.value.size, 1)) - (
+        1 if correction is None else correction
+    )
+    return squares / count, mean.reshape(squares.shape)
+
+
+rule("var")(lambda *args, **kwargs: _var_mean(*args, **kwargs)[0])
+
+
+@rule("amax", roundings=EXACT)
 def _amax(x: Approx, dim: Dims = None, keepdim: bool = False) -> Approx:
     return x.moved(lambda array: np.max(array, _axes(dim) if x.shape else None, keepdims=keepdim))
 
 
-@rule("amin", rounds=False)
+@rule("amin", roundings=EXACT)
 def _amin(x: Approx, dim: Dims = None, keepdim: bool = False) -> Approx:
     return -_amax(-x, dim, keepdim)
 
 
-@rule("max", rounds=False)
+@rule("max", roundings=EXACT)
 def _max(x: Approx, dim: int | None = None, keepdim: bool = False) -> Any:
     if dim is None:
         return _amax(x)
     return _amax(x, dim, keepdim), np.argmax(x.value, dim if x.shape else None, keepdims=keepdim)
 
 
-@rule("min", rounds=False)
+@rule("min", roundings=EXACT)
 def _min(x: Approx, dim: int | None = None, keepdim: bool = False) -> Any:
     return _amin(x) if dim is None else (_amin(x, dim, keepdim), _max(-x, dim, keepdim)[1])
 

@@ -7,18 +7,22 @@ from typing import Any, NamedTuple, TypeVar
 RuleFunction = TypeVar("RuleFunction", bound=Callable[..., Any])
 
 
+# How many roundings to a 16-bit dtype an op is allowed. One that only selects has none. Plain
+# arithmetic has its one, doubled for safety. A fused kernel may keep some steps in that dtype.
+EXACT, PLAIN, FUSED = 0, 2, 4
+
+
 class Rule(NamedTuple):
     apply: Callable[..., Any]
-    # False where the op only selects among its inputs, so that nothing is rounded.
-    rounds: bool
+    roundings: int
 
 
 RULES: dict[str, Rule] = {}
 
 
-def rule(*names: str, rounds: bool = True) -> Callable[[RuleFunction], RuleFunction]:
+def rule(*names: str, roundings: int = FUSED) -> Callable[[RuleFunction], RuleFunction]:
     def register(function: RuleFunction) -> RuleFunction:
-        RULES.update(dict.fromkeys(names, Rule(function, rounds)))
+        RULES.update(dict.fromkeys(names, Rule(function, roundings)))
         return function
 
     return register

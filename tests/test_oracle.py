@@ -152,3 +152,9 @@ def test_pieces_find_one_wrong_element_among_two_million(dim):
     (failure,) = judge(case, input=right).failures
     assert np.argwhere(failure.wrong).tolist() == [[7, 512, 17]]
     assert failure.elements[0].index == (7, 512, 17)
+
+
+def test_a_probability_rounded_before_the_subtraction_is_caught():
+    case = case_of("cross_entropy", "bfloat16", input=[[7.0, 0.0]], target=[0], grad=1.0)
+    assert kinds(case, input=[[-9.11e-4, 9.11e-4]]) == []
+    assert kinds(case, input=[[0, 9.11e-4]]) == WRONG

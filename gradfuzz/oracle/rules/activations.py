@@ -36,7 +36,16 @@ def _softmax_backward(grad: Approx, y: Approx, dim: int, input_dtype: Any) -> Ap
 
 @rule("_log_softmax_backward_data")
 def _log_softmax_backward(grad: Approx, y: Approx, dim: int, input_dtype: Any) -> Approx:
-    return grad - exp(y) * grad.sum(dim, keepdims=True)
+    given, p = Approx(grad.value), exp(y)
+    result = given - p * given.sum(dim, keepdims=True)
+    if grad.error is None:
+        return result
+    # An element's own error enters twice, and cancels as its probability nears 1. Counting it twice
+    # would hide a cross entropy that rounds that probability.
+    others = np.sum(grad.error, dim if y.shape else None, keepdims=True) - grad.error
+    carried = grad.error * (np.abs(1 - p.value) + p.errors) + others * (p.value + p.errors)
+    settled = ~np.isfinite(result.value) & np.isfinite(others)
+    return Approx(result.value, result.errors + np.where(settled, 0, carried))
 
 
 def _halves(x: Approx, dim: int) -> tuple[Approx, Approx]:

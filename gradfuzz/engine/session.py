@@ -176,7 +176,8 @@ class Session:
             and issue.case
             and issue.case.resolve() == path.resolve()
         ]
-        findings = [item.finding for item in written]
+        # Two stored cases are two findings, however alike they fail.
+        findings = [item.finding.model_copy(update={"signature": ""}) for item in written]
         self._emit(
             Update(
                 part=f"replay {path}",

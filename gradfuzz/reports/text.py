@@ -54,7 +54,7 @@ def function_name(function: Function | str) -> str:
     name = getattr(function, "__name__", "")
     if isinstance(owner := getattr(function, "__self__", None), type):
         return f"{owner.__name__}.{name}"
-    for public in (name, name.removeprefix("_")):
+    for public in (name.removeprefix("_"), name):
         if getattr(F, public, None) is function:
             return f"F.{public}"
     return name if name.isidentifier() else "implementation"

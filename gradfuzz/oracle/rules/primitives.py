@@ -71,7 +71,12 @@ def _rsub(a: Number, b: Number, alpha: Number = 1) -> Approx:
 def _div(a: Number, b: Number, rounding_mode: str | None = None) -> Approx:
     if rounding_mode is not None:
         raise NotImplementedError(f"with rounding_mode={rounding_mode!r}")
-    return lift(a) / b
+    a, b = lift(a), lift(b)
+    quotient = a / b
+    # 0 / 0 is how derivative formulas meet a removable singularity, which a kernel may remove.
+    if b.value.all():
+        return quotient
+    return Approx(quotient.value, np.where((a.value == 0) & (b.value == 0), np.inf, quotient.errors))
 
 
 @rule("pow")

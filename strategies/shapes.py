@@ -93,7 +93,7 @@ def _shapes(draw: st.DrawFn, ranks: st.SearchStrategy[int], min_size: int, scale
         length += draw(_JITTER)
     sizes = [draw(_SIZES) for _ in range(rank)][::-1]
     limit = max(1, size_limit.get() // scale)
-    length, volume = length * (length <= limit), volume * (volume <= limit * scale)
+    length, volume = _halved(length, limit), _halved(volume, limit * scale)
     if length:
         sizes[long_axis] = 1
     _fit(
@@ -103,10 +103,17 @@ def _shapes(draw: st.DrawFn, ranks: st.SearchStrategy[int], min_size: int, scale
         sizes[long_axis] = length
     if volume:
         rest = prod(sizes) // sizes[other_axis]
-        sizes[other_axis] = max(sizes[other_axis], -(-volume // (rest * scale)))
+        sizes[other_axis] = max(sizes[other_axis], min(-(-volume // (rest * scale)), limit // rest))
     if empty:
         sizes[other_axis] = 0
     return tuple(sizes)
+
+
+def _halved(size: int, limit: int) -> int:
+    """Rounds up, so that one past a power of two stays one past a power of two."""
+    while size > limit:
+        size = (size + 1) // 2
+    return size
 
 
 def _fit(sizes: list[int], limit: int) -> None:

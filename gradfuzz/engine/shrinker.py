@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 
 from gradfuzz import formats
 from gradfuzz.case import UPSTREAM
@@ -14,7 +15,7 @@ from gradfuzz.strategies.styles import Style, ValueStyle
 from gradfuzz.values import EXACT_ELEMENTS, arrays_of
 
 _CHEAP_ELEMENTS = 2**12
-_RESTARTS, _DRAWS_PER_RESTART = 6, 200
+_RESTARTS, _DRAWS_PER_RESTART = 10, 200
 _PATTERNS = [(1.0,), (0.0,), (-1.0,), (0.0, 1.0), (1.0, 2.0, 3.0), (0.5,), (2.0,)]
 _ROUND_NUMBERS = [0.0, 1.0, -1.0, 2.0, -2.0, 0.5, 3.0]
 
@@ -62,13 +63,15 @@ class Shrinker:
     def _size(self) -> int:
         return self.best.sample.case.elements
 
-    def _adopt_call(self, call: Call, origin: Origin, limit: int, variants: int = 5) -> bool:
+    def _adopt_call(self, call: Call, origin: Origin, limit: int, luck: int = 0) -> bool:
+        """A nonzero `luck` tries fewer sets of values, but other ones."""
         if call.input_elements > limit or call.elements > limit:
             return False
+        count = 5
         if call.input_elements > _CHEAP_ELEMENTS or self._reproducer.flaky:
-            variants = 2 if call.input_elements <= _CHEAP_ELEMENTS * 32 else 1
-        styles = zip(range(variants), self._styles(), strict=False)
-        return any(self._adopt(Sample(call, style, origin)) for _, style in styles)
+            count = 2 if call.input_elements <= _CHEAP_ELEMENTS * 32 else 1
+        styles = [self.best.sample.style, self._rerolled(luck)] if luck else self._styles()
+        return any(self._adopt(Sample(call, style, origin)) for style in islice(styles, count))
 
     def _styles(self) -> Iterator[Style]:
         """Another shape moves the values about, so a failure that needs some gets a few chances."""
@@ -85,29 +88,32 @@ class Shrinker:
                     value = float(array[failure.elements[0].index])
                     witness = witness.changing([name], values=ValueStyle(exact=(value,)))
             yield witness.style
-        for turn in range(1, 5):
-            style = sample.style
-            for name in sample.names:
-                operand = style.of(name)
-                values = replace(operand.values, seed=operand.values.seed + turn * 7919)
-                style = style.changing(
-                    [name], values=values, stride_seed=operand.stride_seed + turn
-                )
-            yield style
+        yield from map(self._rerolled, range(1, 5))
+
+    def _rerolled(self, turn: int) -> Style:
+        style = self.best.sample.style
+        for name in self.best.sample.names:
+            operand = style.of(name)
+            values = replace(operand.values, seed=operand.values.seed + turn * 7919)
+            style = style.changing([name], values=values, stride_seed=operand.stride_seed + turn)
+        return style
 
     def _find_smaller_call(self) -> bool:
-        """Draws afresh below half the size, since shrinking one choice at a time can get stuck."""
-        limit = self._size // 2
-        effort = 2**20 + 2 * self._size
-        for seed in range(_DRAWS_PER_RESTART if limit else 0):
-            call = self._drawer.draw(
-                origin := Origin(seed + self._size * _DRAWS_PER_RESTART, limit)
+        """Draws afresh at a smaller size, since shrinking one choice at a time can get stuck."""
+        limit, effort = self._size * 2 // 3, 2**20 + 2 * self._size
+        for attempt in range(_DRAWS_PER_RESTART if limit else 0):
+            # First the same draw again, with its long axis halved.
+            seed = (
+                self._size * _DRAWS_PER_RESTART + attempt
+                if attempt
+                else self.best.sample.origin.seed
             )
+            call = self._drawer.draw(origin := Origin(seed, limit))
             if call is not None and call.input_elements <= limit:
                 effort -= call.input_elements
                 if effort < 0:
                     break
-                if self._adopt_call(call, origin, limit, variants=2):
+                if self._adopt_call(call, origin, limit, luck=attempt):
                     return True
         return False
 

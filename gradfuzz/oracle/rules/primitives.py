@@ -76,7 +76,9 @@ def _div(a: Number, b: Number, rounding_mode: str | None = None) -> Approx:
     # 0 / 0 is how derivative formulas meet a removable singularity, which a kernel may remove.
     if b.value.all():
         return quotient
-    return Approx(quotient.value, np.where((a.value == 0) & (b.value == 0), np.inf, quotient.errors))
+    return Approx(
+        quotient.value, np.where((a.value == 0) & (b.value == 0), np.inf, quotient.errors)
+    )
 
 
 @rule("pow")

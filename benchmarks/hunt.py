@@ -59,11 +59,14 @@ def _fails_without_the_fault(target: str, path: Path) -> bool:
     file = CaseFile.read(path)
     verdict, found = _control(target).check(file.case), file.finding
     assert found is not None
-    kinds = NUMERIC if found.kind in NUMERIC else (found.kind,)
-    # A case that cannot run without the fault says nothing for the fault.
-    return verdict.reply.excuse is not None or any(
-        failure.kind in kinds and failure.result == found.result for failure in verdict.failures
+    # The CPU may have a bug of its own on the same case, but then with other values.
+    same = any(
+        failure.signature == found.failure.signature
+        and (failure.kind not in NUMERIC or failure.message == found.message)
+        for failure in verdict.failures
     )
+    # A case that cannot run without the fault says nothing for the fault.
+    return same or verdict.reply.excuse is not None
 
 
 def hunt(name: str, seed: int, out: Path, to_the_end: bool) -> Hunt:

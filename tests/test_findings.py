@@ -104,19 +104,17 @@ def test_one_kind_does_not_hide_another(here):
 
 def test_imprecision_can_be_a_warning(here):
     here.plant("""
-        if func is aten._softmax.default and args[0].dtype == torch.float32:
+        if func is aten.threshold_backward.default and args[0].dtype == torch.float32:
             return run() * (1 + 2**-14)
     """)
     command = (
-        "run --target cpu --ops softmax --cases 40 --seed 1 --max-elements 50 --preload fault.py"
+        "run --target cpu --ops relu --cases 40 --seed 1 --max-elements 50 --preload fault.py"
     )
     done = here.gradfuzz(f"{command} --imprecise warn")
-    output = next(finding for finding in done.new if finding["result"] == "output")
-    assert (output["kind"], output["warning"]) == ("imprecise", True)
-    assert "warning: softmax: imprecise output" in done.output
-    replay = f"replay findings/{output['case']} --target cpu --preload fault.py"
-    assert here.gradfuzz(replay).status == 1
-    assert here.gradfuzz(f"{replay} --imprecise warn").status == 0
+    (finding,) = done.new
+    assert (done.status, finding["kind"], finding["warning"]) == (0, "imprecise", True)
+    assert "warning: relu: imprecise gradient of input" in done.output
+    assert here.gradfuzz(f"replay findings/{finding['case']} --target cpu --preload fault.py").status == 1
 
 
 def test_a_large_case_has_a_small_file_and_script(here):

@@ -43,7 +43,7 @@ def load(path: Path) -> CaseFile:
     return file
 
 
-def replay(path: Path, file: CaseFile, bench: Bench) -> Replay:
+def replay(path: Path, file: CaseFile, bench: Bench, *, timeout: float | None = None) -> Replay:
     def result(status: ReplayStatus, detail: str = "") -> Replayed:
         return Replayed(path=str(path), op=file.op, status=status, detail=detail)
 
@@ -53,7 +53,7 @@ def replay(path: Path, file: CaseFile, bench: Bench) -> Replay:
         return Replay(result("cannot run", obstacle))
     recorded = file.finding
     for _ in range(FLAKY_TRIES if recorded and recorded.flaky else 1):
-        verdict = bench.check(case, even_if_avoided=True)
+        verdict = bench.check(case, timeout=timeout, even_if_avoided=True)
         if verdict.failures:
             break
     failures = [
@@ -65,7 +65,7 @@ def replay(path: Path, file: CaseFile, bench: Bench) -> Replay:
         if not (recorded and recorded.flaky) and not any(
             f.kind in ("crash", "hang") for f, _ in failures
         ):
-            verdict = bench.check(case, even_if_avoided=True)
+            verdict = bench.check(case, timeout=timeout, even_if_avoided=True)
             failures = [(f, bench.excuses.issue_for(verdict, f)) for f in verdict.failures]
             bench.judge.target.retire()
     if bench.excuses.to_avoid(case) or verdict.reply.faulted:

@@ -103,13 +103,18 @@ class Session:
                 search.tally.summary.notes.append(caveat)
         return self._searches[op.name]
 
+    @property
+    def _patience(self) -> float:
+        """The timeout for side checks, which must not spend an op's time on a hang."""
+        return max(0.25, self._judge.timeout / 10)
+
     def survey(self, ops: list[Op]) -> None:
         """Gives every op a few cases before a slow or hanging one can use up a timed run."""
         for op in ops:
             search = self._search(op)
             early = self._clock.remaining > 0.75 * (self._settings.seconds or math.inf)
             if early and not search.exhausted:
-                search.survey(max(0.25, self._judge.timeout / 10))
+                search.survey(self._patience)
             self._report(search)
 
     def search(
@@ -142,7 +147,7 @@ class Session:
             if file.op == search.op.name and file.case.elements <= (
                 self._settings.max_elements or math.inf
             ):
-                outcome = replay(issue.case, file, search.bench)
+                outcome = replay(issue.case, file, search.bench, timeout=self._patience)
                 for failure, excuse in outcome.failures:
                     if excuse is not None and outcome.verdict is not None:
                         search.note_known(excuse, outcome.verdict.case, failure)

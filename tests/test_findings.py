@@ -107,14 +107,15 @@ def test_imprecision_can_be_a_warning(here):
         if func is aten.threshold_backward.default and args[0].dtype == torch.float32:
             return run() * (1 + 2**-14)
     """)
-    command = (
-        "run --target cpu --ops relu --cases 40 --seed 1 --max-elements 50 --preload fault.py"
-    )
+    command = "run --target cpu --ops relu --cases 40 --seed 1 --max-elements 50 --preload fault.py"
     done = here.gradfuzz(f"{command} --imprecise warn")
     (finding,) = done.new
     assert (done.status, finding["kind"], finding["warning"]) == (0, "imprecise", True)
     assert "warning: relu: imprecise gradient of input" in done.output
-    assert here.gradfuzz(f"replay findings/{finding['case']} --target cpu --preload fault.py").status == 1
+    assert (
+        here.gradfuzz(f"replay findings/{finding['case']} --target cpu --preload fault.py").status
+        == 1
+    )
 
 
 def test_a_large_case_has_a_small_file_and_script(here):

@@ -166,3 +166,16 @@ def test_errors_are_classified_by_code(monkeypatch, tmp_path, text, excuse, repl
     reply = Reply()
     AscendAdapter(TargetSpec("npu"), tmp_path).classify(RuntimeError(text), reply)
     assert (reply.excuse, reply.spoilt) == (excuse, replaced)
+
+
+def test_a_library_that_replaces_a_torch_function_is_what_gets_tested(here):
+    here.write(
+        "library.py",
+        """
+        import torch.nn.functional as F
+
+        F.glu = lambda x, dim, glu=F.glu: glu(x, dim) * 2
+    """,
+    )
+    done = here.gradfuzz(f"run --target cpu --ops glu --cases 10 {SMALL} --preload library.py")
+    assert [(f["kind"], f["result"]) for f in done.new] == [("wrong-value", "output")]

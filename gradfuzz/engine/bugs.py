@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 from gradfuzz import formats
 from gradfuzz.case import OUTPUT, Case
-from gradfuzz.engine.reproducer import Bench, DeadlineError, Hit, Reproducer
+from gradfuzz.engine.bench import Bench
+from gradfuzz.engine.reproducer import DeadlineError, Hit, Reproducer
 from gradfuzz.engine.sample import Sample
 from gradfuzz.engine.sampler import Sampler
 from gradfuzz.engine.shrinker import Shrinker

@@ -10,8 +10,8 @@ from gradfuzz import formats
 from gradfuzz.calling import call
 from gradfuzz.case import Case
 from gradfuzz.catalog import find_op
+from gradfuzz.engine.bench import Bench
 from gradfuzz.engine.judge import Verdict
-from gradfuzz.engine.reproducer import Bench
 from gradfuzz.errors import UsageError
 from gradfuzz.failure import FLAKY_TRIES, NUMERIC, Failure
 from gradfuzz.op import Op

@@ -9,12 +9,13 @@ from itertools import islice
 
 from gradfuzz import formats
 from gradfuzz.case import Case
+from gradfuzz.engine.bench import Bench
 from gradfuzz.engine.bugs import Bugs
 from gradfuzz.engine.cells import Cells
 from gradfuzz.engine.clock import Clock
 from gradfuzz.engine.excuses import Excuses
 from gradfuzz.engine.judge import Judge, Verdict
-from gradfuzz.engine.reproducer import Bench, Hit
+from gradfuzz.engine.reproducer import Hit
 from gradfuzz.engine.sample import Sample
 from gradfuzz.engine.sampler import Sampler, support_of
 from gradfuzz.engine.tally import Tally

@@ -11,7 +11,8 @@ import jinja2
 
 from gradfuzz.errors import UsageError
 from gradfuzz.reports import verdict
-from gradfuzz.reports.verdict import Changes
+from gradfuzz.reports.changes import Changes
+from gradfuzz.reports.coverage import coverage_of
 from gradfuzz.store.files import read_text
 from gradfuzz.store.summary import Finding, Picture, Summary
 
@@ -52,6 +53,7 @@ def render_html(summary: Summary, folder: Path, changes: Changes | None = None) 
         folder=folder,
         changes=changes,
         say=verdict,
+        coverage_of=coverage_of,
         started=_date(summary.started),
         script_of=_script,
         plot_of=_plot,

@@ -4,8 +4,10 @@ import re
 from pathlib import Path
 
 from gradfuzz.reports import verdict
+from gradfuzz.reports.changes import Changes
+from gradfuzz.reports.coverage import Coverage, coverage_of
 from gradfuzz.reports.html import HTML_FILE
-from gradfuzz.reports.verdict import Changes, Coverage, clipped, one_line, printable
+from gradfuzz.reports.verdict import clipped, one_line, printable
 from gradfuzz.store.summary import Summary
 
 MARKDOWN_FILE = "summary.md"
@@ -34,7 +36,7 @@ def render_markdown(summary: Summary, folder: Path, changes: Changes | None = No
         for entry in summary.replayed
         if entry.status != "passes"
     ]
-    coverage = verdict.coverage(summary)
+    coverage = coverage_of(summary)
     parts = [
         f"## gradfuzz: {_escaped(verdict.verdict(summary))}",
         "\n".join(_bullets([*filter(None, facts), *verdict.totals(summary)])),

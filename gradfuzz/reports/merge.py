@@ -7,9 +7,9 @@ from pydantic import BaseModel
 
 from gradfuzz.errors import UsageError
 from gradfuzz.reports import verdict
+from gradfuzz.reports.changes import Changes
 from gradfuzz.reports.publish import RUNS_FOLDER, folder_lock, write_json, write_reports
 from gradfuzz.reports.terminal import closing_lines
-from gradfuzz.reports.verdict import Changes
 from gradfuzz.store.files import FORMAT, read_json, read_text, write_atomically
 from gradfuzz.store.summary import SUMMARY_FILE, Finding, Summary, merge_summaries
 

@@ -9,10 +9,10 @@ from filelock import FileLock
 from pydantic import BaseModel
 
 from gradfuzz.errors import UsageError
+from gradfuzz.reports.changes import Changes
 from gradfuzz.reports.html import HTML_FILE, render_html
 from gradfuzz.reports.junit import JUNIT_FILE, render_junit
 from gradfuzz.reports.markdown import MARKDOWN_FILE, render_markdown
-from gradfuzz.reports.verdict import Changes
 from gradfuzz.store.files import write_atomically
 from gradfuzz.store.summary import SUMMARY_FILE, Summary, merge_summaries
 

@@ -4,8 +4,10 @@ import textwrap
 from pathlib import Path
 
 from gradfuzz.reports import verdict
+from gradfuzz.reports.changes import Changes
+from gradfuzz.reports.coverage import Coverage, coverage_of
 from gradfuzz.reports.html import HTML_FILE
-from gradfuzz.reports.verdict import Changes, Coverage, one_line, printable
+from gradfuzz.reports.verdict import one_line, printable
 from gradfuzz.store.summary import Summary
 
 _WIDTH = 100
@@ -14,7 +16,7 @@ _WIDTH = 100
 def closing_lines(
     summary: Summary, folder: Path, *, with_findings: bool, changes: Changes | None = None
 ) -> list[str]:
-    coverage = verdict.coverage(summary)
+    coverage = coverage_of(summary)
     place = [verdict.seeds(summary), f"reports in {folder} (open {HTML_FILE})"]
     paragraphs = [
         _table(coverage) if coverage else [],

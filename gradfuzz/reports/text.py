@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 
 from gradfuzz import formats
-from gradfuzz.calling import DTYPE_OPTIONS, by_position
+from gradfuzz.calling import DTYPE_OPTIONS, by_position, functional_name
 from gradfuzz.case import OUTPUT, Case, Operand, Option
 from gradfuzz.catalog import find_op
 from gradfuzz.dtypes import Array, rounded
 from gradfuzz.failure import Failure
 from gradfuzz.op import Function
-from gradfuzz.pytorch import F
 from gradfuzz.recipes import Recipe
 from gradfuzz.values import array_of
 
@@ -54,18 +53,14 @@ def function_name(function: Function | str) -> str:
     name = getattr(function, "__name__", "")
     if isinstance(owner := getattr(function, "__self__", None), type):
         return f"{owner.__name__}.{name}"
-    for public in (name.removeprefix("_"), name):
-        if getattr(F, public, None) is function:
-            return f"F.{public}"
+    if public := functional_name(function):
+        return f"F.{public}"
     return name if name.isidentifier() else "implementation"
 
 
 def call_text(function: Function | str, name: str, case: Case) -> str:
     names = tuple(operand.name for operand in case.inputs)
-    # The first argument goes by position wherever that is known to be safe.
     positional = names if isinstance(function, str) else by_position(function, names)
-    if name.startswith("F."):
-        positional = positional or tuple(n for n in names if "weight" not in n)
     arguments = [*positional, *(f"{n}={n}" for n in names if n not in positional)]
     arguments += [f"{key}={_option(value)}" for key, value in case.options.items()]
     return f"{name}({', '.join(arguments)})"

@@ -7,9 +7,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
-from gradfuzz import formats
 from gradfuzz.settings import replay_command
 from gradfuzz.store.summary import COMPARED, Finding, OpSummary, Outcome, Replayed, Summary
 
@@ -39,7 +38,7 @@ FLAGS: dict[Outcome, Mark] = {
     "failed": Mark("!", "some failed"),
     "known": Mark("*", "some hit a known issue"),
 }
-_OUTCOME_WORDS = {
+OUTCOME_WORDS = {
     "known": "hit a known issue",
     "unsupported": "refused",
     "fallback": "fell back",
@@ -51,7 +50,6 @@ _ENDINGS = {
     "interrupted": " (interrupted)",
     "running": " (still running, or killed)",
 }
-_SHORT_DTYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 # Terminals obey these, and XML or UTF-8 cannot hold them.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
@@ -174,7 +172,7 @@ def totals(summary: Summary) -> list[str]:
     """What became of the cases that did not pass, and of the replayed ones."""
     outcomes = _total(op.outcomes for op in summary.ops)
     del outcomes["passed"]
-    others = [f"{n:,} {_OUTCOME_WORDS.get(name, name)}" for name, n in outcomes.most_common()]
+    others = [f"{n:,} {OUTCOME_WORDS.get(name, name)}" for name, n in outcomes.most_common()]
     statuses = Counter(map(_replay_status, summary.replayed))
     replays = [f'{n:,} "{status}"' for status, n in statuses.most_common()]
     parts = {"Not passes": others, "Replayed": replays}
@@ -213,7 +211,7 @@ def gaps(summary: Summary) -> list[str]:
 
 
 def why_not_compared(op: OpSummary) -> str:
-    return MARKS[_obstacle(op.outcomes)].meaning
+    return MARKS[obstacle(op.outcomes)].meaning
 
 
 def _untested_ops(summary: Summary) -> dict[str, str]:
@@ -231,7 +229,7 @@ def _untested_ops(summary: Summary) -> dict[str, str]:
 
 def _untested_formats(op: OpSummary) -> dict[str, list[int]]:
     return _grouped(
-        (MARKS[_obstacle(_total(c.outcomes for c in op.cells if c.format == f))].meaning, f)
+        (MARKS[obstacle(_total(c.outcomes for c in op.cells if c.format == f))].meaning, f)
         for f in op.formats
         if f not in compared_formats(op)
     )
@@ -241,7 +239,7 @@ def compared_formats(op: OpSummary) -> set[int]:
     return {cell.format for cell in op.cells if cell.compared}
 
 
-def _obstacle(outcomes: Mapping[Outcome, int]) -> str:
+def obstacle(outcomes: Mapping[Outcome, int]) -> str:
     """The commonest reason why cases were not compared, as a key of `MARKS`."""
     counts: dict[str, int] = {o: n for o, n in outcomes.items() if n and o not in COMPARED}
     return max(MARKS, key=lambda state: counts.get(state, 0)) if counts else "not-reached"
@@ -249,106 +247,6 @@ def _obstacle(outcomes: Mapping[Outcome, int]) -> str:
 
 def _named_formats(numbers: list[int]) -> str:
     return f"format{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
-
-
-@dataclass(frozen=True)
-class Square:
-    """One op in one dtype and format."""
-
-    # "passed", a key of `FLAGS` or `MARKS`, or "blank" where the op does not take the format.
-    state: str
-    text: str = ""
-    flag: str = ""
-    detail: str = ""
-
-
-@dataclass(frozen=True)
-class FormatColumns:
-    route: Literal["aclnn", "aclop", ""]
-    name: str
-
-
-@dataclass(frozen=True)
-class Coverage:
-    groups: list[FormatColumns]
-    dtypes: list[str]
-    # By op, then by format, then by dtype.
-    rows: dict[str, list[list[Square]]]
-    # The flags and marks that occur, by state.
-    legend: dict[str, Mark]
-
-
-def coverage(summary: Summary) -> Coverage | None:
-    """The table of what was compared. Replays alone cover too little to be worth one."""
-    cells = [cell for op in summary.ops for cell in op.cells]
-    dtypes = list(dict.fromkeys([*summary.target.dtypes, *(cell.dtype for cell in cells)]))
-    if only_replayed(summary) or not summary.ops or not dtypes:
-        return None
-    private = sorted({*summary.target.formats, *(cell.format for cell in cells)} - {formats.BASE})
-    groups = [FormatColumns("aclnn" if private else "", "base formats")]
-    groups += [FormatColumns("aclop", f"{f} {formats.NAMES.get(f, '')}".strip()) for f in private]
-    rows = {
-        op.op: [[_square(op, dtype, f) for dtype in dtypes] for f in (formats.BASE, *private)]
-        for op in sorted(summary.ops, key=lambda op: op.op)
-    }
-    states = {square.state for row in rows.values() for group in row for square in group}
-    legend = {state: mark for state, mark in (*FLAGS.items(), *MARKS.items()) if state in states}
-    return Coverage(groups, [_SHORT_DTYPES.get(dtype, dtype) for dtype in dtypes], rows, legend)
-
-
-def _square(op: OpSummary, dtype: str, format: int) -> Square:
-    cell = op.cell(dtype, format)
-    if cell is None and format != formats.BASE and format not in op.formats:
-        return Square("blank")
-    outcomes = cell.outcomes if cell else {}
-    detail = ", ".join(f"{n:,} {_OUTCOME_WORDS.get(o, o)}" for o, n in outcomes.items() if n)
-    if cell and cell.compared:
-        flagged = next((outcome for outcome in FLAGS if outcomes.get(outcome)), None)
-        flag = FLAGS[flagged].sign if flagged else ""
-        return Square(flagged or "passed", _short_count(cell.compared), flag, detail)
-    # An absent op is given up at once, and that explains its other cells too.
-    given_up = cell is None and _obstacle(op.outcomes) == "absent"
-    state = "absent" if given_up else _obstacle(outcomes)
-    return Square(state, MARKS[state].sign, detail=detail or MARKS[state].meaning)
-
-
-def _short_count(count: int) -> str:
-    """At most four characters, rounded down so as never to claim too much."""
-    if count < 10**4:
-        return str(count)
-    return f"{count // 10**3}k" if count < 10**6 else f"{count // 10**6}M"
-
-
-@dataclass(frozen=True)
-class Changes:
-    """The findings of some runs, against those of an earlier one."""
-
-    against: str
-    new: list[Finding]
-    still_there: list[Finding]
-    fixed: list[Finding]
-    not_retested: list[Finding]
-
-    @property
-    def sections(self) -> dict[str, list[str]]:
-        sections = {
-            "new": self.new,
-            "still there": self.still_there,
-            "fixed": self.fixed,
-            "not retested": self.not_retested,
-        }
-        return {name: list(map(_change_line, findings)) for name, findings in sections.items()}
-
-    @property
-    def tally(self) -> str:
-        counts = ", ".join(f"{len(lines)} {name}" for name, lines in self.sections.items())
-        return f"Against {self.against}: {counts}"
-
-
-def _change_line(finding: Finding) -> str:
-    # Two bugs in one op may share a title, so the case tells them apart.
-    name = finding.case if finding.status == "new" else f"known: {finding.issue or finding.kind}"
-    return f"{finding.title} [{name}{', flaky' * finding.flaky}]"
 
 
 def counted(count: int, noun: str) -> str:

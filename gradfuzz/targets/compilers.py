@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from gradfuzz.calling import DTYPE_OPTIONS, by_position
+from gradfuzz.calling import arguments_of
 from gradfuzz.case import Option
 from gradfuzz.errors import TargetError
 from gradfuzz.op import Function, Op
@@ -68,10 +68,7 @@ class InductorAdapter(Adapter):
             # Starting afresh keeps clear of the recompile limit, and of earlier cases' guards.
             torch.compiler.reset()
             self._signature, self._eager_kernel = signature, None
-        keywords: dict[str, Any] = dict(tensors)
-        positional = [keywords.pop(name) for name in by_position(function, tuple(tensors))]
-        keywords |= {name: DTYPE_OPTIONS.get(str(v), v) for name, v in options.items()}
-        output, compiled = self._compiled(function, positional, keywords)
+        output, compiled = self._compiled(function, *arguments_of(function, tensors, options))
         if not compiled:
             raise RuntimeError("torch.compile ran the function eagerly")
         return output

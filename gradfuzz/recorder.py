@@ -29,7 +29,9 @@ class Recorder:
         self._lock = threading.RLock()
         self._id = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
         unstarted = TargetSummary(
-            name=target_name, hardware=False, label=f"{target_name} (not started)"
+            name=target_name,
+            hardware=False,
+            label=f"{target_name} (not started, so not a hardware result)",
         )
         self._base = Summary(target=unstarted, seeds=seeds, started=time.time(), ending="running")
         self._targets: list[TargetSummary] = []

@@ -89,8 +89,16 @@ def _distribute(
     from gradfuzz.pytest_run.distributor import Distributor
 
     distributor = Distributor(given, settings, recorder)
-    # The user's own pytest configuration has no part in this.
-    arguments = ["-c", os.devnull, "--rootdir=.", "--noconftest", "-s", "-p", "no:cacheprovider"]
+    # The user's own pytest configuration has no part in this. Paths are joined to their options,
+    # as xdist would otherwise look for them on the other host.
+    arguments = [
+        f"--config-file={os.devnull}",
+        "--rootdir=.",
+        "--noconftest",
+        "-s",
+        "-p",
+        "no:cacheprovider",
+    ]
     arguments += ["--dist=each", "--max-worker-restart=0", *(f"--tx={spec}" for spec in gateways)]
     arguments += ["--pyargs", "gradfuzz.properties.test_gradients"]
     os.environ.pop("PYTEST_ADDOPTS", None)

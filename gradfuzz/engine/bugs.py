@@ -30,6 +30,7 @@ class Bug:
     hit: Hit
     needs: Needs = field(default_factory=Needs)
     flaky: bool = False
+    confirmed: bool = False
     shrunk: bool = False
     # Other results that go wrong in the minimal case.
     also: set[str] = field(default_factory=set)
@@ -98,9 +99,13 @@ class Bugs:
 
     def _sign_of_another_bug(self, bug: Bug, hit: Hit) -> Hit | None:
         """A repeat that needs more than `bug` does, or survives its cure, is not a repeat."""
+        if not bug.shrunk:
+            # Little is known of it yet, so a promising repeat gets a turn of its own.
+            smaller = 2 * hit.sample.case.elements <= bug.hit.sample.case.elements
+            return hit if (smaller or not bug.confirmed) and bug.false_leads < 2 else None
         due = bug.hits <= 40 or bug.hits % 8 == 0
         costly = hit.failure.kind in FATAL or bug.flaky or hit.sample.case.elements > 2**18
-        if costly or not due or not bug.shrunk or bug.false_leads >= _PATIENCE:
+        if costly or not due or bug.false_leads >= _PATIENCE:
             return None
         reproducer, needs = Reproducer(self._bench, hit.failure), bug.needs.condition
         if bug.needs.particular_values and (lead := reproducer.hit(with_plain_values(hit.sample))):
@@ -139,6 +144,7 @@ class Bugs:
             self._add(bug)
             return
         bug.first = bug.hit = confirmed
+        bug.confirmed = True
         try:
             self._minimise(bug, reproducer, deadline)
         finally:
@@ -170,8 +176,7 @@ class Bugs:
             triage.run(self._bench.judge, self._sampler.alternatives())
         if bug.hit.failure.kind in NUMERIC:
             verdict = self._bench.check(bug.hit.sample.changing(requires_grad=True).case)
-            wrong = {f.result for f in verdict.failures if f.kind in NUMERIC} - {OUTPUT}
-            bug.also = wrong
+            bug.also = {f.result for f in verdict.failures if f.kind in NUMERIC} - {OUTPUT}
             self._bench.recover(verdict)
 
     def _differs(self, bug: Bug, case: Case) -> bool:
@@ -196,8 +201,11 @@ class Bugs:
             graver = (new.hit.failure.kind, old.hit.failure.kind) == NUMERIC
             smaller = new.hit.sample.case.elements < old.hit.sample.case.elements
             same_kind = new.hit.failure.kind == old.hit.failure.kind
-            if graver or (same_kind and (smaller or new.shrunk > old.shrunk)):
+            if graver or (
+                same_kind and (smaller or (new.shrunk, new.confirmed) > (old.shrunk, old.confirmed))
+            ):
                 old.hit, old.needs, old.shrunk, old.also = new.hit, new.needs, new.shrunk, new.also
+                old.confirmed, old.flaky = new.confirmed, new.flaky
             for case in (new.first.sample.case, new.hit.sample.case):
                 old.needs.condition = old.needs.condition.widened(case, self._bench.judge.arrays)
             old.hits, old.false_leads = old.hits + 1, old.false_leads + 1

@@ -216,11 +216,9 @@ class Session:
             write = partial(writer.of_case, case, failure, issue=issue)
             findings.append(once(entry, write, hits=search.known_hits[name]))
         summary = search.tally.snapshot()
-        if search.bugs.unattributed:
-            count = search.bugs.unattributed
-            summary.notes.append(
-                f"the device went bad {count} times, and no single case was to blame"
-            )
+        summary.unattributed = search.bugs.unattributed
+        if summary.unattributed:
+            summary.notes.append("the device went bad, and no single case was to blame")
         self._emit(
             Update(part=f"search {search.op.name}", op=summary, findings=findings, files=files)
         )

@@ -80,7 +80,7 @@ def extent(summary: Summary) -> str:
 
 def target(summary: Summary) -> str:
     label = one_line(summary.target.label or summary.target.name)
-    says_so = re.search(r"not (NPU )?hardware", label)
+    says_so = re.search(r"not (NPU |a )?hardware", label)
     return label if summary.target.hardware or says_so else f"{label} (not NPU hardware)"
 
 
@@ -89,6 +89,8 @@ def failure_cause(summary: Summary) -> str:
     if summary.errors:
         first = one_line(summary.errors[0].strip().partition("\n")[0]).rstrip(".")
         return textwrap.shorten(first, 80, placeholder=" ...") or "an error"
+    if any(op.unattributed for op in summary.ops):
+        return "the device went bad"
     replayed = any(entry.status != "cannot run" for entry in summary.replayed)
     if replayed or any(op.compared for op in summary.ops):
         return f"{_named_formats(summary.formats_never_obtained)} never obtained"

@@ -70,6 +70,8 @@ class OpSummary(BaseModel):
     # By private format: how many casts asked for it, and how many got it.
     asked: dict[int, int] = {}
     obtained: dict[int, int] = {}
+    # Failures on a device that had gone bad, which no case could be blamed for.
+    unattributed: int = 0
     notes: list[str] = []
 
     @property
@@ -189,6 +191,8 @@ class Summary(BaseModel):
             return 2 if self.misused else 3
         if self.new_findings:
             return 1
+        if any(op.unattributed for op in self.ops):
+            return 3
         # A replayed case is asked for by name, so its pass counts even where it proves little.
         replayed = any(entry.status != "cannot run" for entry in self.replayed)
         compared = replayed or any(op.compared for op in self.ops)
@@ -211,6 +215,7 @@ def merge_ops(parts: Iterable[OpSummary]) -> list[OpSummary]:
     for part in parts:
         total = merged.setdefault(part.op, OpSummary(op=part.op))
         total.cases += part.cases
+        total.unattributed += part.unattributed
         total.draws += part.draws
         total.seconds += part.seconds
         total.largest, total.worst = max(total.largest, part.largest), max(total.worst, part.worst)

@@ -132,4 +132,8 @@ def _change(item: _Placed, now: Array, *, may_write: bool) -> str | None:
             f"{list(at)} was {own(item.sent)[at]:g} and is now {own(now)[at]:g}"
         )
     outside = int(changed.sum()) - inside
-    return f"its storage changed outside the view, at {outside:,} of {changed.size:,} places" if outside else None
+    return (
+        f"its storage changed outside the view, at {outside:,} of {changed.size:,} places"
+        if outside
+        else None
+    )

@@ -99,10 +99,10 @@ def test_other_suites_pay_nothing(here):
 
 def test_pytest_replays_and_generates(here):
     done = here.pytest(
-        f"{PROPERTIES} --hypothesis-profile=npu --fuzz-ops mse_loss,prelu --fuzz-time 6"
+        f"{PROPERTIES} --hypothesis-profile=npu --fuzz-ops mse_loss,prelu --fuzz-cases 40"
     )
     assert done.status == 0, done.output
-    assert " passed, 2 xfailed" in done.output
+    assert "2 passed, 2 xfailed" in done.output
     assert "aclop" in done.output
     assert "not NPU hardware" in done.output.splitlines()[-1]
 

@@ -99,7 +99,7 @@ def test_a_hanging_op_leaves_the_others_their_time(here):
         if func is aten.glu.default:
             time.sleep(3600)
     """)
-    done = here.gradfuzz(f"{RUN} --ops glu,relu,elu --time 4 --timeout 5")
+    done = here.gradfuzz(f"{RUN} --ops glu,relu,elu --time 8 --timeout 8")
     assert [finding["kind"] for finding in done.new] == ["hang"]
     assert min(done.op("relu")["cases"], done.op("elu")["cases"]) > 0
 

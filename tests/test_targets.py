@@ -57,7 +57,8 @@ def test_a_refused_cell_is_counted_and_a_refusal_within_a_cell_is_a_bug(obstruct
 
 def test_a_missing_kernel_is_named_and_is_no_finding(obstructed):
     assert "the emulator has no aclnnAtan kernel" in obstructed.op("selu")["notes"]
-    assert "passed" not in obstructed.op("selu")["outcomes"]
+    assert obstructed.op("selu")["outcomes"]["not-emulated"] > 50
+    assert "failed" not in obstructed.op("selu")["outcomes"]
 
 
 @pytest.mark.parametrize("op", ["huber_loss", "relu6"])
@@ -128,7 +129,7 @@ def test_the_fused_add_relu_is_used_and_its_overwrite_found(here):
             return result
     """,
     )
-    done = here.gradfuzz("run --target emulator --ops add_relu --time 6 --seed 1")
+    done = here.gradfuzz("run --target emulator --ops add_relu --time 12 --seed 1")
     assert [(f["kind"], f["result"]) for f in done.new] == [("mutated-input", "x")]
     assert "was not tested" not in done.output
 

@@ -112,7 +112,7 @@ class Session:
         """Gives every op a few cases before a slow or hanging one can use up a timed run."""
         for op in ops:
             search = self._search(op)
-            early = self._clock.remaining > 0.75 * (self._settings.seconds or math.inf)
+            early = self._clock.remaining > (self._settings.seconds or math.inf) / 2
             if early and not search.exhausted:
                 search.survey(self._patience)
             self._report(search)

@@ -37,7 +37,7 @@ def _around_powers_of_two(exponents: range, weight: int) -> dict[int, int]:
 
 _RANK_ODDS = {0: 2, 1: 10, 2: 20, 3: 14, 4: 14, 5: 5, 6: 2, 7: 2, 8: 2}
 _SIZES = weighted(
-    {1: 8, 2: 12, 3: 12, 4: 6, 5: 5, 6: 2, 7: 3, 8: 3, 9: 2, 12: 1, 15: 2, 16: 4, 17: 5, 18: 1}
+    {1: 7, 2: 13, 3: 12, 4: 6, 5: 5, 6: 2, 7: 3, 8: 3, 9: 2, 12: 1, 15: 2, 16: 4, 17: 5, 18: 1}
     | {24: 1, 31: 1, 32: 2, 33: 2}
 )
 # The length of one long axis, on both sides of vector, tile and buffer limits. 0 is no such axis.
@@ -125,7 +125,7 @@ def _fit(sizes: list[int], limit: int) -> None:
 def dims(shape: Shape) -> st.SearchStrategy[int]:
     """An axis of `shape`, as a positive or a negative number. Long axes are favoured."""
     # An axis of length 1 makes most gradients zero, which proves little.
-    odds = [1 if size < 2 else 8 if size == max(shape) else 4 for size in shape or (1,)]
+    odds = [1 if size < 2 else 16 if size == max(shape) else 8 for size in shape or (1,)]
     return _dims(tuple(odds))
 
 

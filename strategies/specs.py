@@ -24,8 +24,8 @@ class TensorSpec:
     kinks: tuple[float, ...] = ()
     finite: bool = False
     differentiable: bool = True
-    # What ordinary values lie around.
-    centre: float = 0.0
+    # A level below which the op gives only zeros. Values then lie around it, or above.
+    cutoff: float | None = None
     pooling: "Pooling | None" = None
 
     @property

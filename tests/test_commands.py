@@ -102,7 +102,7 @@ def test_pytest_replays_and_generates(here):
         f"{PROPERTIES} --hypothesis-profile=npu --fuzz-ops mse_loss,prelu --fuzz-cases 40"
     )
     assert done.status == 0, done.output
-    assert "2 passed, 2 xfailed" in done.output
+    assert "3 passed, 2 xfailed" in done.output
     assert "aclop" in done.output
     assert "not NPU hardware" in done.output.splitlines()[-1]
 

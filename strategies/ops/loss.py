@@ -17,6 +17,7 @@ REDUCTIONS = st.sampled_from(["none", "mean", "sum"])
 _SOMETIMES = weighted({False: 3, True: 1})
 # With one class most losses are zero, which proves little.
 _FEWEST_CLASSES = weighted({1: 1, 2: 6})
+_LEAST_RANK = weighted({0: 1, 1: 2})
 _WIDTHS = [1.0, 0.5, 2.0, 0.1, 1e-3, 3.7, 1000.0]
 _SMOOTHING = weighted({0.0: 6, 0.5: 1, 0.1: 3, 1.0: 1})
 
@@ -148,7 +149,7 @@ def _multi_margin(draw: st.DrawFn) -> Arguments:
 @st.composite
 def _multilabel_margin(draw: st.DrawFn) -> Arguments:
     reduction = draw(REDUCTIONS)
-    shape, classes = _rows_of_scores(draw)
+    shape, classes = _rows_of_scores(draw, min_rank=draw(_LEAST_RANK))
     target = labels(shape, classes=classes, also=[-1])
     return {"input": tensor(shape), "target": target, "reduction": reduction}
 
@@ -161,6 +162,8 @@ def _short_label_lists(arrays: dict[str, Array], options: Arguments) -> Argument
     most = max(1, min(2**17 // target.size, target.shape[-1] - 1))
     ended = target.copy()
     ended[..., most : most + 1] = -1
+    # A case whose every list is empty proves nothing, so the first has a label.
+    ended.flat[0] = max(ended.flat[0], 0)
     return {"target": ended}
 
 

@@ -52,10 +52,13 @@ def _hardtanh_options(draw: st.DrawFn) -> Arguments:
 
 
 @st.composite
-def _activation(draw: st.DrawFn, options: Callable[[st.DrawFn], Arguments]) -> Arguments:
+def _activation(
+    draw: st.DrawFn, options: Callable[[st.DrawFn], Arguments], rectifies: bool
+) -> Arguments:
     drawn = options(draw)
     values = tensor(draw(shapes()), kinks=[6.0])
-    return {"input": replace(values, centre=drawn.get("threshold", 0.0)), **drawn}
+    cutoff = drawn.get("threshold", 0.0 if rectifies else None)
+    return {"input": replace(values, cutoff=cutoff), **drawn}
 
 
 for _name, _options in {
@@ -73,7 +76,7 @@ for _name, _options in {
         _name,
         family="relu",
         reference=getattr(F, _name),
-        arguments=_activation(_options),
+        arguments=_activation(_options, rectifies=_name in ("relu", "relu6")),
         coupled_axes=(),
     )
 
@@ -106,7 +109,8 @@ def add_relu(x: Tensor, y: Tensor, through_fused: bool) -> Tensor:
 @st.composite
 def _add_relu_arguments(draw: st.DrawFn) -> Arguments:
     shape = draw(shapes())
-    return {"x": tensor(shape), "y": tensor(shape), "through_fused": draw(st.booleans())}
+    values = replace(tensor(shape), cutoff=0.0)
+    return {"x": values, "y": values, "through_fused": draw(st.booleans())}
 
 
 define(
@@ -124,8 +128,7 @@ def _threshold_backward_operands(draw: st.DrawFn) -> Arguments:
     threshold, shape = draw(_LEVELS), draw(shapes())
     pair = [shape, draw(broadcastable_shapes(shape))]
     grad_shape, input_shape = pair[::-1] if draw(st.booleans()) else pair
-    # More of it above the threshold than below, where the result is only zeros.
-    values = replace(tensor(input_shape), centre=threshold + 0.75)
+    values = replace(tensor(input_shape), cutoff=threshold)
     return {"grad_output": tensor(grad_shape), "input": values, "threshold": threshold}
 
 

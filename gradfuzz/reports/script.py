@@ -179,10 +179,11 @@ def _running(op: Op, case: Case, failure: Failure, function: str, spec: TargetSp
     ]
     if failure.kind == "hang":
         lines.append("faulthandler.dump_traceback_later(30, exit=True)")
-    call = call_text(op.implementation, function, case)
     if spec.kind == "inductor":
-        names = ", ".join(given)
-        call = f"torch.compile(lambda {names}: {call}, fullgraph=True, dynamic=True)({names})"
+        # Options are passed in, as the worker passes them, and so are traced as symbols too.
+        traced = f"lambda *args, **kwargs: {function}(*args, **kwargs)"
+        lines.append(f"compiled = torch.compile({traced}, fullgraph=True, dynamic=True)")
+    call = call_text(op.implementation, "compiled" if spec.kind == "inductor" else function, case)
     passes = [f"output = {call}"]
     if failure.result != OUTPUT and wanted:
         gradients = f"torch.autograd.grad(output, leaves, {UPSTREAM}, allow_unused=True)"

@@ -18,6 +18,7 @@ _SOMETIMES = weighted({False: 3, True: 1})
 # With one class most losses are zero, which proves little.
 _FEWEST_CLASSES = weighted({1: 1, 2: 6})
 _LEAST_RANK = weighted({0: 1, 1: 2})
+_MARGINS = weighted({1.0: 6, 2.0: 4, 0.5: 2, 3.3: 3, 10.0: 4, 0.0: 1, -0.5: 1})
 _WIDTHS = [1.0, 0.5, 2.0, 0.1, 1e-3, 3.7, 1000.0]
 _SMOOTHING = weighted({0.0: 6, 0.5: 1, 0.1: 3, 1.0: 1})
 
@@ -134,8 +135,8 @@ def _rows_of_scores(draw: st.DrawFn, *, min_rank: int = 0, min_size: int = 0) ->
 @st.composite
 def _multi_margin(draw: st.DrawFn) -> Arguments:
     reduction, power = draw(REDUCTIONS), draw(st.sampled_from([1, 2]))
-    margin = draw(st.sampled_from([1.0, 0.5, 2.0, 0.3, 10.0, 0.0, -0.5]))
-    shape, classes = _rows_of_scores(draw)
+    margin = draw(_MARGINS)
+    shape, classes = _rows_of_scores(draw, min_rank=draw(_LEAST_RANK))
     return {
         "input": tensor(shape),
         "target": labels(shape[:-1], classes=classes),

@@ -143,7 +143,8 @@ class Bugs:
             bug.needs.add("seen once; did not recur in a fresh worker")
             self._add(bug)
             return
-        bug.first = bug.hit = confirmed
+        # The first sighting is kept where it can be: a hang's had the whole timeout.
+        bug.first = bug.hit = first if confirmed.sample is first.sample else confirmed
         bug.confirmed = True
         try:
             self._minimise(bug, reproducer, deadline)

@@ -147,12 +147,13 @@ _BROADCAST = weighted({"same": 12, "ones": 4, "shorter": 3, "scalar": 1})
 
 @st.composite
 def _broadcastable(draw: st.DrawFn, shape: Shape) -> Shape:
+    # Ranges start at 0: the last Hypothesis for Python 3.10 draws only part of any other range.
     how = draw(_BROADCAST)
     if how == "same":
         return shape
     if how == "scalar":
         return ()
     if how == "shorter":
-        return shape[draw(st.integers(1, len(shape))) :]
-    ones = draw(st.integers(1, 2 ** len(shape) - 1))
+        return shape[1 + draw(st.integers(0, len(shape) - 1)) :]
+    ones = 1 + draw(st.integers(0, 2 ** len(shape) - 2))
     return tuple(1 if ones >> axis & 1 else size for axis, size in enumerate(shape))

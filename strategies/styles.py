@@ -159,6 +159,13 @@ def random_style(
     return random_layout(rng, Style(dtype, operands), support)
 
 
+def with_other_values(rng: Random, style: Style, support: Support) -> Style:
+    """The same dtypes and layout, with values of a newly drawn kind."""
+    fresh = random_style(rng, [name for name in style.operands if name != UPSTREAM], support)
+    operands = {n: replace(o, values=fresh.of(n).values) for n, o in style.operands.items()}
+    return Style(style.dtype, operands)
+
+
 def _with_specials(rng: Random, values: ValueStyle, specials: tuple[str, ...]) -> ValueStyle:
     if specials == ("zero",):
         # Mostly zeros, so that one dropped element shows even in a long sum.

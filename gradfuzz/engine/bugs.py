@@ -157,7 +157,7 @@ class Bugs:
         reproducer.spoken_for = lambda other: any(not self._unmet(b, other) for b in rivals)
         # The last fifth of the time is for the experiments.
         reproducer.deadline = deadline - (deadline - time.monotonic()) / 5
-        shrinker = Shrinker(self._sampler.drawer, reproducer, bug.hit)
+        shrinker = Shrinker(self._sampler, reproducer, bug.hit)
         try:
             with contextlib.suppress(DeadlineError):
                 shrinker.shrink()

@@ -13,7 +13,7 @@ from gradfuzz.engine.sample import Sample
 from gradfuzz.op import Op
 from gradfuzz.strategies.calls import Call
 from gradfuzz.strategies.shapes import LARGE
-from gradfuzz.strategies.styles import Support, random_layout, random_style
+from gradfuzz.strategies.styles import Support, random_layout, random_style, with_other_values
 from gradfuzz.targets.spec import ASCEND, TargetInfo
 
 _VALUE_SETS_PER_CALL = 2
@@ -78,10 +78,7 @@ class Sampler:
 
     def with_new_values(self, sample: Sample) -> Sample:
         """The same shapes, dtypes and layout, which a device that compiles has ready."""
-        fresh = self._styled(sample.call, sample.origin).style
-        for name in sample.names:
-            sample = sample.changing([name], values=fresh.of(name).values)
-        return sample
+        return sample.styled(with_other_values(self._rng, sample.style, self.support))
 
     def large(self) -> list[Sample]:
         """One large call: plain, then in a private format, then with strides."""

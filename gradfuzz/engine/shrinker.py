@@ -1,21 +1,23 @@
 """Shrinking a failure. Hypothesis shrinks the call; its style is then made plain step by step."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
+from random import Random
 
 from gradfuzz import formats
 from gradfuzz.case import UPSTREAM
-from gradfuzz.engine.drawing import Drawer, Origin
+from gradfuzz.engine.drawing import Origin
 from gradfuzz.engine.reproducer import Hit, Reproducer
 from gradfuzz.engine.sample import Sample
+from gradfuzz.engine.sampler import Sampler
 from gradfuzz.strategies.calls import Call
-from gradfuzz.strategies.styles import Style, ValueStyle
+from gradfuzz.strategies.styles import Style, ValueStyle, with_other_values
 from gradfuzz.values import EXACT_ELEMENTS, arrays_of
 
 _CHEAP_ELEMENTS = 2**12
-_RESTARTS, _DRAWS_PER_RESTART = 10, 200
+_RESTARTS, _DRAWS_PER_RESTART = 10, 600
 _PATTERNS = [(1.0,), (0.0,), (-1.0,), (0.0, 1.0), (1.0, 2.0, 3.0), (0.5,), (2.0,)]
 _ROUND_NUMBERS = [0.0, 1.0, -1.0, 2.0, -2.0, 0.5, 3.0]
 
@@ -23,8 +25,8 @@ _ROUND_NUMBERS = [0.0, 1.0, -1.0, 2.0, -2.0, 0.5, 3.0]
 class Shrinker:
     """`best` is always a case that fails, so shrinking can be cut short at any point."""
 
-    def __init__(self, drawer: Drawer, reproducer: Reproducer, start: Hit) -> None:
-        self._drawer, self._reproducer = drawer, reproducer
+    def __init__(self, sampler: Sampler, reproducer: Reproducer, start: Hit) -> None:
+        self._drawer, self._support, self._reproducer = sampler.drawer, sampler.support, reproducer
         self.best = start
         self._tried: dict[str, Hit | None] = {}
 
@@ -70,7 +72,10 @@ class Shrinker:
         count = 5
         if call.input_elements > _CHEAP_ELEMENTS or self._reproducer.flaky:
             count = 2 if call.input_elements <= _CHEAP_ELEMENTS * 32 else 1
-        styles = [self.best.sample.style, self._rerolled(luck)] if luck else self._styles()
+        styles: Iterable[Style] = self._styles()
+        if luck:
+            other = with_other_values(Random(origin.seed), self.best.sample.style, self._support)
+            styles = [self._rerolled(luck), other]
         return any(self._adopt(Sample(call, style, origin)) for style in islice(styles, count))
 
     def _styles(self) -> Iterator[Style]:
@@ -101,7 +106,8 @@ class Shrinker:
     def _find_smaller_call(self) -> bool:
         """Draws afresh at a smaller size, since shrinking one choice at a time can get stuck."""
         limit, effort = self._size * 2 // 3, 2**20 + 2 * self._size
-        for attempt in range(_DRAWS_PER_RESTART if limit else 0):
+        draws = min(_DRAWS_PER_RESTART, 80 * limit) // (6 if self._reproducer.flaky else 1)
+        for attempt in range(draws):
             # First the same draw again, with its long axis halved.
             seed = (
                 self._size * _DRAWS_PER_RESTART + attempt

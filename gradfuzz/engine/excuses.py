@@ -30,7 +30,27 @@ class Excuses:
         spec = self._judge.target.spec
         if spec.name == target and not spec.preload and not spec.op_files:
             return True
-        other = self._judge.check_untouched(target, verdict.case)
+        if self._agrees(target, verdict.case, verdict, failure):
+            return True
+        # A fallback copies views to the CPU as dense tensors, which may take other code there.
+        return bool(verdict.reply.fallback) and self._agrees(
+            target, self._dense(verdict.case), verdict, failure
+        )
+
+    def _dense(self, case: Case) -> Case:
+        arrays = self._judge.arrays(case)
+        for operand in case.operands:
+            # An expanded operand's values come partly from its strides.
+            values = (
+                tuple(arrays[operand.name].ravel().tolist())
+                if operand.expanded_axes
+                else operand.values
+            )
+            case = case.with_operand(operand.name, strides=None, values=values)
+        return case
+
+    def _agrees(self, target: str, case: Case, verdict: Verdict, failure: Failure) -> bool:
+        other = self._judge.check_untouched(target, case)
         ours, theirs = (v.reply.results.get(failure.result) for v in (verdict, other))
         if failure.wrong is None or ours is None or theirs is None:
             return failure.signature in [f.signature for f in other.failures]

@@ -5,7 +5,6 @@ python benchmarks/speed.py [small] [large] [workers] [startup]
 
 import contextlib
 import json
-import os
 import resource
 import statistics
 import subprocess
@@ -13,6 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -119,10 +119,17 @@ def small() -> Iterator[Row]:
         yield f"small {op}", f"{baseline:,.0f} cases/s", ours, f"{cases / baseline:.2f}x as many"
 
 
-def large() -> Iterator[Row]:
-    def by_hand() -> None:
-        agree(lambda x: F.log_softmax(x, -1), torch.randn(2000, 2000), torch.randn(2000, 2000))
+def seconds(work: Callable[..., None], *args: int) -> float:
+    began = time.perf_counter()
+    work(*args)
+    return time.perf_counter() - began
 
+
+def by_hand() -> None:
+    agree(lambda x: F.log_softmax(x, -1), torch.randn(2000, 2000), torch.randn(2000, 2000))
+
+
+def large() -> Iterator[Row]:
     def whole_case(rows: int, seed: int) -> None:
         operands = (
             Operand("input", (rows, 2000), "float32", Recipe("normal", seed), requires_grad=True),
@@ -132,22 +139,18 @@ def large() -> Iterator[Row]:
         assert verdict.passed
         assert verdict.informative
 
-    def seconds(work: Callable[..., None], *args: int, threads: int) -> float:
-        torch.set_num_threads(threads)
-        began = time.perf_counter()
-        work(*args)
-        return time.perf_counter() - began
-
-    spec, threads = TargetSpec("cpu"), len(os.sched_getaffinity(0))
+    # As a session sets itself up. The baseline gets a process with torch's and glibc's defaults.
     keep_freed_memory()
-    with contextlib.closing(Nursery(spec)) as nursery:
+    torch.set_num_threads(1)
+    spec = TargetSpec("cpu")
+    with contextlib.closing(Nursery(spec)) as nursery, get_context("spawn").Pool(1) as plain:
         target = Target(spec, nursery, lambda: None)
         judge = Judge(target, lambda name: target, 600, lambda: None)
         rounds = [
-            (seconds(by_hand, threads=threads), seconds(whole_case, 2000, 2 * seed, threads=1))
-            for seed in range(7)
+            (plain.apply(seconds, (by_hand,)), seconds(whole_case, 2000, 2 * seed))
+            for seed in range(9)
         ]
-        largest = statistics.median(seconds(whole_case, 20000, 2 * n, threads=1) for n in range(3))
+        largest = statistics.median(seconds(whole_case, 20000, 2 * n) for n in range(3))
         target.retire()
     baseline, ours = map(statistics.median, zip(*rounds, strict=True))
     yield (
@@ -168,7 +171,7 @@ def workers() -> Iterator[Row]:
     def rate(count: int) -> float:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "waiting.py").write_text(WAITING)
-            options = f"--ops relu --time 20 --max-elements {SMALL} --workers {count}"
+            options = f"--ops relu --time 15 --max-elements {SMALL} --workers {count}"
             command = f"-m gradfuzz run --target cpu --preload waiting.py {options}".split()
             subprocess.run([sys.executable, *command], cwd=folder, check=True, capture_output=True)
             summary = json.loads(Path(folder, "findings/summary.json").read_text())

@@ -31,7 +31,7 @@ from gradfuzz.targets.messages import Reply
 from gradfuzz.targets.target import Target
 
 ULPS = {"float32": 32, "float16": 8, "bfloat16": 8}
-LARGE_GRADIENT = 2_000_000
+LARGE_RESULT = 2_000_000
 # What a run of 3,000 cases holds.
 _MOST_CASES, _MOST_LARGE_CASES = 3000, 10
 # Enough to meet the gradients of optional operands too.
@@ -123,19 +123,20 @@ def _ulp_probes(op: Op, judge: Judge, seed: int) -> list[Probe]:
     return list(probes.values())
 
 
-def _large_gradients(sampler: Sampler) -> Iterator[tuple[Case, str]]:
+def _large_results(sampler: Sampler) -> Iterator[tuple[Case, str]]:
     for samples in islice(iter(sampler.large, []), _MOST_LARGE_DRAWS):
         case = samples[0].case
-        large = [o for o in case.inputs if o.requires_grad and o.elements >= LARGE_GRADIENT]
-        if large:
-            yield case, gradient_of(large[0].name)
+        large = [o for o in case.inputs if o.requires_grad and o.elements >= LARGE_RESULT]
+        # An unpool's gradient is a fraction of the size of its output.
+        if large or case.upstream.elements >= LARGE_RESULT:
+            yield case, gradient_of(large[0].name) if large else OUTPUT
 
 
 def _needle_probe(op: Op, judge: Judge, seed: int) -> Probe:
     sampler = Sampler(op, support_of(op, judge.target.info), str(seed), None)
-    probe = Probe(op.name, "a gradient", f"1 element in {LARGE_GRADIENT:,}")
+    probe = Probe(op.name, "the largest", f"1 element in {LARGE_RESULT:,}")
     skew = partial(_one_wrong_element, Random(f"{seed}/{op.name}"))
-    for case, result in islice(_large_gradients(sampler), _MOST_LARGE_CASES):
+    for case, result in islice(_large_results(sampler), _MOST_LARGE_CASES):
         probe.tries += 1
         failure = _failure_with(judge, case, result, skew)
         if failure and failure.wrong is not None and failure.wrong.sum() == 1:

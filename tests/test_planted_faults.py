@@ -35,7 +35,7 @@ SHRINKS_TO = {
     "l1_mean_gradient_is_zero": Minimal({"input": (), "target": ()}, {"reduction": "mean"}),
     "log_softmax_fails_on_leading_masked_logit": Minimal({"input": (2,)}, {"dim": -1}),
     "log_softmax_backward_misreads_strided_output": Minimal(
-        {"grad_output": (2, 2), "output": (2, 2)}, {"dim": -1}, strides=(("output", "permuted"),)
+        {"grad_output": (2,), "output": (2,)}, {"dim": -1}, strides=(("output", "stepped"),)
     ),
     "glu_backward_skips_tile_tail": Minimal({"input": (34,)}, {"dim": -1}),
     "relu_backward_misreads_permuted_input": Minimal(

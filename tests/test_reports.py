@@ -158,7 +158,7 @@ def test_a_replay_has_no_table_and_only_the_gaps_of_cases_that_could_not_run():
     summary = run(seeds=[], ops=ops, replayed=replayed)
     assert gaps(summary) == ["not compared (absent from this target): elu"]
     assert "f32" not in terminal(summary)
-    assert "Replayed: 1 passes, 1 cannot run" in terminal(summary)
+    assert 'Replayed: 1 "passes", 1 "cannot run"' in terminal(summary)
 
 
 def test_the_script_line_runs_on_the_target_that_found_it():

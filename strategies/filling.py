@@ -60,7 +60,8 @@ def _labels(spec: TensorSpec, style: ValueStyle) -> Recipe:
 def _bulk(spec: TensorSpec, style: ValueStyle, dtype: str) -> Recipe:
     distribution, scale, offset = style.distribution, style.scale, style.offset
     if spec.cutoff is not None:
-        offset = spec.cutoff + abs(offset) + min(scale, 2) / 4
+        # About three quarters of the values then lie above it. "spread" clusters at its offset.
+        offset = spec.cutoff + abs(offset) + (0 if distribution == "spread" else scale / 2)
     if dtype == "float16":
         scale = min(max(scale, 2.0**-16), 2.0**15) if scale else 0.0
         offset = max(-(2.0**15), min(offset, 2.0**15))

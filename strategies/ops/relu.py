@@ -12,7 +12,7 @@ from gradfuzz.pytorch import F, Tensor, torch
 from gradfuzz.strategies import broadcastable_shapes, shapes, tensor
 from gradfuzz.strategies.shapes import weighted
 
-_IN_PLACE = weighted({False: 3, True: 1})
+_SOMETIMES = weighted({False: 3, True: 1})
 # Several of these have no exact fp16 or bf16 value.
 _LEVELS = st.sampled_from([0.0, 1.0, -1.0, 0.5, 0.1, -0.3, 2.0, 6.0, 1e-3, -2.7, 100.1])
 _SLOPES = st.sampled_from([0.01, 0.0, 0.5, 1.0, 0.2, 2.0, 7.3, -0.5, -3.0])
@@ -20,14 +20,14 @@ _ALPHAS = st.sampled_from([1.0, 0.5, 2.0, 0.1, 1.7, 30.0, -1.0, -0.3])
 
 
 def _no_options(draw: st.DrawFn) -> Arguments:
-    return {"inplace": draw(_IN_PLACE)}
+    return {"inplace": draw(_SOMETIMES)}
 
 
 def _signed(name: str, values: st.SearchStrategy[float]) -> Callable[[st.DrawFn], Arguments]:
     def options(draw: st.DrawFn) -> Arguments:
         value = draw(values)
         # In place, the backward pass reads the input's sign from the result.
-        return {name: value, "inplace": draw(_IN_PLACE) and value > 0}
+        return {name: value, "inplace": draw(_SOMETIMES) and value > 0}
 
     return options
 
@@ -36,19 +36,19 @@ def _rrelu_options(draw: st.DrawFn) -> Arguments:
     training, lower = draw(st.booleans()), draw(st.sampled_from([0.125, 0.5, 0.0, 0.3, 1.0, 2.5]))
     # The device draws its own noise, so in training only a range of one slope is comparable.
     upper = lower if training else lower + draw(st.sampled_from([0.0, 0.25, 0.21, 3.0]))
-    inplace = draw(_IN_PLACE) and upper > 0
+    inplace = draw(_SOMETIMES) and upper > 0
     return {"lower": lower, "upper": upper, "training": training, "inplace": inplace}
 
 
 def _threshold_options(draw: st.DrawFn) -> Arguments:
-    return {"threshold": draw(_LEVELS), "value": draw(_LEVELS), "inplace": draw(_IN_PLACE)}
+    return {"threshold": draw(_LEVELS), "value": draw(_LEVELS), "inplace": draw(_SOMETIMES)}
 
 
 def _hardtanh_options(draw: st.DrawFn) -> Arguments:
     low = draw(st.sampled_from([-1.0, 0.0, -2.0, -0.3, 0.1, -2.7, -100.1]))
     width = draw(weighted({2.0: 6, 1.0: 3, 6.0: 3, 0.7: 2, 3.3: 3, 1000.0: 3, 0.0: 1}))
     high = round(max(low, -1.0) + width, 6) if width else low
-    return {"min_val": low, "max_val": high, "inplace": draw(_IN_PLACE)}
+    return {"min_val": low, "max_val": high, "inplace": draw(_SOMETIMES)}
 
 
 @st.composite
@@ -127,7 +127,7 @@ define(
 def _threshold_backward_operands(draw: st.DrawFn) -> Arguments:
     threshold, shape = draw(_LEVELS), draw(shapes())
     pair = [shape, draw(broadcastable_shapes(shape))]
-    grad_shape, input_shape = pair[::-1] if draw(st.booleans()) else pair
+    grad_shape, input_shape = pair if draw(_SOMETIMES) else pair[::-1]
     values = replace(tensor(input_shape), cutoff=threshold)
     return {"grad_output": tensor(grad_shape), "input": values, "threshold": threshold}
 

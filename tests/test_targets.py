@@ -25,6 +25,13 @@ def test_no_false_alarm_on_any_op(here, target):
     assert "fused kernel was not tested" in done.output
 
 
+def test_decomp_never_pairs_a_16_bit_forward_with_a_backward_that_refuses_it(here):
+    done = here.gradfuzz(f"run --target decomp --ops multi_margin_loss --cases 40 {SMALL}")
+    cells = done.op("multi_margin_loss")["cells"]
+    refused = {cell["dtype"] for cell in cells if "unsupported" in cell["outcomes"]}
+    assert (done.status, refused) == (0, {"float16", "bfloat16"})
+
+
 @pytest.fixture(scope="module")
 def obstructed(shared):
     shared.plant("""

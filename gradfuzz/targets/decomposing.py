@@ -13,9 +13,18 @@ class Decomposing(torch.utils._python_dispatch.TorchDispatchMode):  # type: igno
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         decomposition = torch._decomp.decomposition_table.get(func) if self.active else None
-        # Views and allocations have no arithmetic, and theirs lose the link to the base tensor.
-        if decomposition is not None and not func.is_view and "empty" not in func.name():
+        if decomposition is not None and not self._stays_whole(func, args):
             result = decomposition(*args, **(kwargs or {}))
             if result is not NotImplemented:
                 return result
         return func(*args, **(kwargs or {}))
+
+    @staticmethod
+    def _stays_whole(func: Any, args: Any) -> bool:
+        # Views and allocations have no arithmetic, and theirs lose the link to the base tensor.
+        if func.is_view or "empty" in func.name():
+            return True
+        # Autograd pairs these with a backward kernel that has no 16-bit version. PyTorch never
+        # lets that pair meet, so the forward kernel gets to refuse.
+        paired = ("aten::multi_margin_loss", "aten::multilabel_margin_loss_forward")
+        return func.name() in paired and args[0].dtype.itemsize == 2

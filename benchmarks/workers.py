@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 from gradfuzz.engine.judge import Judge
+from gradfuzz.targets.launch import Nursery
 from gradfuzz.targets.spec import TargetSpec
-from gradfuzz.targets.target import Nursery, Target
+from gradfuzz.targets.target import Target
 
 _TIMEOUT = 120.0
 
@@ -19,5 +20,5 @@ def judge_on(name: str, handle: type[Target] = Target) -> Iterator[Judge]:
         yield Judge(handle(spec, nursery, lambda: None), _no_second_target, _TIMEOUT, lambda: None)
 
 
-def _no_second_target() -> NoReturn:
+def _no_second_target(name: str) -> NoReturn:
     raise RuntimeError("the benchmarks never ask for the CPU's opinion of a failure")

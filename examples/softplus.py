@@ -36,7 +36,7 @@ class FixedSoftplus(Softplus):
 for name, function in {"my_softplus": Softplus, "my_softplus_fixed": FixedSoftplus}.items():
     gradfuzz.define(
         name,
-        reference=lambda input: -F.logsigmoid(-input),
+        reference=F.softplus,
         implementation=function.apply,
         arguments=st.fixed_dictionaries({"input": shapes().map(tensor)}),
     )

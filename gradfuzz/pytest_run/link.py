@@ -15,9 +15,12 @@ from gradfuzz.pytest_run.runner import Runner
 from gradfuzz.settings import Settings
 from gradfuzz.store.corpus import SHIPPED, case_paths, corpus_folders
 from gradfuzz.store.known import KNOWN_FILE
+from gradfuzz.update import Update
 
 STOP = "stop"
 _PATH_OPTIONS = ("preload", "op_file", "known", "corpus")
+# By option.
+Paths = dict[str, tuple[Path, ...]]
 
 
 def orders(given: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
@@ -41,41 +44,44 @@ def join_controller(config: Any) -> Runner:
             "under xdist, name the properties: pytest --pyargs gradfuzz.properties"
         )
     sent = config.workerinput["gradfuzz"]
-    channel, options, clock = sent["channel"], dict(sent["options"]), Clock()
-    files = {Path(name): content for name, content in sent["files"].items()}
-    root = Path("/")
-    if not all(path.is_file() and path.read_bytes() == content for path, content in files.items()):
-        root = Path(tempfile.mkdtemp(prefix="gradfuzz-"))
-        config.add_cleanup(partial(shutil.rmtree, root, ignore_errors=True))
-        for path, content in files.items():
-            _under(root, path).parent.mkdir(parents=True, exist_ok=True)
-            _under(root, path).write_bytes(content)
-    for name in _PATH_OPTIONS:
-        options[name] = [_under(root, Path(sent["folder"], path)) for path in options[name] or ()]
-    for folder in options["corpus"]:
-        folder.mkdir(parents=True, exist_ok=True)
-    settings = Settings.parse(options, default_seconds=sent["seconds"])
-    # Findings are replayed where the controller is, so they name its files, not the copies here.
-    originals = {
-        name: tuple(Path(sent["folder"], p) for p in sent["options"][name] or ())
-        for name in ("preload", "op_file")
+    channel, clock = sent["channel"], Clock()
+    theirs = {
+        name: tuple(Path(sent["folder"], path) for path in sent["options"][name] or ())
+        for name in _PATH_OPTIONS
     }
-    shown = replace(settings.target, preload=originals["preload"], op_files=originals["op_file"])
-
-    def stop(message: object) -> None:
-        clock.stop_requested = True
-
+    ours = theirs if _are_here(sent["files"]) else _copied(theirs, sent["files"], config)
+    for folder in ours["corpus"]:
+        folder.mkdir(parents=True, exist_ok=True)
+    settings = Settings.parse(sent["options"] | ours, default_seconds=sent["seconds"])
+    # Findings are replayed where the controller is, so they name its files, not the copies here.
+    shown = replace(settings.target, preload=theirs["preload"], op_files=theirs["op_file"])
     # The end of the channel is a request to stop too: the controller has died.
-    channel.setcallback(stop, endmarker=STOP)
+    channel.setcallback(lambda message: clock.request_stop(), endmarker=STOP)
 
-    def emit(update: Any) -> None:
+    def emit(update: Update) -> None:
         if not channel.isclosed():
             channel.send(update.model_dump())
 
     return Runner(settings, clock, emit, sent["worker"], sent["workers"], sent["card"], shown)
 
 
-def _under(root: Path, path: Path) -> Path:
-    return root.joinpath(
-        *(part.replace("..", "_") if root != Path("/") else part for part in path.parts[1:])
+def _are_here(files: Mapping[str, bytes]) -> bool:
+    return all(
+        Path(name).is_file() and Path(name).read_bytes() == content
+        for name, content in files.items()
     )
+
+
+def _copied(paths: Paths, files: Mapping[str, bytes], config: pytest.Config) -> Paths:
+    """Writes the controller's files to a temporary folder, and returns where `paths` lie in it."""
+    root = Path(tempfile.mkdtemp(prefix="gradfuzz-"))
+    config.add_cleanup(partial(shutil.rmtree, root, ignore_errors=True))
+
+    def moved(path: Path) -> Path:
+        return root.joinpath(*(part.replace("..", "_") for part in path.parts[1:]))
+
+    for name, content in files.items():
+        copy = moved(Path(name))
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_bytes(content)
+    return {option: tuple(map(moved, given)) for option, given in paths.items()}

@@ -16,8 +16,8 @@ Results = Mapping[str, tuple[str, Array] | None]
 
 # NumPy releases the interpreter lock, and the worker's core is idle once it has answered.
 _POOL = ThreadPoolExecutor(2, "gradfuzz-reference")
-# Enough to fill the wait for the target, and few enough to keep memory flat.
-_PIECES_AHEAD = 32
+# Enough to fill the wait for the target. A finished piece holds about 2 MB.
+_PIECES_AHEAD = 192
 
 
 class Expectation:

@@ -37,6 +37,8 @@ class Nursery:
         self._control, theirs = socket.socketpair()
         self._log = log_file()
         environment = {
+            # Huge pages where the system offers them: large tensors otherwise wait on page faults.
+            "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
             **os.environ,
             "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
             # The modules that this process can see, and no others from the working folder.

@@ -1,5 +1,6 @@
 """What passes between the fuzzer and a worker, and the socket that carries it."""
 
+import contextlib
 import pickle
 import socket
 import struct
@@ -37,6 +38,17 @@ class Reply:
 _HEADER = struct.Struct("<QI")
 _SIZE = struct.Struct("<Q")
 _INLINE_BYTES = 2**16
+_BUFFER_BYTES = 2**21
+
+
+def socket_pair() -> tuple[socket.socket, socket.socket]:
+    """With larger buffers than the default, which costs a process switch every 200 KB."""
+    pair = socket.socketpair()
+    for end in pair:
+        # Linux caps the size without complaint; other systems may refuse.
+        with contextlib.suppress(OSError):
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
+    return pair
 
 
 def send(connection: socket.socket, message: Any) -> None:

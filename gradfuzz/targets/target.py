@@ -3,7 +3,6 @@
 import contextlib
 import re
 import signal
-import socket
 import time
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,7 @@ from gradfuzz.targets.launch import (
     log_file,
     readable,
 )
-from gradfuzz.targets.messages import Reply, receive, send
+from gradfuzz.targets.messages import Reply, receive, send, socket_pair
 from gradfuzz.targets.spec import TargetInfo, TargetSpec
 from gradfuzz.values import Arrays
 
@@ -38,7 +37,7 @@ class Target:
         self._start()
 
     def _start(self) -> None:
-        self._connection, theirs = socket.socketpair()
+        self._connection, theirs = socket_pair()
         self._connection.settimeout(ANSWER_SECONDS)
         self._log = log_file()
         self._fell_back, self._oom_kills = None, _oom_kills()

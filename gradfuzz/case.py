@@ -117,6 +117,10 @@ class Case:
         return max(operand.elements for operand in self.operands)
 
     @property
+    def has_empty(self) -> bool:
+        return any(operand.elements == 0 for operand in self.operands)
+
+    @property
     def private_formats(self) -> set[int]:
         return {operand.format for operand in self.operands if operand.format in formats.PRIVATE}
 

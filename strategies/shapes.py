@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from contextvars import ContextVar
 from functools import cache
 from math import prod
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from hypothesis import strategies as st
 
@@ -21,8 +21,17 @@ MAX_RANK = 8
 # Kernels switch code paths above this size. Such cases are costly, so the engine schedules them.
 LARGE = 2**21
 _SMALL = 2048
+
+
+class Wanted(NamedTuple):
+    most_elements: int = 2**30
+    # Makes shapes above LARGE the rule. Smaller ones stay possible, so that they can shrink.
+    large: bool = False
+
+
+ANY_SIZE = Wanted()
 # Set by the engine, so that few draws are wasted on shapes that it would not run.
-size_limit: ContextVar[int] = ContextVar("size_limit", default=2**30)
+wanted: ContextVar[Wanted] = ContextVar("wanted", default=ANY_SIZE)
 
 
 def weighted(odds: Mapping[T, int]) -> st.SearchStrategy[T]:
@@ -49,11 +58,10 @@ _LENGTHS = weighted(
 )
 _JITTER = st.sampled_from([0] * 24 + list(range(1, 32)))
 # The number of elements to reach by stretching a second axis. 0 leaves the shape alone.
-_VOLUMES = weighted(
-    {0: 168}
-    | {2**e + 1: 1 for e in range(5, 21)}
-    | {LARGE + 1: 5, LARGE + 2**16 + 3: 3, LARGE + 2**19: 1}
-)
+_MIDDLING = {2**e + 1: 1 for e in range(5, 21)}
+_ABOVE_LARGE = {LARGE + 1: 5, LARGE + 2**16 + 3: 3, LARGE + 2**19: 1}
+_VOLUMES = weighted({0: 168} | _MIDDLING | _ABOVE_LARGE)
+_LARGE_VOLUMES = weighted({0: 1} | _MIDDLING | {v: 20 * odds for v, odds in _ABOVE_LARGE.items()})
 _EMPTY = weighted({False: 40, True: 1})
 
 
@@ -86,13 +94,15 @@ def _shapes(draw: st.DrawFn, ranks: st.SearchStrategy[int], min_size: int, scale
     rank = draw(ranks)
     if rank == 0:
         return ()
+    most_elements, large = wanted.get()
+    volumes = _LARGE_VOLUMES if large else _VOLUMES
     # Drawn before the sizes, so that lowering the rank does not shift these choices.
-    length, volume, empty = draw(_LENGTHS), draw(_VOLUMES), min_size == 0 and draw(_EMPTY)
+    length, volume, empty = draw(_LENGTHS), draw(volumes), min_size == 0 and draw(_EMPTY)
     long_axis, other_axis = draw(_axes(rank)), draw(_axes(rank))
     if length:
         length += draw(_JITTER)
     sizes = [draw(_SIZES) for _ in range(rank)][::-1]
-    limit = max(1, size_limit.get() // scale)
+    limit = max(1, most_elements // scale)
     length, volume = _halved(length, limit), _halved(volume, limit * scale)
     if length:
         sizes[long_axis] = 1

@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterator
 from random import Random
 from typing import Any, NamedTuple
 
-from hypothesis import HealthCheck, Phase, Verbosity, given, settings
+from hypothesis import HealthCheck, Phase, Verbosity, given, seed, settings
 from hypothesis.database import InMemoryExampleDatabase
 from hypothesis.errors import Flaky
 
 from gradfuzz.errors import GradfuzzError, UsageError
 from gradfuzz.op import Arguments, Op
 from gradfuzz.strategies.calls import Call
-from gradfuzz.strategies.shapes import size_limit
+from gradfuzz.strategies.shapes import ANY_SIZE, Wanted, wanted
 
 _BYTES_PER_DRAW = 2048
 
@@ -25,15 +25,15 @@ class Origin(NamedTuple):
     """All that a draw depends on."""
 
     seed: int
-    size_limit: int = 2**30
+    size: Wanted = ANY_SIZE
 
     @contextlib.contextmanager
     def choices(self) -> Iterator[bytes]:
-        token = size_limit.set(self.size_limit)
+        token = wanted.set(self.size)
         try:
             yield Random(self.seed).randbytes(_BYTES_PER_DRAW)
         finally:
-            size_limit.reset(token)
+            wanted.reset(token)
 
 
 class Drawer:
@@ -92,6 +92,8 @@ def _as_test(op: Op, test: Callable[[Arguments], None], database: Any) -> Any:
         suppress_health_check=list(HealthCheck),
         verbosity=Verbosity.quiet,
     )
+    # Shrinking makes random choices, and --seed promises the same findings.
+    @seed(0)
     @given(op.arguments)
     def run(arguments: Arguments) -> None:
         test(arguments)

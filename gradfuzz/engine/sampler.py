@@ -12,7 +12,7 @@ from gradfuzz.engine.drawing import Drawer, Origin
 from gradfuzz.engine.sample import Sample
 from gradfuzz.op import Op
 from gradfuzz.strategies.calls import Call
-from gradfuzz.strategies.shapes import LARGE
+from gradfuzz.strategies.shapes import LARGE, Wanted
 from gradfuzz.strategies.styles import Support, random_layout, random_style, with_other_values
 from gradfuzz.targets.spec import ASCEND, TargetInfo
 
@@ -107,7 +107,7 @@ class Sampler:
     def _within(self, least: int, cap: int, format: int = formats.NO_CAST) -> Iterator[Sample]:
         """Calls whose largest tensor is in that range, and whose first fits memory in `format`."""
         for _ in range(_DRAWS_BEFORE_GIVING_UP):
-            origin = Origin(self._rng.getrandbits(48), cap)
+            origin = Origin(self._rng.getrandbits(48), Wanted(cap, large=least > LARGE))
             call = self.drawer.draw(origin)
             # Learning the result's size means computing it, and it is never 100 times an input's.
             if call is None or not least // 100 <= call.input_elements <= cap:

@@ -13,11 +13,12 @@ from gradfuzz.engine.reproducer import Hit, Reproducer
 from gradfuzz.engine.sample import Sample
 from gradfuzz.engine.sampler import Sampler
 from gradfuzz.strategies.calls import Call
+from gradfuzz.strategies.shapes import Shape, Wanted
 from gradfuzz.strategies.styles import Style, ValueStyle, with_other_values
 from gradfuzz.values import EXACT_ELEMENTS, arrays_of
 
 _CHEAP_ELEMENTS = 2**12
-_RESTARTS, _DRAWS_PER_RESTART = 10, 600
+_RESTARTS, _DRAWS_PER_RESTART, _DRAWS_FOR_FEWER_AXES = 10, 600, 100
 _PATTERNS = [(1.0,), (0.0,), (-1.0,), (0.0, 1.0), (1.0, 2.0, 3.0), (0.5,), (2.0,)]
 _ROUND_NUMBERS = [0.0, 1.0, -1.0, 2.0, -2.0, 0.5, 3.0]
 
@@ -38,6 +39,8 @@ class Shrinker:
             self._simplify_dtypes()
             if not self._find_smaller_call():
                 break
+            self._shrink_call()
+        if self._find_flatter_call():
             self._shrink_call()
         for _ in range(2):
             self._simplify_values()
@@ -63,11 +66,15 @@ class Shrinker:
 
     @property
     def _size(self) -> int:
-        return self.best.sample.case.elements
+        return _extent(operand.shape for operand in self.best.sample.case.operands)
 
     def _adopt_call(self, call: Call, origin: Origin, limit: int, luck: int = 0) -> bool:
         """A nonzero `luck` tries fewer sets of values, but other ones."""
-        if call.input_elements > limit or call.elements > limit:
+        shapes = [spec.shape for spec in call.specs.values()]
+        if _extent(shapes) > limit or call.elements > limit:
+            return False
+        # An empty tensor is an edge case of its own, not a smaller example.
+        if any(0 in shape for shape in shapes) and not self.best.sample.case.has_empty:
             return False
         count = 5
         if call.input_elements > _CHEAP_ELEMENTS or self._reproducer.flaky:
@@ -108,13 +115,12 @@ class Shrinker:
         limit, effort = self._size * 2 // 3, 2**20 + 2 * self._size
         draws = min(_DRAWS_PER_RESTART, 80 * limit) // (6 if self._reproducer.flaky else 1)
         for attempt in range(draws):
-            # First the same draw again, with its long axis halved.
-            seed = (
-                self._size * _DRAWS_PER_RESTART + attempt
-                if attempt
-                else self.best.sample.origin.seed
-            )
-            call = self._drawer.draw(origin := Origin(seed, limit))
+            origin = Origin(self._size * _DRAWS_PER_RESTART + attempt, Wanted(limit))
+            if not attempt:
+                # First the same draw again, with its long axis halved.
+                seed, size = self.best.sample.origin
+                origin = Origin(seed, Wanted(limit, size.large))
+            call = self._drawer.draw(origin)
             if call is not None and call.input_elements <= limit:
                 effort -= call.input_elements
                 if effort < 0:
@@ -122,6 +128,18 @@ class Shrinker:
                 if self._adopt_call(call, origin, limit, luck=attempt):
                     return True
         return False
+
+    def _find_flatter_call(self) -> bool:
+        """Looks for the same size in fewer axes, which Hypothesis misses where dims must follow."""
+        found = False
+        affordable = self._size <= _CHEAP_ELEMENTS and not self._reproducer.flaky
+        for attempt in range(_DRAWS_FOR_FEWER_AXES * affordable):
+            if (rank := _rank(self.best.sample.call)) < 2:
+                break
+            origin = Origin(attempt, Wanted(self._size))
+            if (call := self._drawer.draw(origin)) is not None and _rank(call) < rank:
+                found |= self._adopt_call(call, origin, self._size)
+        return found
 
     def _simplify_layout(self) -> None:
         for plain in ({"format": formats.NO_CAST}, {"strides": ()}):
@@ -190,6 +208,15 @@ class Shrinker:
                 any(set_to(start, stop, value) for value in _rounder(values[start]))
             elif not (set_to(start, stop, 0.0) or set_to(start, stop, 1.0)):
                 stretches += [(start, middle := (start + stop) // 2), (middle, stop)]
+
+
+def _extent(shapes: Iterable[Shape]) -> int:
+    """The size of the largest tensor, with an empty axis counted as 1."""
+    return max(math.prod(size or 1 for size in shape) for shape in shapes)
+
+
+def _rank(call: Call) -> int:
+    return max(len(spec.shape) for spec in call.specs.values())
 
 
 def _rounder(value: float) -> list[float]:

@@ -68,8 +68,8 @@ class Triage:
 
     def run(self, judge: Judge, alternatives: dict[str, list[Option]]) -> None:
         elements = self._case.elements
-        if any(operand.elements == 0 for operand in self._case.operands):
-            self.needs.add("an empty tensor", empty=True)
+        if self._case.has_empty:
+            self._emptiness()
         elif elements > 1:
             self.needs.add(None, min_elements=elements)
         elif not any(operand.shape for operand in self._case.operands):
@@ -80,6 +80,15 @@ class Triage:
         self._arguments(alternatives)
         self._values(judge)
         self._cpu(judge)
+
+    def _emptiness(self) -> None:
+        call = self._sample.call
+        filled = {
+            name: replace(spec, shape=tuple(size or 1 for size in spec.shape))
+            for name, spec in call.specs.items()
+        }
+        if self._passes_as(Call(call.op, {**call.arguments, **filled})) is not False:
+            self.needs.add("an empty tensor", empty=True)
 
     def _rank(self) -> None:
         """Any bug can shrink to 0-D; this asks whether it exists only there."""
@@ -175,15 +184,15 @@ class Triage:
         if wanted and not self._hit.failure.result.endswith(".grad"):
             self.needs.add(f"a gradient for {_listed(wanted)}", requires_grad=wanted)
 
-    def _passes_as(self, call: Call) -> bool:
+    def _passes_as(self, call: Call) -> bool | None:
         variant = Sample(call, self._sample.style, self._sample.origin)
         try:
             # An invalid case must never reach a device, so the CPU is asked first.
             case = variant.case
             output_on_cpu(variant.call.op, case, arrays_of(variant.call.op, case))
-            return bool(self._passes(variant))
+            return self._passes(variant)
         except UsageError:
-            return False
+            return None
 
     def _values(self, judge: Judge) -> None:
         arrays = judge.arrays(self._case)

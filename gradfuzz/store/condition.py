@@ -71,7 +71,7 @@ class Condition(BaseModel):
             "requires_grad": lambda: (
                 {o.name for o in case.inputs if o.requires_grad} >= set(self.requires_grad or ())
             ),
-            "empty": lambda: any(o.elements == 0 for o in case.operands) == self.empty,
+            "empty": lambda: case.has_empty == self.empty,
             "broadcast": lambda: (len(shapes) > 1) == self.broadcast,
             "min_elements": lambda: case.elements >= (self.min_elements or 0),
             "non_finite": lambda: has_non_finite(arrays(case)) == self.non_finite,

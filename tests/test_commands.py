@@ -116,6 +116,16 @@ def test_pytest_fails_with_the_finding_and_no_traceback(here):
     assert "def test_gradients" not in done.output
 
 
+def test_hypothesis_seed_is_the_seed_and_leaves_shrinking_alone(here):
+    here.plant(BAD_CARD)
+    done = here.pytest(
+        f"{PROPERTIES} --fuzz-ops glu --fuzz-preload fault.py -k gradients --hypothesis-seed 7"
+    )
+    assert "1 failed" in done.output
+    assert done.summary["seeds"] == [7]
+    assert [(finding["shrunk"], finding["elements"]) for finding in done.new] == [(True, 2)]
+
+
 def test_pytest_fails_without_its_target(here):
     done = here.pytest(f"{PROPERTIES} --fuzz-target npu")
     assert done.status != 0

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from random import Random
 from typing import Any, NamedTuple
 
-from hypothesis import HealthCheck, Phase, Verbosity, given, seed, settings
+from hypothesis import HealthCheck, Phase, Verbosity, core, given, seed, settings
 from hypothesis.database import InMemoryExampleDatabase
 from hypothesis.errors import Flaky
 
@@ -72,13 +72,23 @@ class Drawer:
         run = _as_test(self.op, test, InMemoryExampleDatabase())
         try:
             # The first call stores the failing draw; the second takes it up and shrinks it.
-            with origin.choices() as choices:
+            with origin.choices() as choices, _without_forced_seed():
                 with contextlib.suppress(_StillFailsError):
                     run.hypothesis.fuzz_one_input(choices)
                 with contextlib.suppress(_StillFailsError, Flaky):
                     run()
         except _Escape as escape:
             raise escape.__cause__ or escape from None
+
+
+@contextlib.contextmanager
+def _without_forced_seed() -> Iterator[None]:
+    """`--hypothesis-seed` turns every test's database off, and no public setting undoes that."""
+    forced, core.global_force_seed = core.global_force_seed, None
+    try:
+        yield
+    finally:
+        core.global_force_seed = forced
 
 
 def _as_test(op: Op, test: Callable[[Arguments], None], database: Any) -> Any:

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from functools import cache
+from itertools import permutations
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,6 +32,12 @@ class Minimal(NamedTuple):
     strides: tuple = ()
 
 
+def unpool(shape, kernel):
+    options = {"kernel_size": kernel, "padding": (0, 0, 0)}
+    return Minimal({"input": shape, "indices": shape}, options)
+
+
+# A list holds cases that are equally small.
 SHRINKS_TO = {
     "l1_mean_gradient_is_zero": Minimal({"input": (), "target": ()}, {"reduction": "mean"}),
     "log_softmax_fails_on_leading_masked_logit": Minimal({"input": (2,)}, {"dim": -1}),
@@ -42,10 +49,11 @@ SHRINKS_TO = {
         {"input": (2, 2)}, {"inplace": False}, strides=(("input", "permuted"),)
     ),
     "add_relu_passes_gradient_at_0": Minimal({"x": (), "y": ()}, {"through_fused": False}),
-    "unpool_gathers_from_next_place": Minimal(
-        {"input": (1, 2, 1, 1), "indices": (1, 2, 1, 1)},
-        {"kernel_size": (1, 1, 1), "padding": (0, 0, 0)},
-    ),
+    # Two places to gather from: two inputs, or one window of two.
+    "unpool_gathers_from_next_place": [
+        *(unpool((1, *axes), (1, 1, 1)) for axes in permutations((1, 1, 2))),
+        *(unpool((1, 1, 1, 1), axes) for axes in permutations((1, 1, 2))),
+    ],
     "softmax_backward_rejects_format_3_output": Minimal(
         {"grad_output": (1,), "output": (1,)}, {"dim": -1}, formats=(("output", 3),)
     ),
@@ -77,7 +85,8 @@ def described(case):
 
 def is_stated(case, name):
     dtypes = {operand.dtype for operand in case.operands if operand.is_float}
-    return dtypes == {"float32"} and described(case) == SHRINKS_TO[name]
+    stated = SHRINKS_TO[name] if isinstance(SHRINKS_TO[name], list) else [SHRINKS_TO[name]]
+    return dtypes == {"float32"} and described(case) in stated
 
 
 def gradfuzz(*words, target, out, planted=()):

@@ -131,7 +131,8 @@ def test_the_fused_add_relu_is_used_and_its_overwrite_found(here):
 
         def npu_add_relu(x, y):
             result = torch.relu(x + y)
-            if x.numel() >= 2_000_000:
+            # copy_ would raise on an expanded x, which is another finding.
+            if x.numel() >= 2_000_000 and x.is_contiguous():
                 x.data.copy_(result)
             return result
     """,

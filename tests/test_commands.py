@@ -178,5 +178,6 @@ def test_a_remote_worker_needs_none_of_our_files(here, tmp_path_factory):
         server.wait()
     assert (done.status, done.summary["cases"]) == (1, 30), done.output
     assert done.case(done.new[0])["op"] == "glu"
+    assert "\n  host     127.0.0.1\n" in done.output
     assert list(remote.rglob("card-0"))
     assert not list(remote.rglob("findings"))

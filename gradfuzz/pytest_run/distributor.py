@@ -39,19 +39,30 @@ class Distributor:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
-        spec, worker = node.gateway.spec, self._cards.total()
-        host = (spec.ssh or "").rpartition(" ")[2].rpartition("@")[2] or (
-            spec.socket or ""
-        ).rpartition(":")[0]
+        host, worker = _remote_host(node.gateway.spec), self._cards.total()
         channel = node.gateway.newchannel()
-        channel.setcallback(lambda data: self._recorder.absorb(Update.model_validate(data), worker))
+        channel.setcallback(lambda data: self._absorb(Update.model_validate(data), worker, host))
         self._channels.append(channel)
         place = {"worker": worker, "workers": self._workers, "card": self._cards[host]}
         node.workerinput["gradfuzz"] = {**self._orders, **place, "channel": channel}
         self._cards[host] += 1
+
+    def _absorb(self, update: Update, worker: int, host: str) -> None:
+        if host:
+            # Every host has a card 0, so the target alone does not say where to replay.
+            for finding in update.findings:
+                finding.report = f"{finding.report.rstrip()}\n  host     {host}"
+        self._recorder.absorb(update, worker)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any, error: object) -> None:
         if error and not self.stop_requested:
             cause = str(error).strip().rpartition("\n")[2]
             self._recorder.absorb(Update(error=f"worker {node.gateway.id} was lost: {cause}"))
+
+
+def _remote_host(spec: Any) -> str:
+    """Empty for a worker on this host."""
+    if spec.ssh:
+        return str(spec.ssh.rpartition(" ")[2].rpartition("@")[2])
+    return str((spec.socket or "").rpartition(":")[0])

@@ -3,6 +3,9 @@
 import shutil
 
 import pytest
+from building import case_of
+
+from gradfuzz.store.casefile import CaseFile
 
 TWO_BUGS = """
     if func is aten.glu_backward.default:
@@ -131,3 +134,27 @@ def test_a_large_case_has_a_small_file_and_script(here):
     for name in (finding["case"], finding["script"]):
         assert (here.folder / "findings" / name).stat().st_size < 40_000
     assert "AssertionError: x.grad[" in here.python(f"findings/{finding['script']}").output
+
+
+def test_a_case_replays_where_the_meta_device_gives_another_shape(here):
+    row = [1.0] * 12_000
+    case = case_of(
+        "multi_margin_loss",
+        options={"reduction": "none"},
+        input=row,
+        target=1,
+        weight=row,
+        grad=1.0,
+    )
+    case = case.with_operand("weight", requires_grad=False)
+    here.write("row.json", CaseFile.of(case).text())
+    assert "row.json: passes" in here.gradfuzz("replay row.json --target cpu").output
+
+
+def test_small_operands_with_an_absurd_output_are_refused_uncomputed(here):
+    column, row = [[1.0]] * 200_000, [1.0] * 200_000
+    case = case_of("l1_loss", options={"reduction": "none"}, input=column, target=row, grad=1.0)
+    here.write("outer.json", CaseFile.of(case).text())
+    done = here.gradfuzz("replay outer.json --target cpu")
+    assert done.status == 2
+    assert "outer.json: grad has shape (), but the output has (200000, 200000)" in done.output

@@ -123,7 +123,10 @@ def _checked_values(path: Path, file: CaseFile) -> bool:
     """Rejects a case that the op does not take. Returns whether it holds Inf or NaN."""
     op, case = find_op(file.op), file.case
     try:
-        _check_output_shape(case, _shape_without_computing(op, case))
+        estimate = _shape_without_computing(op, case)
+        # Only its size is trusted: the meta device runs decompositions, and some misplace an axis.
+        if estimate is not None and math.prod(estimate) > max(case.upstream.elements, 1):
+            _check_output_shape(case, estimate)
         arrays = arrays_of(op, case)
         _check_output_shape(case, tuple(output_on_cpu(op, case, arrays).shape))
     except UsageError as error:
@@ -135,8 +138,8 @@ def _checked_values(path: Path, file: CaseFile) -> bool:
     return has_non_finite(arrays)
 
 
-def _check_output_shape(case: Case, shape: tuple[int, ...] | None) -> None:
-    if shape not in (None, case.upstream.shape):
+def _check_output_shape(case: Case, shape: tuple[int, ...]) -> None:
+    if shape != case.upstream.shape:
         raise UsageError(f"grad has shape {case.upstream.shape}, but the output has {shape}")
 
 

@@ -163,7 +163,8 @@ def _broadcastable(draw: st.DrawFn, shape: Shape) -> Shape:
         return shape
     if how == "scalar":
         return ()
+    # Axes are counted from the end, so that the choice holds when shrinking drops a leading one.
     if how == "shorter":
-        return shape[1 + draw(st.integers(0, len(shape) - 1)) :]
+        return shape[len(shape) - draw(st.integers(0, len(shape) - 1)) :]
     ones = 1 + draw(st.integers(0, 2 ** len(shape) - 2))
-    return tuple(1 if ones >> axis & 1 else size for axis, size in enumerate(shape))
+    return tuple(1 if ones >> axis & 1 else size for axis, size in enumerate(shape[::-1]))[::-1]

@@ -105,6 +105,20 @@ def test_one_kind_does_not_hide_another(here):
     assert sorted(f["kind"] for f in done.new) == ["mutated-input", "wrong-dtype", "wrong-value"]
 
 
+def test_an_optional_tensor_that_only_carries_the_format_is_shrunk_away(here):
+    here.plant("""
+        if func is aten.binary_cross_entropy.default:
+            import torch_npu
+            if any(int(torch_npu.get_npu_format(a)) == 4 for a in args if torch.is_tensor(a)):
+                return run() + 1
+    """)
+    for seed in (1, 2):
+        done = here.gradfuzz(f"{RUN} --ops binary_cross_entropy --cases 60 --seed {seed}")
+        (finding,) = done.new
+        operands = [(o["name"], o.get("format")) for o in done.case(finding)["operands"]]
+        assert operands == [("input", 4), ("target", None), ("grad", None)]
+
+
 def test_imprecision_can_be_a_warning(here):
     here.plant("""
         if func is aten.threshold_backward.default and args[0].dtype == torch.float32:

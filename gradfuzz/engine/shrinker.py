@@ -146,6 +146,7 @@ class Shrinker:
             if not self._adopt(self.best.sample.changing(None, **plain)):
                 for name in reversed(self.best.sample.names):
                     self._adopt(self.best.sample.changing([name], **plain))
+        self._move_format_to_first_operand()
         for operand in self.best.sample.case.operands:
             kinds = operand.stride_kinds if len(operand.stride_kinds) > 1 else ()
             any(self._adopt(self.best.sample.changing([operand.name], strides=(k,))) for k in kinds)
@@ -158,6 +159,14 @@ class Shrinker:
         for operand in reversed(self.best.sample.case.inputs):
             if operand.requires_grad:
                 self._adopt(self.best.sample.changing([operand.name], requires_grad=False))
+
+    def _move_format_to_first_operand(self) -> None:
+        """Otherwise an optional tensor that merely carries the format would seem to be needed."""
+        first, *others = self.best.sample.case.operands
+        carriers = [operand for operand in others if operand.format in formats.PRIVATE]
+        if len(carriers) == 1 and first.format not in formats.PRIVATE:
+            plain = self.best.sample.changing(format=formats.NO_CAST)
+            self._adopt(plain.changing([first.name], format=carriers[0].format))
 
     def _simplify_dtypes(self) -> None:
         current = self.best.sample.case.dtype

@@ -14,6 +14,7 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import PIPE, STDOUT
 
 from benchmarks.table import markdown_table
 from gradfuzz.store.casefile import CaseFile
@@ -22,6 +23,8 @@ from gradfuzz.store.known import KNOWN_FILE, KnownIssue, read_known
 from gradfuzz.store.summary import SUMMARY_FILE, Summary
 
 CASES = 5000
+# A search through a known slow path would take hours. Stopped, it reports what it has found.
+_MOST_SECONDS = 900
 FAST_TARGETS = ("cpu", "emulator", "decomp")
 
 
@@ -34,9 +37,14 @@ class Outcome:
 
 def _gradfuzz(command: str, out: Path) -> Summary:
     arguments = [sys.executable, "-m", "gradfuzz", *command.split(), "--out", str(out)]
-    done = subprocess.run(arguments, cwd=out.parent, capture_output=True, text=True, check=False)
-    if done.returncode > 1:
-        sys.exit(f"gradfuzz {command} failed:\n{done.stdout}{done.stderr}")
+    with subprocess.Popen(arguments, cwd=out.parent, stdout=PIPE, stderr=STDOUT, text=True) as run:
+        try:
+            output, _ = run.communicate(timeout=_MOST_SECONDS)
+        except subprocess.TimeoutExpired:
+            run.terminate()
+            output, _ = run.communicate()
+    if run.returncode not in (0, 1):
+        sys.exit(f"gradfuzz {command} failed:\n{output}")
     return Summary.read(out / SUMMARY_FILE)
 
 

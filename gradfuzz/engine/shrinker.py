@@ -18,6 +18,7 @@ from gradfuzz.strategies.styles import Style, ValueStyle, with_other_values
 from gradfuzz.values import EXACT_ELEMENTS, arrays_of
 
 _CHEAP_ELEMENTS = 2**12
+_TINY_ELEMENTS, _STYLES_FOR_TINY = 4, 16
 _RESTARTS, _DRAWS_PER_RESTART, _DRAWS_FOR_FEWER_AXES = 10, 600, 100
 _PATTERNS = [(1.0,), (0.0,), (-1.0,), (0.0, 1.0), (1.0, 2.0, 3.0), (0.5,), (2.0,)]
 _ROUND_NUMBERS = [0.0, 1.0, -1.0, 2.0, -2.0, 0.5, 3.0]
@@ -76,7 +77,8 @@ class Shrinker:
         # An empty tensor is an edge case of its own, not a smaller example.
         if any(0 in shape for shape in shapes) and not self.best.sample.case.has_empty:
             return False
-        count = 5
+        # Few elements give a value few places to turn up in, and cost little to try again.
+        count = _STYLES_FOR_TINY if call.input_elements <= _TINY_ELEMENTS else 5
         if call.input_elements > _CHEAP_ELEMENTS or self._reproducer.flaky:
             count = 2 if call.input_elements <= _CHEAP_ELEMENTS * 32 else 1
         styles: Iterable[Style] = self._styles()
@@ -100,7 +102,7 @@ class Shrinker:
                     value = float(array[failure.elements[0].index])
                     witness = witness.changing([name], values=ValueStyle(exact=(value,)))
             yield witness.style
-        yield from map(self._rerolled, range(1, 5))
+        yield from map(self._rerolled, range(1, _STYLES_FOR_TINY))
 
     def _rerolled(self, turn: int) -> Style:
         style = self.best.sample.style

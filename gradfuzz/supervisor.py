@@ -78,7 +78,8 @@ def _progress(recorder: Recorder, budget: float | None) -> str:
     time = f"{_clock(max(0, budget - elapsed))} left" if budget else f"{_clock(elapsed)} elapsed"
     rate = summary.cases / max(elapsed, 0.001)
     found = counted(len(summary.new_findings), "new finding")
-    return f"{time}, {summary.cases:,} cases, {rate:,.{0 if rate >= 10 else 2}f} per second, {found}"
+    decimals = 0 if rate >= 10 else 2
+    return f"{time}, {summary.cases:,} cases, {rate:,.{decimals}f} per second, {found}"
 
 
 def _clock(seconds: float) -> str:

@@ -1,5 +1,6 @@
 """Each way in which a device or a night can go wrong, injected for real."""
 
+import contextlib
 import json
 import signal
 import time
@@ -111,7 +112,9 @@ def running(here):
     alive = []
     for pid in pids:
         stat = Path(f"/proc/{pid}/stat")
-        alive += [pid] if stat.exists() and stat.read_text().split()[2] != "Z" else []
+        # The process may end at any moment, also between opening this file and reading it.
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            alive += [pid] if stat.read_text().split()[2] != "Z" else []
     return alive
 
 

@@ -22,7 +22,7 @@ from benchmarks.baselines.trial import Score
 from benchmarks.faults import FAULTS, Fault, select
 from benchmarks.hunt import Hunt, hunt
 from benchmarks.table import is_shrunk, report
-from gradfuzz.pytorch import torch
+from gradfuzz.model.pytorch import torch
 
 SEEDS = [1, 2, 3]
 BASELINES = {"OpInfo": opinfo.run, "Hypothesis": plain_hypothesis.run}

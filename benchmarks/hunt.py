@@ -10,15 +10,15 @@ from gradfuzz.catalog import find_op
 from gradfuzz.engine.clock import Clock, StoppedError
 from gradfuzz.engine.judge import Judge
 from gradfuzz.engine.session import Session
-from gradfuzz.failure import NUMERIC
-from gradfuzz.recorder import Recorder
-from gradfuzz.settings import Settings
+from gradfuzz.model.failure import NUMERIC
+from gradfuzz.run.recorder import Recorder
+from gradfuzz.run.settings import Settings
 from gradfuzz.store.casefile import CaseFile
 from gradfuzz.store.summary import Finding
-from gradfuzz.targets.launch import Nursery
+from gradfuzz.store.update import Update
+from gradfuzz.targets.nursery import Nursery
 from gradfuzz.targets.spec import TargetSpec
 from gradfuzz.targets.target import Target
-from gradfuzz.update import Update
 
 CASES = 3000
 PRELOAD = Path(__file__).parent / "faults" / "preload.py"

@@ -19,14 +19,14 @@ import numpy as np
 
 from benchmarks.table import markdown_table
 from benchmarks.workers import judge_on
-from gradfuzz.case import OUTPUT, Case, gradient_of
 from gradfuzz.catalog import select_ops
-from gradfuzz.dtypes import Array, rounded
 from gradfuzz.engine.judge import Judge
 from gradfuzz.engine.sampler import Sampler, support_of
-from gradfuzz.failure import NUMERIC, Failure
-from gradfuzz.op import Op
-from gradfuzz.pytorch import torch
+from gradfuzz.model.case import OUTPUT, Case, gradient_of
+from gradfuzz.model.dtypes import Array, rounded
+from gradfuzz.model.failure import NUMERIC, Failure
+from gradfuzz.model.op import Op
+from gradfuzz.model.pytorch import torch
 from gradfuzz.targets.messages import Reply
 from gradfuzz.targets.target import Target
 

@@ -21,19 +21,19 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from gradfuzz.case import Case, Operand
 from gradfuzz.catalog import find_op
 from gradfuzz.engine.clock import Clock
 from gradfuzz.engine.judge import Judge
 from gradfuzz.engine.session import Session
-from gradfuzz.memory import keep_freed_memory
-from gradfuzz.pytorch import F, Tensor, torch
-from gradfuzz.recipes import Recipe
-from gradfuzz.settings import Settings
-from gradfuzz.targets.launch import Nursery
+from gradfuzz.model.case import Case, Operand
+from gradfuzz.model.pytorch import F, Tensor, torch
+from gradfuzz.model.recipes import Recipe
+from gradfuzz.model.values import arrays_of, checksum
+from gradfuzz.run.settings import Settings
+from gradfuzz.targets.memory import keep_freed_memory
+from gradfuzz.targets.nursery import Nursery
 from gradfuzz.targets.spec import TargetSpec
 from gradfuzz.targets.target import Target
-from gradfuzz.values import arrays_of, checksum
 
 Row = tuple[str, str, str, str]
 SMALL, CASES, EXAMPLES, ROUNDS = 1024, 3000, 600, 3

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 from gradfuzz.engine.judge import Judge
-from gradfuzz.targets.launch import Nursery
+from gradfuzz.targets.nursery import Nursery
 from gradfuzz.targets.spec import TargetSpec
 from gradfuzz.targets.target import Target
 

@@ -8,17 +8,18 @@ import importlib
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gradfuzz.assertion import assert_gradients_match
-    from gradfuzz.errors import UsageError
-    from gradfuzz.op import define, implements
+    from gradfuzz.by_hand.assertion import assert_gradients_match
+    from gradfuzz.catalog import implements
+    from gradfuzz.model.errors import UsageError
+    from gradfuzz.model.op import define
 
 __all__ = ["UsageError", "assert_gradients_match", "define", "implements"]
 
 _HOMES = {
-    "UsageError": "errors",
-    "assert_gradients_match": "assertion",
-    "define": "op",
-    "implements": "op",
+    "UsageError": "model.errors",
+    "assert_gradients_match": "by_hand.assertion",
+    "define": "model.op",
+    "implements": "catalog",
 }
 
 

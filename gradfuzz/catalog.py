@@ -5,12 +5,13 @@ import importlib
 import importlib.util
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from gradfuzz.errors import UsageError
-from gradfuzz.op import DECLARED, Op
+from gradfuzz.model.dtypes import dtype_name
+from gradfuzz.model.errors import UsageError
+from gradfuzz.model.op import DECLARED, Arguments, Function, Op, register
 
 _loaded: set[Path] = set()
 
@@ -27,6 +28,39 @@ def find_op(name: str) -> Op:
     close = difflib.get_close_matches(name, ops, n=1)
     hint = f"did you mean {close[0]!r}? " if close else ""
     raise UsageError(f"unknown op {name!r}: {hint}`gradfuzz ops` lists them; --op-file adds yours")
+
+
+def implements(
+    builtin: str,
+    implementation: Function | str,
+    *,
+    name: str,
+    where: Callable[[Arguments], bool] | None = None,
+    dtypes: Collection[object] | None = None,
+    formats: Collection[int] | None = None,
+    strided: bool | None = None,
+    mixed_dtypes: bool = False,
+    overwrites: Collection[str] = (),
+) -> None:
+    """Declare that `implementation` computes the built-in op `builtin`, with the same arguments.
+
+    `where` gets each drawn dict of arguments and says whether the implementation supports it. The
+    other keywords are those of `define`, and narrow the built-in op's.
+    """
+    base = find_op(builtin)
+    op = replace(
+        base,
+        name=name,
+        family="custom",
+        implementation=implementation,
+        arguments=base.arguments if where is None else base.arguments.filter(where),
+        dtypes=base.dtypes if dtypes is None else tuple(map(dtype_name, dtypes)),
+        formats=base.formats if formats is None else tuple(formats),
+        strided=base.strided if strided is None else strided,
+        mixed_dtypes=mixed_dtypes,
+        overwrites=tuple(overwrites),
+    )
+    register(op)
 
 
 def select_ops(selection: str | None, op_files: Iterable[Path] = ()) -> list[Op]:

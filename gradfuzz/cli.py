@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from gradfuzz import options
-from gradfuzz.errors import GradfuzzError, TargetError, UsageError
+from gradfuzz.model.errors import GradfuzzError, TargetError, UsageError
+from gradfuzz.run import options
 
 if TYPE_CHECKING:
-    from gradfuzz.targets.launch import Nursery
+    from gradfuzz.targets.nursery import Nursery
 
 Command = Callable[..., Any]
 _PATH = click.Path(path_type=Path)
@@ -31,8 +31,8 @@ def _with(table: options.OptionTable) -> Callable[[Command], Command]:
 @contextlib.contextmanager
 def _head_start(given: dict[str, Any], *, wanted: bool = True) -> Iterator["Nursery | None"]:
     """Lets the workers' parent import torch while this process does."""
-    from gradfuzz.settings import Settings
-    from gradfuzz.targets.launch import Nursery
+    from gradfuzz.run.settings import Settings
+    from gradfuzz.targets.nursery import Nursery
 
     settings, nursery = Settings.parse(given), None
     # The run itself reports a target that cannot start.

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from gradfuzz import options
+from gradfuzz.run import options
 
 _PROPERTIES = os.path.realpath(os.path.join(os.path.dirname(__file__), "properties"))
 FUZZ_OPTIONS = options.COMMON | options.SEARCH | options.REPLAY

@@ -1,4 +1,4 @@
-from gradfuzz.op import Op
+from gradfuzz.model.op import Op
 from gradfuzz.pytest_run.runner import Runner
 
 

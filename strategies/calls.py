@@ -7,17 +7,17 @@ from dataclasses import replace
 from math import prod
 from typing import Any
 
-from gradfuzz import formats
-from gradfuzz.calling import DTYPE_OPTIONS, call
-from gradfuzz.case import UPSTREAM, Case, Operand, Option, Strides
-from gradfuzz.dtypes import FLOATS, dtype_name
-from gradfuzz.errors import UsageError
-from gradfuzz.op import Op
-from gradfuzz.pytorch import Tensor, torch
+from gradfuzz.model import formats
+from gradfuzz.model.calling import DTYPE_OPTIONS, call
+from gradfuzz.model.case import UPSTREAM, Case, Operand, Option, Strides
+from gradfuzz.model.dtypes import FLOATS, dtype_name
+from gradfuzz.model.errors import UsageError
+from gradfuzz.model.op import Op
+from gradfuzz.model.pytorch import Tensor, torch
+from gradfuzz.model.values import Arrays, arrays_of, expansions_hold
 from gradfuzz.strategies.filling import fill
 from gradfuzz.strategies.specs import TensorSpec
 from gradfuzz.strategies.styles import OperandStyle, Style
-from gradfuzz.values import Arrays, arrays_of, expansions_hold
 
 # Padding and stepping can multiply a tensor's storage by hundreds.
 _STORAGE_FLOOR, _STORAGE_GROWTH, _STORAGE_CEILING = 2**21, 17, 2**25

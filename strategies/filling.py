@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 
-from gradfuzz.dtypes import FLOAT_INFO
-from gradfuzz.recipes import Recipe
+from gradfuzz.model.dtypes import FLOAT_INFO
+from gradfuzz.model.recipes import Recipe
 from gradfuzz.strategies.specs import TensorSpec
 from gradfuzz.strategies.styles import ValueStyle
 

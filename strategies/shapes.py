@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 
 from hypothesis import strategies as st
 
-from gradfuzz.errors import UsageError
+from gradfuzz.model.errors import UsageError
 
 T = TypeVar("T")
 Shape = tuple[int, ...]

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from gradfuzz.dtypes import FLOATS, INTEGERS, dtype_name
-from gradfuzz.errors import UsageError
+from gradfuzz.model.dtypes import FLOATS, INTEGERS, dtype_name
+from gradfuzz.model.errors import UsageError
 
 if TYPE_CHECKING:
-    from gradfuzz.recipes import Pooling
+    from gradfuzz.model.recipes import Pooling
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from random import Random
 from typing import Any
 
-from gradfuzz import formats
-from gradfuzz.case import UPSTREAM
-from gradfuzz.recipes import Distribution
+from gradfuzz.model import formats
+from gradfuzz.model.case import UPSTREAM
+from gradfuzz.model.recipes import Distribution
 
 
 @dataclass(frozen=True)

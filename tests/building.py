@@ -5,15 +5,15 @@ from functools import cache
 
 import numpy as np
 
-from gradfuzz.calling import call
-from gradfuzz.case import OUTPUT, UPSTREAM, Case, Operand, gradient_of
 from gradfuzz.catalog import find_op
-from gradfuzz.dtypes import FLOATS
 from gradfuzz.engine.sampler import Sampler, support_of
+from gradfuzz.model.calling import call
+from gradfuzz.model.case import OUTPUT, UPSTREAM, Case, Operand, gradient_of
+from gradfuzz.model.dtypes import FLOATS
+from gradfuzz.model.pytorch import torch
+from gradfuzz.model.values import arrays_of
 from gradfuzz.oracle.expectation import Expectation
-from gradfuzz.pytorch import torch
 from gradfuzz.targets.spec import TargetInfo
-from gradfuzz.values import arrays_of
 
 ASCEND = TargetInfo("emulator", False, dtypes=FLOATS, formats=(3, 4, 29))
 
@@ -42,7 +42,7 @@ def judge(case, *, saturates=False, **results):
         name if name == OUTPUT else gradient_of(name): (case.dtype, np.array(values, np.float32))
         for name, values in results.items()
     }
-    expectation = Expectation(case, lambda: None)
+    expectation = Expectation(find_op(case.op), case, lambda: None)
     expectation.prepare()
     return expectation.compare(given, saturates=saturates)
 

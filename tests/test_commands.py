@@ -6,9 +6,10 @@ import sys
 
 import pytest
 
-from gradfuzz import UsageError, schedule
+from gradfuzz import UsageError
 from gradfuzz.catalog import select_ops
-from gradfuzz.settings import Settings
+from gradfuzz.run import schedule
+from gradfuzz.run.settings import Settings
 
 PROPERTIES = "--pyargs gradfuzz.properties --fuzz-max-elements 300"
 BAD_CARD = """

@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 from building import case_of, drawn, eager, judge, kinds
 
-from gradfuzz.case import Case, Operand
 from gradfuzz.catalog import find_op, select_ops
+from gradfuzz.model.case import Case, Operand
+from gradfuzz.model.pytorch import torch
+from gradfuzz.model.recipes import Recipe
+from gradfuzz.model.values import arrays_of
 from gradfuzz.oracle.expectation import Expectation
 from gradfuzz.oracle.reference import Reference, windows
-from gradfuzz.pytorch import torch
-from gradfuzz.recipes import Recipe
 from gradfuzz.store.condition import has_non_finite, largest_magnitude
-from gradfuzz.values import arrays_of
 
 OPS = [op.name for op in select_ops(None)]
 WRONG = ["wrong-value"]
@@ -62,7 +62,7 @@ def test_zeros_do_not_pass_for_the_gradient_of_a_mean():
 
 def test_form_is_checked_before_values():
     case = case_of("relu", input=[1.0], grad=[1.0])
-    expectation = Expectation(case, lambda: None)
+    expectation = Expectation(find_op(case.op), case, lambda: None)
     expectation.prepare()
     results = {"output": ("float16", np.array([7.0])), "input.grad": ("float16", np.array([[7.0]]))}
     failures = expectation.compare(results, saturates=False).failures

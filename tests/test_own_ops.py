@@ -3,7 +3,7 @@
 import pytest
 
 from gradfuzz import UsageError, assert_gradients_match
-from gradfuzz.pytorch import F, torch
+from gradfuzz.model.pytorch import F, torch
 
 OPS = """
     import torch

@@ -18,7 +18,7 @@ from benchmarks.faults.fault import Cause
 from benchmarks.hunt import PRELOAD
 from gradfuzz import emulator
 from gradfuzz.catalog import find_op
-from gradfuzz.pytorch import torch
+from gradfuzz.model.pytorch import torch
 from gradfuzz.store.casefile import CaseFile
 from gradfuzz.store.summary import SUMMARY_FILE, Summary
 

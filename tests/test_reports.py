@@ -12,14 +12,14 @@ from xml.etree import ElementTree
 
 import pytest
 
-from gradfuzz.errors import UsageError
+from gradfuzz.model.errors import UsageError
 from gradfuzz.reports.html import render_html
 from gradfuzz.reports.junit import render_junit
 from gradfuzz.reports.markdown import render_markdown
 from gradfuzz.reports.merge import report
 from gradfuzz.reports.publish import publish
 from gradfuzz.reports.terminal import closing_lines
-from gradfuzz.reports.verdict import finding_text, gaps, headline
+from gradfuzz.reports.wording import finding_text, gaps, headline
 from gradfuzz.store.summary import (
     Cell,
     Finding,

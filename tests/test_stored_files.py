@@ -8,13 +8,13 @@ from building import case_of, drawn
 
 from gradfuzz import UsageError
 from gradfuzz.catalog import find_op, select_ops
-from gradfuzz.failure import Failure
+from gradfuzz.model.failure import Failure
+from gradfuzz.model.values import arrays_of
 from gradfuzz.store.casefile import CaseFile
 from gradfuzz.store.corpus import SHIPPED, case_paths
 from gradfuzz.store.known import read_known
 from gradfuzz.store.summary import Summary
 from gradfuzz.targets.spec import TargetInfo
-from gradfuzz.values import arrays_of
 
 FORMAT_1 = Path(__file__).parent / "format1"
 ENTRY = 'format = 1\n[[issue]]\nid = "mine"\nreason = "café"\nops = ["glu"]\nkinds = ["error"]\n'

@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 from building import ASCEND, drawn, eager, sampler_of
 
-from gradfuzz import UsageError, formats, strategies
+from gradfuzz import UsageError, strategies
 from gradfuzz.catalog import find_op, select_ops
 from gradfuzz.engine.drawing import Drawer, Origin
-from gradfuzz.pytorch import torch
-from gradfuzz.recipes import Pooling, Recipe, expand
+from gradfuzz.model import formats
+from gradfuzz.model.pytorch import torch
+from gradfuzz.model.recipes import Pooling, Recipe, expand
+from gradfuzz.model.values import arrays_of, checksum, expansions_hold
 from gradfuzz.store.condition import has_non_finite
-from gradfuzz.values import arrays_of, checksum, expansions_hold
 
 OPS = [op.name for op in select_ops(None)]
 

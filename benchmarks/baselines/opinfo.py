@@ -5,7 +5,7 @@ from typing import Any
 
 from benchmarks.baselines.trial import Score
 from benchmarks.faults.call import bind
-from gradfuzz.pytorch import torch
+from gradfuzz.model.pytorch import torch
 
 _ENTRY_NAMES = {"softmax_backward": "_softmax_backward_data"}
 

@@ -17,8 +17,8 @@ from hypothesis.extra import numpy as hnp
 from benchmarks.baselines.trial import Score
 from benchmarks.faults.call import Call
 from gradfuzz.catalog import find_op
-from gradfuzz.op import Arguments
-from gradfuzz.pytorch import F, Tensor, torch
+from gradfuzz.model.op import Arguments
+from gradfuzz.model.pytorch import F, Tensor, torch
 
 EXAMPLES = 3000
 # Of processor time, so that a busy machine does not count against the baseline.

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from benchmarks.faults import Fault
 from benchmarks.faults.call import Call
 from gradfuzz.catalog import find_op
-from gradfuzz.op import Arguments, Function
-from gradfuzz.pytorch import Tensor, torch
+from gradfuzz.model.op import Arguments, Function
+from gradfuzz.model.pytorch import Tensor, torch
 
 Results = dict[str, Tensor | None]
 # PyTorch has no derivative for these.

@@ -5,7 +5,7 @@ from math import nan
 from benchmarks.faults.call import Call
 from benchmarks.faults.fault import Cause, wrong_gradient, wrong_output
 from benchmarks.faults.tensors import NARROW
-from gradfuzz.pytorch import F, Tensor, torch
+from gradfuzz.model.pytorch import F, Tensor, torch
 
 
 @wrong_output(

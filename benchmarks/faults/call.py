@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-from gradfuzz.calling import call
 from gradfuzz.catalog import find_op
-from gradfuzz.op import Arguments, Function
-from gradfuzz.pytorch import Tensor, torch
+from gradfuzz.model.calling import call
+from gradfuzz.model.op import Arguments, Function
+from gradfuzz.model.pytorch import Tensor, torch
 
 
 @dataclass(frozen=True)

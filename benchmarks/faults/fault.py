@@ -8,9 +8,9 @@ from typing import Any
 
 from benchmarks.faults.call import Call, bind
 from gradfuzz.catalog import find_op
-from gradfuzz.failure import Kind
-from gradfuzz.op import Arguments, Function
-from gradfuzz.pytorch import Tensor, torch
+from gradfuzz.model.failure import Kind
+from gradfuzz.model.op import Arguments, Function
+from gradfuzz.model.pytorch import Tensor, torch
 
 
 class Cause(Enum):

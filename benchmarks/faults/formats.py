@@ -2,7 +2,7 @@
 
 from benchmarks.faults.call import Call
 from benchmarks.faults.fault import Cause, wrong_call, wrong_output
-from gradfuzz.pytorch import F, Tensor, torch
+from gradfuzz.model.pytorch import F, Tensor, torch
 
 _PRIVATE = _NC1HWC0, _FRACTAL_Z, _FRACTAL_NZ = 3, 4, 29
 

@@ -4,7 +4,7 @@ from math import inf, nan
 
 from benchmarks.faults.call import Call
 from benchmarks.faults.fault import Cause, wrong_gradient, wrong_output
-from gradfuzz.pytorch import Tensor, torch
+from gradfuzz.model.pytorch import Tensor, torch
 
 
 @wrong_gradient(

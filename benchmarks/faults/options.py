@@ -2,7 +2,7 @@
 
 from benchmarks.faults.call import Call
 from benchmarks.faults.fault import Cause, wrong_gradient
-from gradfuzz.pytorch import Tensor, torch
+from gradfuzz.model.pytorch import Tensor, torch
 
 
 @wrong_gradient(

@@ -13,8 +13,8 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).resolve().parents[2]))
 
 from benchmarks.faults import select
-from gradfuzz.calling import resolve
 from gradfuzz.catalog import all_ops
+from gradfuzz.model.calling import resolve
 
 for fault in select(os.environ["PLANTED_FAULTS"].split(",")):
     op = all_ops()[fault.op]

@@ -3,7 +3,7 @@
 from benchmarks.faults.call import Call
 from benchmarks.faults.fault import Cause, wrong_call, wrong_gradient, wrong_output
 from benchmarks.faults.tensors import NARROW
-from gradfuzz.pytorch import Tensor, torch
+from gradfuzz.model.pytorch import Tensor, torch
 
 
 @wrong_call(

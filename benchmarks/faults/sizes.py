@@ -6,7 +6,7 @@ from math import nan
 from benchmarks.faults.call import Call
 from benchmarks.faults.fault import Cause, wrong_call, wrong_gradient, wrong_output
 from benchmarks.faults.tensors import axis_length, is_expanded, read_as_dense
-from gradfuzz.pytorch import Tensor, torch
+from gradfuzz.model.pytorch import Tensor, torch
 
 # A race does not repeat itself, so this one is left unseeded.
 _RACE = random.Random()

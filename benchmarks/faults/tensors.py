@@ -1,6 +1,6 @@
 """Small facts about tensors that several faults need."""
 
-from gradfuzz.pytorch import Tensor, torch
+from gradfuzz.model.pytorch import Tensor, torch
 
 NARROW = (torch.float16, torch.bfloat16)
 

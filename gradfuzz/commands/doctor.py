@@ -6,14 +6,15 @@ from collections.abc import Mapping
 from importlib import metadata
 from typing import Any
 
-from gradfuzz import emulator, formats
-from gradfuzz.case import UPSTREAM, Case, Operand
-from gradfuzz.dtypes import FLOATS
+from gradfuzz import emulator
 from gradfuzz.engine.judge import Judge
-from gradfuzz.errors import TargetError
-from gradfuzz.recipes import Recipe
-from gradfuzz.settings import Settings
-from gradfuzz.targets.launch import Nursery
+from gradfuzz.model import formats
+from gradfuzz.model.case import UPSTREAM, Case, Operand
+from gradfuzz.model.dtypes import FLOATS
+from gradfuzz.model.errors import TargetError
+from gradfuzz.model.recipes import Recipe
+from gradfuzz.run.settings import Settings
+from gradfuzz.targets.nursery import Nursery
 from gradfuzz.targets.spec import ASCEND, is_ascend_host
 from gradfuzz.targets.target import Target
 

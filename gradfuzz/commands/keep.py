@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from gradfuzz.catalog import all_ops
-from gradfuzz.errors import UsageError
-from gradfuzz.failure import NUMERIC
+from gradfuzz.model.errors import UsageError
+from gradfuzz.model.failure import NUMERIC
 from gradfuzz.store.casefile import CaseFile, Recorded
 from gradfuzz.store.files import write_atomically
 from gradfuzz.store.known import KNOWN_FILE, add_known

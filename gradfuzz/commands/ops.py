@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gradfuzz.catalog import all_ops, load_op_files
 from gradfuzz.engine.drawing import Drawer, Origin
-from gradfuzz.op import Op
+from gradfuzz.model.op import Op
 
 _DRAWS, _VALUES_LISTED = 150, 4
 

@@ -9,14 +9,14 @@ from gradfuzz.catalog import all_ops, load_op_files
 from gradfuzz.commands.run import conclude, started
 from gradfuzz.engine.clock import Clock
 from gradfuzz.engine.replay import load
-from gradfuzz.errors import UsageError
-from gradfuzz.recorder import Recorder
-from gradfuzz.settings import Settings
+from gradfuzz.model.errors import UsageError
+from gradfuzz.run.recorder import Recorder
+from gradfuzz.run.settings import Settings
 from gradfuzz.store.casefile import CaseFile
 from gradfuzz.store.corpus import case_paths, corpus_folders, known_issues
 from gradfuzz.store.summary import SUMMARY_FILE, Summary
-from gradfuzz.targets.launch import Nursery
-from gradfuzz.update import Update
+from gradfuzz.store.update import Update
+from gradfuzz.targets.nursery import Nursery
 
 
 def replay(given: Mapping[str, Any], paths: list[Path], nursery: Nursery | None) -> int:

@@ -7,18 +7,18 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from gradfuzz import schedule
 from gradfuzz.catalog import load_op_files, select_ops
 from gradfuzz.engine.clock import Clock, StoppedError
 from gradfuzz.engine.session import Session
-from gradfuzz.errors import GradfuzzError, UsageError
-from gradfuzz.recorder import Recorder
+from gradfuzz.model.errors import GradfuzzError, UsageError
 from gradfuzz.reports.terminal import closing_lines
-from gradfuzz.settings import Settings
+from gradfuzz.run import schedule
+from gradfuzz.run.progress import stop_on_signals, watching
+from gradfuzz.run.recorder import Recorder
+from gradfuzz.run.settings import Settings
 from gradfuzz.store.corpus import known_issues
-from gradfuzz.supervisor import stop_on_signals, watching
-from gradfuzz.targets.launch import Nursery
-from gradfuzz.update import Update
+from gradfuzz.store.update import Update
+from gradfuzz.targets.nursery import Nursery
 
 
 def run(given: Mapping[str, Any], gateways: list[str], nursery: Nursery | None) -> int:

@@ -1,9 +1,9 @@
 """Running one op's cases on a device that an earlier case may have poisoned."""
 
-from gradfuzz.case import Case
 from gradfuzz.engine.cells import Cells
 from gradfuzz.engine.excuses import Excuses
 from gradfuzz.engine.judge import Judge, Verdict
+from gradfuzz.model.case import Case
 from gradfuzz.targets.messages import Reply
 
 # Up to this size a case takes milliseconds, and may be run many times.

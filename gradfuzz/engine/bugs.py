@@ -5,16 +5,16 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from gradfuzz import formats
-from gradfuzz.case import OUTPUT, Case
 from gradfuzz.engine.bench import Bench
 from gradfuzz.engine.reproducer import DeadlineError, Hit, Reproducer
 from gradfuzz.engine.sample import Sample
 from gradfuzz.engine.sampler import Sampler
 from gradfuzz.engine.shrinker import Shrinker
 from gradfuzz.engine.triage import Needs, Triage, with_plain_values, with_tame_values
-from gradfuzz.errors import TargetError
-from gradfuzz.failure import FATAL, NUMERIC, Failure
+from gradfuzz.model import formats
+from gradfuzz.model.case import OUTPUT, Case
+from gradfuzz.model.errors import TargetError
+from gradfuzz.model.failure import FATAL, NUMERIC, Failure
 
 # Needs that mark out a kernel's code path. The others may be accidents of the minimal case.
 _FIRM = frozenset({"dtypes", "mixed_dtypes", "formats", "strides"})

@@ -7,12 +7,12 @@ the cast or the forward pass. An error anywhere else is a finding.
 from functools import cached_property
 from itertools import islice
 
-from gradfuzz import formats
-from gradfuzz.case import Case
-from gradfuzz.dtypes import FLOAT_INFO
 from gradfuzz.engine.drawing import Drawer, Origin
 from gradfuzz.engine.judge import Judge, Verdict
 from gradfuzz.engine.sample import Sample
+from gradfuzz.model import formats
+from gradfuzz.model.case import Case
+from gradfuzz.model.dtypes import FLOAT_INFO
 from gradfuzz.strategies.styles import Style
 
 Cell = tuple[str, int]

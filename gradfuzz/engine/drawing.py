@@ -13,8 +13,8 @@ from hypothesis import HealthCheck, Phase, Verbosity, core, given, seed, setting
 from hypothesis.database import InMemoryExampleDatabase
 from hypothesis.errors import Flaky
 
-from gradfuzz.errors import GradfuzzError, UsageError
-from gradfuzz.op import Arguments, Op
+from gradfuzz.model.errors import GradfuzzError, UsageError
+from gradfuzz.model.op import Arguments, Op
 from gradfuzz.strategies.calls import Call
 from gradfuzz.strategies.shapes import ANY_SIZE, Wanted, wanted
 

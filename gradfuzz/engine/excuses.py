@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from gradfuzz.case import Case
-from gradfuzz.dtypes import FLOAT_INFO
 from gradfuzz.engine.judge import Judge, Verdict
-from gradfuzz.failure import Failure
+from gradfuzz.model.case import Case
+from gradfuzz.model.dtypes import FLOAT_INFO
+from gradfuzz.model.failure import Failure
 from gradfuzz.store.known import KnownIssue
 
 

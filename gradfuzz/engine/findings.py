@@ -3,13 +3,12 @@
 import hashlib
 from dataclasses import dataclass
 
-from gradfuzz.case import Case
 from gradfuzz.engine.bugs import Bug
-from gradfuzz.failure import Failure
+from gradfuzz.model.case import Case
+from gradfuzz.model.failure import Failure
 from gradfuzz.reports.picture import picture_of
 from gradfuzz.reports.script import script_for
 from gradfuzz.reports.text import describe
-from gradfuzz.settings import replay_options
 from gradfuzz.store.casefile import CaseFile, Recorded
 from gradfuzz.store.condition import Condition
 from gradfuzz.store.known import KnownIssue
@@ -17,6 +16,15 @@ from gradfuzz.store.summary import Finding
 from gradfuzz.targets.spec import TargetInfo, TargetSpec
 
 _SIGNATURE_KEYS = {"dtypes", "mixed_dtypes", "formats", "strides", "given", "empty", "non_finite"}
+
+
+def replay_options(target: TargetSpec) -> list[str]:
+    """What `gradfuzz replay` needs to meet the same target again."""
+    words = ["--target", target.name, *(["--chip", target.chip] if target.chip else [])]
+    words += ["--jit"] if target.jit else []
+    for option, paths in (("--preload", target.preload), ("--op-file", target.op_files)):
+        words += [word for path in paths for word in (option, str(path))]
+    return words
 
 
 @dataclass

@@ -4,12 +4,13 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from gradfuzz.case import OUTPUT, Case
-from gradfuzz.failure import Failure
+from gradfuzz.catalog import find_op
+from gradfuzz.model.case import OUTPUT, Case
+from gradfuzz.model.failure import Failure
+from gradfuzz.model.values import Arrays
 from gradfuzz.oracle.expectation import Expectation
 from gradfuzz.targets.messages import Reply
 from gradfuzz.targets.target import Target
-from gradfuzz.values import Arrays
 
 # Moving and padding a large case takes time that is not the kernel's.
 _SECONDS_PER_STORED_ELEMENT = 1e-6
@@ -50,7 +51,7 @@ class Judge:
     def anticipate(self, case: Case) -> None:
         """Works out the next case's reference, unless it is the one at hand."""
         if self._expectation is None or self._expectation.key != Expectation.key_of(case):
-            self._anticipated = Expectation(case, self._pulse)
+            self._anticipated = Expectation(find_op(case.op), case, self._pulse)
             self._anticipated.prepare()
 
     def check_untouched(self, target: str, case: Case) -> Verdict:
@@ -69,7 +70,9 @@ class Judge:
             self._expectation = self._second = None
             ahead, self._anticipated = self._anticipated, None
             self._expectation = (
-                ahead if ahead and ahead.key == key else Expectation(case, self._pulse)
+                ahead
+                if ahead and ahead.key == key
+                else Expectation(find_op(case.op), case, self._pulse)
             )
         return self._expectation
 

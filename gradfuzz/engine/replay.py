@@ -6,16 +6,17 @@ import warnings
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from gradfuzz import formats
-from gradfuzz.calling import call
-from gradfuzz.case import Case
 from gradfuzz.catalog import find_op
 from gradfuzz.engine.bench import Bench
 from gradfuzz.engine.judge import Verdict
-from gradfuzz.errors import UsageError
-from gradfuzz.failure import FLAKY_TRIES, NUMERIC, Failure
-from gradfuzz.op import Op
-from gradfuzz.pytorch import torch
+from gradfuzz.model import formats
+from gradfuzz.model.calling import call
+from gradfuzz.model.case import Case
+from gradfuzz.model.errors import UsageError
+from gradfuzz.model.failure import FLAKY_TRIES, NUMERIC, Failure
+from gradfuzz.model.op import Op
+from gradfuzz.model.pytorch import torch
+from gradfuzz.model.values import arrays_of, checksum
 from gradfuzz.store.casefile import CaseFile
 from gradfuzz.store.condition import has_non_finite
 from gradfuzz.store.known import KnownIssue
@@ -23,7 +24,6 @@ from gradfuzz.store.summary import Replayed, ReplayStatus
 from gradfuzz.strategies.calls import output_on_cpu
 from gradfuzz.targets.messages import Reply
 from gradfuzz.targets.spec import ASCEND, TargetInfo
-from gradfuzz.values import arrays_of, checksum
 
 
 @dataclass

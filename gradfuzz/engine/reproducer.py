@@ -4,11 +4,11 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from gradfuzz.case import Case
 from gradfuzz.engine.bench import CHEAP_ELEMENTS, Bench
 from gradfuzz.engine.judge import Verdict
 from gradfuzz.engine.sample import Sample
-from gradfuzz.failure import FLAKY_TRIES, NUMERIC, Failure
+from gradfuzz.model.case import Case
+from gradfuzz.model.failure import FLAKY_TRIES, NUMERIC, Failure
 from gradfuzz.strategies.calls import InvalidCallError
 
 

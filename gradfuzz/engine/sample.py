@@ -1,11 +1,11 @@
 """A case together with where it came from, which is what lets it be varied."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from gradfuzz.case import Case
 from gradfuzz.engine.drawing import Origin
+from gradfuzz.model.case import GRADIENTS, Case
 from gradfuzz.strategies.calls import Call
 from gradfuzz.strategies.styles import Style
 
@@ -16,17 +16,25 @@ class Sample:
     style: Style
     # What Hypothesis drew the call, or the call that it was shrunk from, with.
     origin: Origin
+    # The property to check, and what else was drawn for it. A function stands for its value at the
+    # case, so that it follows the case as that shrinks.
+    claim: str = GRADIENTS
+    extras: dict[str, Any] = field(default_factory=dict)
 
     @cached_property
     def case(self) -> Case:
-        return self.call.case(self.style)
+        case = self.call.case(self.style)
+        if self.claim == GRADIENTS:
+            return case
+        extras = {k: drawn(case) if callable(drawn) else drawn for k, drawn in self.extras.items()}
+        return replace(case, claim=self.claim, extras=extras)
 
     @property
     def names(self) -> list[str]:
         return [operand.name for operand in self.case.operands]
 
     def styled(self, style: Style) -> "Sample":
-        return Sample(self.call, style, self.origin)
+        return replace(self, style=style)
 
     def changing(self, names: list[str] | None = None, **changes: Any) -> "Sample":
         """With the style of the named operands, by default all, changed."""

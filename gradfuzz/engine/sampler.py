@@ -6,11 +6,11 @@ from dataclasses import replace
 from itertools import islice
 from random import Random
 
-from gradfuzz import formats
-from gradfuzz.case import Option
 from gradfuzz.engine.drawing import Drawer, Origin
 from gradfuzz.engine.sample import Sample
-from gradfuzz.op import Op
+from gradfuzz.model import formats
+from gradfuzz.model.case import Option
+from gradfuzz.model.op import Op
 from gradfuzz.strategies.calls import Call
 from gradfuzz.strategies.shapes import LARGE, Wanted
 from gradfuzz.strategies.styles import Support, random_layout, random_style, with_other_values

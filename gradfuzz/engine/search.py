@@ -7,8 +7,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import islice
 
-from gradfuzz import formats
-from gradfuzz.case import Case
 from gradfuzz.engine.bench import Bench
 from gradfuzz.engine.bugs import Bugs
 from gradfuzz.engine.cells import Cells
@@ -19,8 +17,10 @@ from gradfuzz.engine.reproducer import Hit
 from gradfuzz.engine.sample import Sample
 from gradfuzz.engine.sampler import Sampler, support_of
 from gradfuzz.engine.tally import Tally
-from gradfuzz.failure import FATAL, Failure
-from gradfuzz.op import Op
+from gradfuzz.model import formats
+from gradfuzz.model.case import Case
+from gradfuzz.model.failure import FATAL, Failure
+from gradfuzz.model.op import Op
 from gradfuzz.store.known import KnownIssue
 from gradfuzz.strategies.shapes import LARGE
 

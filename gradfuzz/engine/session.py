@@ -16,18 +16,18 @@ from gradfuzz.engine.judge import Judge
 from gradfuzz.engine.replay import load, replay
 from gradfuzz.engine.search import Search
 from gradfuzz.engine.tally import Tally
-from gradfuzz.errors import UsageError
-from gradfuzz.memory import keep_freed_memory
-from gradfuzz.op import Op
-from gradfuzz.pytorch import torch
-from gradfuzz.settings import Settings
+from gradfuzz.model.errors import UsageError
+from gradfuzz.model.op import Op
+from gradfuzz.model.pytorch import torch
+from gradfuzz.run.settings import Settings
 from gradfuzz.store.casefile import CaseFile
 from gradfuzz.store.corpus import known_issues
 from gradfuzz.store.summary import Finding, OpSummary, Replayed, TargetSummary
-from gradfuzz.targets.launch import Nursery
+from gradfuzz.store.update import Update
+from gradfuzz.targets.memory import keep_freed_memory
+from gradfuzz.targets.nursery import Nursery
 from gradfuzz.targets.spec import TargetSpec
 from gradfuzz.targets.target import Target
-from gradfuzz.update import Update
 
 _CONFIRMATION_SECONDS = 4.0
 

@@ -6,16 +6,16 @@ from dataclasses import replace
 from itertools import islice
 from random import Random
 
-from gradfuzz import formats
-from gradfuzz.case import UPSTREAM
 from gradfuzz.engine.drawing import Origin
 from gradfuzz.engine.reproducer import Hit, Reproducer
 from gradfuzz.engine.sample import Sample
 from gradfuzz.engine.sampler import Sampler
+from gradfuzz.model import formats
+from gradfuzz.model.case import UPSTREAM
+from gradfuzz.model.values import EXACT_ELEMENTS, arrays_of
 from gradfuzz.strategies.calls import Call
 from gradfuzz.strategies.shapes import Shape, Wanted
 from gradfuzz.strategies.styles import Style, ValueStyle, with_other_values
-from gradfuzz.values import EXACT_ELEMENTS, arrays_of
 
 _CHEAP_ELEMENTS = 2**12
 _TINY_ELEMENTS, _STYLES_FOR_TINY = 4, 16

@@ -2,9 +2,9 @@
 
 from collections import Counter, defaultdict
 
-from gradfuzz import formats
-from gradfuzz.case import Case
 from gradfuzz.engine.judge import Verdict
+from gradfuzz.model import formats
+from gradfuzz.model.case import Case
 from gradfuzz.store.summary import Cell, OpSummary, Outcome
 
 _NOTES_KEPT = 8

@@ -4,17 +4,17 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from gradfuzz import formats
-from gradfuzz.case import Option
 from gradfuzz.engine.judge import Judge
 from gradfuzz.engine.reproducer import Hit, Reproducer
 from gradfuzz.engine.sample import Sample
-from gradfuzz.errors import UsageError
-from gradfuzz.failure import NUMERIC
+from gradfuzz.model import formats
+from gradfuzz.model.case import Option
+from gradfuzz.model.errors import UsageError
+from gradfuzz.model.failure import NUMERIC
+from gradfuzz.model.values import arrays_of
 from gradfuzz.store.condition import Condition, has_non_finite, largest_magnitude
 from gradfuzz.strategies.calls import Call, output_on_cpu
 from gradfuzz.strategies.styles import Support, ValueStyle
-from gradfuzz.values import arrays_of
 
 # About where exponentials begin to overflow fp16.
 WILD = 8.0

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from gradfuzz.dtypes import FLOAT_INFO, Array
+from gradfuzz.model.dtypes import FLOAT_INFO, Array
+from gradfuzz.model.pytorch import torch
 from gradfuzz.oracle import branches
-from gradfuzz.pytorch import torch
 
 _FP32 = FLOAT_INFO["float32"]
 # One fp32 operation: twice the rounding error, as a safety factor.

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gradfuzz.dtypes import Array
+from gradfuzz.model.dtypes import Array
 
 
 @dataclass

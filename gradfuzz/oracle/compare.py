@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradfuzz.case import OUTPUT, Case, Operand, gradient_of
-from gradfuzz.dtypes import FLOAT_INFO, Array
-from gradfuzz.failure import Failure, Kind, WrongElement
+from gradfuzz.model.case import OUTPUT, Case, Operand, gradient_of
+from gradfuzz.model.dtypes import FLOAT_INFO, Array
+from gradfuzz.model.failure import Failure, Kind, WrongElement
 from gradfuzz.oracle.approx import Approx
 from gradfuzz.oracle.reference import Reference, Window
 

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 
-from gradfuzz.case import Case
-from gradfuzz.catalog import find_op
-from gradfuzz.dtypes import Array
+from gradfuzz.model.case import Case
+from gradfuzz.model.dtypes import Array
+from gradfuzz.model.op import Op
+from gradfuzz.model.values import Arrays, arrays_of
 from gradfuzz.oracle.compare import Comparison, Observed, compare
 from gradfuzz.oracle.reference import Reference, Window, windows
-from gradfuzz.values import Arrays, arrays_of
 
 Results = Mapping[str, tuple[str, Array] | None]
 
@@ -21,9 +21,9 @@ _PIECES_AHEAD = 192
 
 
 class Expectation:
-    def __init__(self, case: Case, pulse: Callable[[], None]) -> None:
+    def __init__(self, op: Op, case: Case, pulse: Callable[[], None]) -> None:
         self.key = self.key_of(case)
-        self._op, self._case, self._pulse = find_op(case.op), case, pulse
+        self._op, self._case, self._pulse = op, case, pulse
         self.arrays: Arrays = arrays_of(self._op, case)
         self._windows = list(windows(self._op, case))
         self._whole: Reference | None = None

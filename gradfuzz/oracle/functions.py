@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from gradfuzz.dtypes import Array
+from gradfuzz.model.dtypes import Array
+from gradfuzz.model.pytorch import torch
 from gradfuzz.oracle.approx import Approx, exp, monotone, vectorised
-from gradfuzz.pytorch import torch
 
 
 def _log(x: Array) -> Array:

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from gradfuzz.dtypes import Array
+from gradfuzz.model.dtypes import Array
+from gradfuzz.model.pytorch import Tensor, torch
 from gradfuzz.oracle.approx import Approx, summation_error
-from gradfuzz.pytorch import Tensor, torch
 
 VIEWS = frozenset(
     {"view", "_unsafe_view", "_reshape_alias", "expand", "permute", "transpose", "t"}

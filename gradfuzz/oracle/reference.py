@@ -7,16 +7,16 @@ from math import prod
 
 import numpy as np
 
-from gradfuzz.calling import call
-from gradfuzz.case import OUTPUT, UPSTREAM, Case, gradient_of
-from gradfuzz.errors import UsageError
-from gradfuzz.op import Op
+from gradfuzz.model.calling import call
+from gradfuzz.model.case import OUTPUT, UPSTREAM, Case, gradient_of
+from gradfuzz.model.errors import UsageError
+from gradfuzz.model.op import Op
+from gradfuzz.model.pytorch import Tensor, torch
+from gradfuzz.model.values import Arrays
 from gradfuzz.oracle import branches
 from gradfuzz.oracle.approx import Approx
 from gradfuzz.oracle.branches import Branches
 from gradfuzz.oracle.tracked import Contents, Tracked, UntrackableError, held, track
-from gradfuzz.pytorch import Tensor, torch
-from gradfuzz.values import Arrays
 
 # A result is None where the reference gives no gradient.
 Results = Mapping[str, Approx | None]

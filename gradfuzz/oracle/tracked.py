@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from gradfuzz.dtypes import FLOAT_INFO, rounded
-from gradfuzz.errors import UsageError
+from gradfuzz.model.dtypes import FLOAT_INFO, rounded
+from gradfuzz.model.errors import UsageError
+from gradfuzz.model.pytorch import Tensor, torch
 from gradfuzz.oracle.approx import Approx, stored
 from gradfuzz.oracle.movement import ACCUMULATING, MOVEMENTS, VIEWS, move
 from gradfuzz.oracle.rules import RULES
 from gradfuzz.oracle.rules.table import EXACT, FUSED
-from gradfuzz.pytorch import Tensor, torch
 
 _NAMES = {getattr(torch, name): name for name in FLOAT_INFO}
 _FILLS = {"zeros": 0.0, "empty": 0.0, "empty_strided": 0.0, "ones": 1.0, "full": None}

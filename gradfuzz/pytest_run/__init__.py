@@ -5,7 +5,7 @@ Without xdist one process is both. With it every worker is a runner, and searche
 
 import pytest
 
-from gradfuzz.errors import UsageError
+from gradfuzz.model.errors import UsageError
 from gradfuzz.pytest_run.controller import Controller
 from gradfuzz.pytest_run.link import join_controller
 

@@ -9,16 +9,16 @@ import pytest
 
 from gradfuzz.catalog import load_op_files, select_ops
 from gradfuzz.engine.clock import Clock
-from gradfuzz.options import PROFILES
 from gradfuzz.plugin import FUZZ_OPTIONS
 from gradfuzz.pytest_run.distributor import Distributor
 from gradfuzz.pytest_run.runner import Runner
-from gradfuzz.recorder import Recorder
 from gradfuzz.reports.terminal import closing_lines
-from gradfuzz.settings import Settings
+from gradfuzz.run.options import PROFILES
+from gradfuzz.run.progress import stop_on_signals, watching
+from gradfuzz.run.recorder import Recorder
+from gradfuzz.run.settings import Settings
 from gradfuzz.store.corpus import known_issues
 from gradfuzz.store.summary import Summary
-from gradfuzz.supervisor import stop_on_signals, watching
 
 
 class Controller:

@@ -8,9 +8,9 @@ from typing import Any
 import pytest
 
 from gradfuzz.pytest_run.link import STOP, orders
-from gradfuzz.recorder import Recorder
-from gradfuzz.settings import Settings
-from gradfuzz.update import Update
+from gradfuzz.run.recorder import Recorder
+from gradfuzz.run.settings import Settings
+from gradfuzz.store.update import Update
 
 
 class Distributor:

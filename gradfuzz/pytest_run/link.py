@@ -12,10 +12,10 @@ import pytest
 
 from gradfuzz.engine.clock import Clock
 from gradfuzz.pytest_run.runner import Runner
-from gradfuzz.settings import Settings
+from gradfuzz.run.settings import Settings
 from gradfuzz.store.corpus import SHIPPED, case_paths, corpus_folders
 from gradfuzz.store.known import KNOWN_FILE
-from gradfuzz.update import Update
+from gradfuzz.store.update import Update
 
 STOP = "stop"
 _PATH_OPTIONS = ("preload", "op_file", "known", "corpus")

@@ -6,20 +6,20 @@ from pathlib import Path
 
 import pytest
 
-from gradfuzz import schedule
 from gradfuzz.catalog import load_op_files, select_ops
 from gradfuzz.engine.clock import Clock, StoppedError
 from gradfuzz.engine.session import Session
-from gradfuzz.errors import GradfuzzError, TargetError, UsageError
-from gradfuzz.op import DECLARED, Op
-from gradfuzz.reports.verdict import finding_text
-from gradfuzz.settings import Settings
+from gradfuzz.model.errors import GradfuzzError, TargetError, UsageError
+from gradfuzz.model.op import DECLARED, Op
+from gradfuzz.reports.wording import finding_text
+from gradfuzz.run import schedule
+from gradfuzz.run.progress import stop_on_signals
+from gradfuzz.run.settings import Settings
 from gradfuzz.store.casefile import CaseFile
 from gradfuzz.store.corpus import case_paths, corpus_folders
 from gradfuzz.store.summary import Finding
-from gradfuzz.supervisor import stop_on_signals
+from gradfuzz.store.update import Update
 from gradfuzz.targets.spec import TargetSpec
-from gradfuzz.update import Update
 
 # On a card the corpus alone could cost a timed run in compilations.
 _REPLAY_SHARE_OF_TIME = 1 / 3

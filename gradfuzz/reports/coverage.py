@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from gradfuzz import formats
-from gradfuzz.reports.verdict import FLAGS, MARKS, OUTCOME_WORDS, Mark, obstacle, only_replayed
+from gradfuzz.model import formats
+from gradfuzz.reports.wording import FLAGS, MARKS, OUTCOME_WORDS, Mark, obstacle, only_replayed
 from gradfuzz.store.summary import OpSummary, Summary
 
 _SHORT_DTYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import jinja2
 
-from gradfuzz.errors import UsageError
-from gradfuzz.reports import verdict
+from gradfuzz.model.errors import UsageError
+from gradfuzz.reports import wording
 from gradfuzz.reports.changes import Changes
 from gradfuzz.reports.coverage import coverage_of
 from gradfuzz.store.files import read_text
@@ -52,13 +52,13 @@ def render_html(summary: Summary, folder: Path, changes: Changes | None = None) 
         summary=summary,
         folder=folder,
         changes=changes,
-        say=verdict,
+        say=wording,
         coverage_of=coverage_of,
         started=_date(summary.started),
         script_of=_script,
         plot_of=_plot,
     )
-    return verdict.printable(page)
+    return wording.printable(page)
 
 
 @cache
@@ -81,7 +81,7 @@ def _date(seconds: float) -> str:
 
 
 def _script(finding: Finding, folder: Path) -> str | None:
-    path = verdict.finding_file(folder, finding.script)
+    path = wording.finding_file(folder, finding.script)
     try:
         script = read_text(path) if path else None
     except UsageError:

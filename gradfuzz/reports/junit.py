@@ -4,8 +4,8 @@ from pathlib import Path
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from gradfuzz.reports import verdict
-from gradfuzz.reports.verdict import one_line, printable
+from gradfuzz.reports import wording
+from gradfuzz.reports.wording import one_line, printable
 from gradfuzz.store.summary import OpSummary, Summary
 
 JUNIT_FILE = "junit.xml"
@@ -13,18 +13,18 @@ JUNIT_FILE = "junit.xml"
 
 def render_junit(summary: Summary, folder: Path) -> str:
     root = Element("testsuites")
-    suite = SubElement(root, "testsuite", name=f"gradfuzz on {verdict.target(summary)}")
+    suite = SubElement(root, "testsuite", name=f"gradfuzz on {wording.target(summary)}")
     _add_properties(suite, summary)
     _add_run(suite, summary)
     _add_ops(suite, summary, folder)
-    for known in verdict.known_issues(summary):
+    for known in wording.known_issues(summary):
         _add_result(_add_test(suite, "known", known.issue), "skipped", known.line, known.reason)
     for entry in summary.replayed:
         test = _add_test(suite, "replay", entry.path)
         if entry.status != "passes":
             excused = entry.known or entry.status == "cannot run"
-            _add_result(test, "skipped" if excused else "failure", verdict.replay_result(entry))
-    remarks = [*verdict.gaps(summary), *verdict.notes(summary), verdict.headline(summary)]
+            _add_result(test, "skipped" if excused else "failure", wording.replay_result(entry))
+    remarks = [*wording.gaps(summary), *wording.notes(summary), wording.headline(summary)]
     SubElement(suite, "system-out").text = printable("\n".join(remarks))
     suite.set("time", f"{summary.seconds:.3f}")
     suite.set("tests", str(len(suite.findall("testcase"))))
@@ -37,7 +37,7 @@ def render_junit(summary: Summary, folder: Path) -> str:
 def _add_properties(suite: Element, summary: Summary) -> None:
     properties = SubElement(suite, "properties")
     facts = {
-        "target": verdict.target(summary),
+        "target": wording.target(summary),
         "hardware": str(summary.target.hardware).lower(),
         "seeds": " ".join(map(str, summary.seeds)),
     }
@@ -49,9 +49,9 @@ def _add_run(suite: Element, summary: Summary) -> None:
     """A test for the run itself, so that one that failed or was cut short never looks whole."""
     if summary.exit_status >= 2:
         test = _add_test(suite, "run", "run")
-        _add_result(test, "error", verdict.headline(summary), "\n".join(summary.errors))
+        _add_result(test, "error", wording.headline(summary), "\n".join(summary.errors))
     elif summary.ending != "complete":
-        _add_result(_add_test(suite, "run", "run"), "skipped", verdict.headline(summary))
+        _add_result(_add_test(suite, "run", "run"), "skipped", wording.headline(summary))
 
 
 def _add_ops(suite: Element, summary: Summary, folder: Path) -> None:
@@ -61,9 +61,9 @@ def _add_ops(suite: Element, summary: Summary, folder: Path) -> None:
         test = _add_test(suite, "ops", name, op.seconds)
         findings = [finding for finding in summary.new_findings if finding.op == name]
         for finding in findings:
-            _add_result(test, "failure", finding.title, verdict.finding_text(finding, folder))
+            _add_result(test, "failure", finding.title, wording.finding_text(finding, folder))
         if not findings and not op.compared:
-            why = f"not compared ({verdict.why_not_compared(op)})"
+            why = f"not compared ({wording.why_not_compared(op)})"
             _add_result(test, "skipped", why, "\n".join(op.notes))
 
 

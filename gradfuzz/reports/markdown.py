@@ -3,11 +3,11 @@
 import re
 from pathlib import Path
 
-from gradfuzz.reports import verdict
+from gradfuzz.reports import wording
 from gradfuzz.reports.changes import Changes
 from gradfuzz.reports.coverage import Coverage, coverage_of
 from gradfuzz.reports.html import HTML_FILE
-from gradfuzz.reports.verdict import clipped, one_line, printable
+from gradfuzz.reports.wording import clipped, one_line, printable
 from gradfuzz.store.summary import Summary
 
 MARKDOWN_FILE = "summary.md"
@@ -23,32 +23,32 @@ _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
 
 def render_markdown(summary: Summary, folder: Path, changes: Changes | None = None) -> str:
-    facts = [verdict.extent(summary), verdict.versions(summary), verdict.seeds(summary)]
+    facts = [wording.extent(summary), wording.versions(summary), wording.seeds(summary)]
     findings = [
-        _fenced(verdict.finding_text(f, folder)) for f in (*summary.new_findings, *summary.warnings)
+        _fenced(wording.finding_text(f, folder)) for f in (*summary.new_findings, *summary.warnings)
     ]
     known = [
         hit.line + (f" ({hit.reason})" if hit.reason else "")
-        for hit in verdict.known_issues(summary)
+        for hit in wording.known_issues(summary)
     ]
     replays = [
-        f"{entry.path}: {verdict.replay_result(entry)}"
+        f"{entry.path}: {wording.replay_result(entry)}"
         for entry in summary.replayed
         if entry.status != "passes"
     ]
     coverage = coverage_of(summary)
     parts = [
-        f"## gradfuzz: {_escaped(verdict.verdict(summary))}",
-        "\n".join(_bullets([*filter(None, facts), *verdict.totals(summary)])),
+        f"## gradfuzz: {_escaped(wording.verdict(summary))}",
+        "\n".join(_bullets([*filter(None, facts), *wording.totals(summary)])),
         _section("Errors", [_fenced(error) for error in summary.errors]),
         *(_changes(changes) if changes else []),
         _section("New findings", findings, _FINDINGS_BYTES),
         _section("Known issues", _bullets(known)),
-        _section("Known issues that no longer fail", _bullets(verdict.no_longer_failing(summary))),
-        _section("Gaps", _bullets(verdict.gaps(summary))),
+        _section("Known issues that no longer fail", _bullets(wording.no_longer_failing(summary))),
+        _section("Gaps", _bullets(wording.gaps(summary))),
         _section("Coverage", _table(coverage) if coverage else []),
         _section("Replayed cases that did not pass", _bullets(replays)),
-        _section("Notes", _bullets(verdict.notes(summary))),
+        _section("Notes", _bullets(wording.notes(summary))),
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from gradfuzz.errors import UsageError
-from gradfuzz.reports import verdict
+from gradfuzz.model.errors import UsageError
+from gradfuzz.reports import wording
 from gradfuzz.reports.changes import Changes
 from gradfuzz.reports.publish import RUNS_FOLDER, folder_lock, write_json, write_reports
 from gradfuzz.reports.terminal import closing_lines
@@ -73,7 +73,7 @@ def _gather_files(run: Summary, folder: Path, out: Path) -> list[str]:
     missing = []
     for finding in run.findings:
         for field, name in (("case", finding.case), ("script", finding.script)):
-            if source := verdict.finding_file(folder, name):
+            if source := wording.finding_file(folder, name):
                 setattr(finding, field, _copy(source, out))
             elif name:
                 setattr(finding, field, Path(name).name)
@@ -129,7 +129,7 @@ def _retested(finding: Finding, found_in: Summary, later: list[Summary]) -> bool
     """Whether its op was compared on the same kind of target, in each format where it failed."""
     kind = _kind(found_in)
     if " + " in kind:
-        kind = verdict.target_kind(finding)
+        kind = wording.target_kind(finding)
     ops = [op for run in later if _kind(run) == kind for op in run.ops if op.op == finding.op]
     failed_in = {
         cell.format
@@ -138,7 +138,7 @@ def _retested(finding: Finding, found_in: Summary, later: list[Summary]) -> bool
         if op.op == finding.op
         and cell.outcomes.get("failed" if finding.status == "new" else "known")
     }
-    compared_in = {format for op in ops for format in verdict.compared_formats(op)}
+    compared_in = {format for op in ops for format in wording.compared_formats(op)}
     return any(op.compared for op in ops) and failed_in <= compared_in
 
 

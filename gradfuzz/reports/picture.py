@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gradfuzz.dtypes import Array
+from gradfuzz.model.dtypes import Array
 from gradfuzz.store.summary import Picture
 
 _MOST_ROWS, _MOST_COLUMNS = 64, 128

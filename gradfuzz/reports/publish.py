@@ -8,7 +8,7 @@ from pathlib import Path
 from filelock import FileLock
 from pydantic import BaseModel
 
-from gradfuzz.errors import UsageError
+from gradfuzz.model.errors import UsageError
 from gradfuzz.reports.changes import Changes
 from gradfuzz.reports.html import HTML_FILE, render_html
 from gradfuzz.reports.junit import JUNIT_FILE, render_junit

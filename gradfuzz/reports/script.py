@@ -7,17 +7,17 @@ import zlib
 
 import numpy as np
 
-from gradfuzz import formats
-from gradfuzz.case import OUTPUT, UPSTREAM, Case, Operand
 from gradfuzz.catalog import find_op
-from gradfuzz.dtypes import Array
-from gradfuzz.failure import FLAKY_TRIES, NUMERIC, Failure
-from gradfuzz.op import Op
+from gradfuzz.model import formats
+from gradfuzz.model.case import OUTPUT, UPSTREAM, Case, Operand
+from gradfuzz.model.dtypes import Array
+from gradfuzz.model.failure import FLAKY_TRIES, NUMERIC, Failure
+from gradfuzz.model.op import Op
+from gradfuzz.model.values import arrays_of, storage_of
 from gradfuzz.reports.text import call_text, cycle_of, function_name, literal
 from gradfuzz.targets.decomposing import Decomposing
 from gradfuzz.targets.spec import ASCEND, TargetInfo, TargetSpec
 from gradfuzz.targets.writable import Writable
-from gradfuzz.values import arrays_of, storage_of
 
 _LITERAL_ELEMENTS = 256
 

@@ -3,11 +3,11 @@
 import textwrap
 from pathlib import Path
 
-from gradfuzz.reports import verdict
+from gradfuzz.reports import wording
 from gradfuzz.reports.changes import Changes
 from gradfuzz.reports.coverage import Coverage, coverage_of
 from gradfuzz.reports.html import HTML_FILE
-from gradfuzz.reports.verdict import one_line, printable
+from gradfuzz.reports.wording import one_line, printable
 from gradfuzz.store.summary import Summary
 
 _WIDTH = 100
@@ -17,19 +17,19 @@ def closing_lines(
     summary: Summary, folder: Path, *, with_findings: bool, changes: Changes | None = None
 ) -> list[str]:
     coverage = coverage_of(summary)
-    place = [verdict.seeds(summary), f"reports in {folder} (open {HTML_FILE})"]
+    place = [wording.seeds(summary), f"reports in {folder} (open {HTML_FILE})"]
     paragraphs = [
         _table(coverage) if coverage else [],
-        [line for total in verdict.totals(summary) for line in _wrapped(total)],
-        _section("Notes", verdict.notes(summary)),
-        _section("Known issues", [known.line for known in verdict.known_issues(summary)]),
-        _section("Known issues that no longer fail", verdict.no_longer_failing(summary)),
+        [line for total in wording.totals(summary) for line in _wrapped(total)],
+        _section("Notes", wording.notes(summary)),
+        _section("Known issues", [known.line for known in wording.known_issues(summary)]),
+        _section("Known issues that no longer fail", wording.no_longer_failing(summary)),
         *_findings(summary, folder, in_full=with_findings),
         _changes(changes) if changes else [],
-        _section("Gaps", verdict.gaps(summary)),
+        _section("Gaps", wording.gaps(summary)),
         # An error may hold a command to copy, so it is not wrapped.
         [line for error in summary.errors for line in printable(f"Error: {error}").splitlines()],
-        [printable("; ".join(filter(None, place))), verdict.headline(summary)],
+        [printable("; ".join(filter(None, place))), wording.headline(summary)],
     ]
     return [line for paragraph in paragraphs if paragraph for line in ("", *paragraph)][1:]
 
@@ -37,7 +37,7 @@ def closing_lines(
 def _findings(summary: Summary, folder: Path, *, in_full: bool) -> list[list[str]]:
     # Nothing else prints a warning, as it fails no test.
     shown = [*summary.new_findings * in_full, *summary.warnings]
-    texts = [verdict.finding_text(finding, folder).split("\n") for finding in shown]
+    texts = [wording.finding_text(finding, folder).split("\n") for finding in shown]
     titles = [] if in_full else [finding.title for finding in summary.new_findings]
     return [*texts, _section("New findings", titles)]
 

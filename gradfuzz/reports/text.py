@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from gradfuzz import formats
-from gradfuzz.calling import DTYPE_OPTIONS, by_position, functional_name
-from gradfuzz.case import OUTPUT, Case, Operand, Option
 from gradfuzz.catalog import find_op
-from gradfuzz.dtypes import Array, rounded
-from gradfuzz.failure import Failure
-from gradfuzz.op import Function
-from gradfuzz.recipes import Recipe
-from gradfuzz.values import array_of
+from gradfuzz.model import formats
+from gradfuzz.model.calling import DTYPE_OPTIONS, by_position, functional_name
+from gradfuzz.model.case import OUTPUT, Case, Operand, Option
+from gradfuzz.model.dtypes import Array, rounded
+from gradfuzz.model.failure import Failure
+from gradfuzz.model.op import Function
+from gradfuzz.model.recipes import Recipe
+from gradfuzz.model.values import array_of
 
 _VALUES_SHOWN = 12
 _LONGEST_CYCLE = 8

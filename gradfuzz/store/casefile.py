@@ -9,15 +9,15 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, field_validator, model_validator
 
-from gradfuzz import formats
-from gradfuzz.case import UPSTREAM, Case, Operand, Option
 from gradfuzz.catalog import find_op
-from gradfuzz.dtypes import FLOATS, INTEGERS
-from gradfuzz.failure import Failure, Kind
-from gradfuzz.recipes import Recipe
+from gradfuzz.model import formats
+from gradfuzz.model.case import UPSTREAM, Case, Operand, Option
+from gradfuzz.model.dtypes import FLOATS, INTEGERS
+from gradfuzz.model.failure import Failure, Kind
+from gradfuzz.model.recipes import Recipe
+from gradfuzz.model.values import arrays_of, checksum, with_exact_values
 from gradfuzz.store.condition import Condition
 from gradfuzz.store.files import FORMAT, read_json
-from gradfuzz.values import arrays_of, checksum, with_exact_values
 
 # Above this a case stays out of a default replay.
 _LARGE_ELEMENTS = 5_000_000

@@ -6,9 +6,9 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
-from gradfuzz import formats as storage_formats
-from gradfuzz.case import Case, Option
-from gradfuzz.values import Arrays
+from gradfuzz.model import formats as storage_formats
+from gradfuzz.model.case import Case, Option
+from gradfuzz.model.values import Arrays
 
 FloatName = Literal["float32", "float16", "bfloat16"]
 StrideKind = Literal["permuted", "stepped", "offset", "expanded"]

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from gradfuzz.errors import UsageError
-from gradfuzz.settings import Settings
+from gradfuzz.model.errors import UsageError
+from gradfuzz.run.settings import Settings
 from gradfuzz.store.known import KNOWN_FILE, KnownIssue, read_known
 
 SHIPPED = (Path(__file__).parent.parent / "corpus").resolve()

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from gradfuzz.errors import UsageError
+from gradfuzz.model.errors import UsageError
 
 Model = TypeVar("Model", bound=BaseModel)
 

@@ -11,10 +11,10 @@ from packaging.version import InvalidVersion, Version
 from pydantic import Field, field_validator
 from tomlkit.exceptions import TOMLKitError
 
-from gradfuzz.case import OUTPUT, UPSTREAM, gradient_of
 from gradfuzz.catalog import all_ops
-from gradfuzz.errors import UsageError
-from gradfuzz.failure import Failure, Kind
+from gradfuzz.model.case import OUTPUT, UPSTREAM, gradient_of
+from gradfuzz.model.errors import UsageError
+from gradfuzz.model.failure import Failure, Kind
 from gradfuzz.store.condition import Condition
 from gradfuzz.store.files import FORMAT, check_format, read_text, validate, write_atomically
 from gradfuzz.targets.spec import TargetInfo

@@ -7,7 +7,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from gradfuzz.failure import Kind
+from gradfuzz.model.failure import Kind
 from gradfuzz.store.files import FORMAT, read_json
 
 SUMMARY_FILE = "summary.json"

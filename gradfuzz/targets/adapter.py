@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from gradfuzz.calling import call, resolve
-from gradfuzz.case import Option
-from gradfuzz.dtypes import FLOATS
-from gradfuzz.errors import TargetError, UsageError
-from gradfuzz.op import Function, Op
-from gradfuzz.pytorch import Tensor, torch
+from gradfuzz.model.calling import call, resolve
+from gradfuzz.model.case import Option
+from gradfuzz.model.dtypes import FLOATS
+from gradfuzz.model.errors import TargetError, UsageError
+from gradfuzz.model.op import Function, Op
+from gradfuzz.model.pytorch import Tensor, torch
 from gradfuzz.targets.messages import Reply
 from gradfuzz.targets.spec import TargetInfo, TargetSpec
 

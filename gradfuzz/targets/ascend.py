@@ -8,11 +8,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from gradfuzz import emulator, formats
-from gradfuzz.dtypes import FLOATS
-from gradfuzz.errors import TargetError
-from gradfuzz.op import Op
-from gradfuzz.pytorch import Tensor, torch
+from gradfuzz import emulator
+from gradfuzz.model import formats
+from gradfuzz.model.dtypes import FLOATS
+from gradfuzz.model.errors import TargetError
+from gradfuzz.model.op import Op
+from gradfuzz.model.pytorch import Tensor, torch
 from gradfuzz.targets.adapter import NO_FUSED_ADD_RELU, Adapter
 from gradfuzz.targets.messages import Reply
 from gradfuzz.targets.spec import TargetInfo, TargetSpec

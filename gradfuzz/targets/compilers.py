@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from gradfuzz.calling import arguments_of
-from gradfuzz.case import Option
-from gradfuzz.errors import TargetError
-from gradfuzz.op import Function, Op
-from gradfuzz.pytorch import Tensor, torch
+from gradfuzz.model.calling import arguments_of
+from gradfuzz.model.case import Option
+from gradfuzz.model.errors import TargetError
+from gradfuzz.model.op import Function, Op
+from gradfuzz.model.pytorch import Tensor, torch
 from gradfuzz.targets.adapter import Adapter
 from gradfuzz.targets.decomposing import Decomposing
 from gradfuzz.targets.messages import Reply

@@ -5,7 +5,7 @@ Standalone scripts embed this class, so it uses nothing but torch.
 
 from typing import Any
 
-from gradfuzz.pytorch import torch
+from gradfuzz.model.pytorch import torch
 
 
 class Decomposing(torch.utils._python_dispatch.TorchDispatchMode):  # type: ignore[no-untyped-call]

@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from gradfuzz.case import OUTPUT, UPSTREAM, Case, Operand, gradient_of
-from gradfuzz.dtypes import Array, dtype_name
-from gradfuzz.errors import GradfuzzError
-from gradfuzz.failure import Failure
-from gradfuzz.op import Op
-from gradfuzz.pytorch import Tensor, torch
+from gradfuzz.model.case import OUTPUT, UPSTREAM, Case, Operand, gradient_of
+from gradfuzz.model.dtypes import Array, dtype_name
+from gradfuzz.model.errors import GradfuzzError
+from gradfuzz.model.failure import Failure
+from gradfuzz.model.op import Op
+from gradfuzz.model.pytorch import Tensor, torch
+from gradfuzz.model.values import Arrays, host_array, storage_of
 from gradfuzz.targets.adapter import Adapter
 from gradfuzz.targets.messages import Reply
 from gradfuzz.targets.writable import Writable
-from gradfuzz.values import Arrays, host_array, storage_of
 
 
 @dataclass

@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gradfuzz.dtypes import Array
-from gradfuzz.failure import Failure
+from gradfuzz.model.dtypes import Array
+from gradfuzz.model.failure import Failure
 
 # Reasons why a case says nothing about the kernel.
 Excuse = Literal["unsupported", "absent", "not-emulated", "fallback", "out-of-memory", "avoided"]
@@ -28,6 +28,10 @@ class Reply:
     downgraded: list[str] = field(default_factory=list)
     # The op that ran on the CPU, or eagerly, instead.
     fallback: str | None = None
+    # Whether an error says in words that the call is unsupported, or only has a refusal's code.
+    refusal: Literal["stated", "implied"] | None = None
+    # The bytes of device memory in use after the case, where the target can tell.
+    memory: int | None = None
     # Whether the device itself failed, as opposed to refusing the call.
     faulted: bool = False
     # Whether the process can no longer be trusted.

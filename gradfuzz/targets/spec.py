@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gradfuzz import emulator
-from gradfuzz.errors import TargetError, UsageError
+from gradfuzz.model.errors import TargetError, UsageError
 
 ASCEND = ("npu", "emulator")
 _DRIVER_SIGNS = ("/dev/davinci*", "/usr/local/Ascend/*", "/etc/ascend_install.info")

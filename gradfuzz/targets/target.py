@@ -7,10 +7,12 @@ import time
 from pathlib import Path
 from typing import Any
 
-from gradfuzz.case import Case
-from gradfuzz.errors import GradfuzzError, TargetError
-from gradfuzz.failure import Failure
-from gradfuzz.targets.launch import (
+from gradfuzz.model.case import Case
+from gradfuzz.model.errors import GradfuzzError, TargetError
+from gradfuzz.model.failure import Failure
+from gradfuzz.model.values import Arrays
+from gradfuzz.targets.messages import Reply, receive, send, socket_pair
+from gradfuzz.targets.nursery import (
     ANSWER_SECONDS,
     START_SECONDS,
     Nursery,
@@ -19,9 +21,7 @@ from gradfuzz.targets.launch import (
     log_file,
     readable,
 )
-from gradfuzz.targets.messages import Reply, receive, send, socket_pair
 from gradfuzz.targets.spec import TargetInfo, TargetSpec
-from gradfuzz.values import Arrays
 
 # A card may need a moment to release a killed process.
 _PAUSES_BEFORE_RESTART = (0.0, 1.0, 3.0)

@@ -9,8 +9,8 @@ import warnings
 from pathlib import Path
 
 from gradfuzz.catalog import find_op, load_op_files
-from gradfuzz.errors import GradfuzzError, TargetError, UsageError
-from gradfuzz.pytorch import torch
+from gradfuzz.model.errors import GradfuzzError, TargetError, UsageError
+from gradfuzz.model.pytorch import torch
 from gradfuzz.targets.adapter import Adapter
 from gradfuzz.targets.ascend import AscendAdapter
 from gradfuzz.targets.compilers import DecompAdapter, InductorAdapter

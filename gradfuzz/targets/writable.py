@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gradfuzz.pytorch import Tensor, torch
+from gradfuzz.model.pytorch import Tensor, torch
 
 
 class Writable(torch.autograd.Function):

@@ -3,9 +3,9 @@
 import numpy as np
 from hypothesis import strategies as st
 
-from gradfuzz.dtypes import Array
-from gradfuzz.op import Arguments, define
-from gradfuzz.pytorch import F
+from gradfuzz.model.dtypes import Array
+from gradfuzz.model.op import Arguments, define
+from gradfuzz.model.pytorch import F
 from gradfuzz.strategies import TensorSpec, labels, shapes, tensor
 from gradfuzz.strategies.ops.loss import REDUCTIONS
 from gradfuzz.strategies.shapes import weighted

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from hypothesis import strategies as st
 
-from gradfuzz.dtypes import Array
-from gradfuzz.op import Arguments, define
-from gradfuzz.pytorch import F, Tensor, torch
+from gradfuzz.model.dtypes import Array
+from gradfuzz.model.op import Arguments, define
+from gradfuzz.model.pytorch import F, Tensor, torch
 from gradfuzz.strategies import TensorSpec, broadcastable_shapes, labels, shapes, tensor
 from gradfuzz.strategies.shapes import Shape, weighted
 

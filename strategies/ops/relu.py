@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from hypothesis import strategies as st
 
-from gradfuzz.op import Arguments, define
-from gradfuzz.pytorch import F, Tensor, torch
+from gradfuzz.model.op import Arguments, define
+from gradfuzz.model.pytorch import F, Tensor, torch
 from gradfuzz.strategies import broadcastable_shapes, shapes, tensor
 from gradfuzz.strategies.shapes import weighted
 

@@ -2,8 +2,8 @@
 
 from hypothesis import strategies as st
 
-from gradfuzz.op import Arguments, define
-from gradfuzz.pytorch import F, Tensor, torch
+from gradfuzz.model.op import Arguments, define
+from gradfuzz.model.pytorch import F, Tensor, torch
 from gradfuzz.strategies import dims, labels, shapes, tensor
 from gradfuzz.strategies.shapes import weighted
 

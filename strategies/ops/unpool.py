@@ -6,10 +6,10 @@ from math import prod
 import numpy as np
 from hypothesis import strategies as st
 
-from gradfuzz.dtypes import Array
-from gradfuzz.op import Arguments, define
-from gradfuzz.pytorch import F
-from gradfuzz.recipes import Pooling
+from gradfuzz.model.dtypes import Array
+from gradfuzz.model.op import Arguments, define
+from gradfuzz.model.pytorch import F
+from gradfuzz.model.recipes import Pooling
 from gradfuzz.strategies import labels, shapes, tensor
 from gradfuzz.strategies.shapes import weighted
 

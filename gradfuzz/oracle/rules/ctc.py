@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradfuzz.dtypes import Array
+from gradfuzz.model.dtypes import Array
 from gradfuzz.oracle.approx import STEP, Approx, exp, lift, log_add_exp, where
 from gradfuzz.oracle.rules.table import rule
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from gradfuzz.dtypes import Array
+from gradfuzz.model.dtypes import Array
 from gradfuzz.oracle import functions as fn
 from gradfuzz.oracle.approx import Approx, Number, lift, maximum, sign, where
 from gradfuzz.oracle.rules.primitives import clamp

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gradfuzz.dtypes import Array
+from gradfuzz.model.dtypes import Array
 from gradfuzz.oracle import functions as fn
 from gradfuzz.oracle.approx import (
     STEP,

@@ -3,14 +3,13 @@
 import math
 import re
 import secrets
-import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gradfuzz.errors import TargetError, UsageError
-from gradfuzz.options import QUICK_CASES
+from gradfuzz.model.errors import TargetError, UsageError
+from gradfuzz.run.options import QUICK_CASES
 from gradfuzz.targets.spec import TargetSpec
 
 DEFAULT_OUT = Path("findings")
@@ -81,20 +80,6 @@ class Settings:
         budget = f"{self.cases} cases per op" if self.cases else f"{self.seconds:g} seconds"
         plan = f", seed {self.seed}, {budget}" * generating
         return f"target {name}{plan}" + f"\n{target.remark}" * bool(target.remark)
-
-
-def replay_options(target: TargetSpec) -> list[str]:
-    """What `gradfuzz replay` needs to meet the same target again."""
-    words = ["--target", target.name, *(["--chip", target.chip] if target.chip else [])]
-    words += ["--jit"] if target.jit else []
-    for option, paths in (("--preload", target.preload), ("--op-file", target.op_files)):
-        words += [word for path in paths for word in (option, str(path))]
-    return words
-
-
-def replay_command(case: Path, options: list[str]) -> str:
-    path = f"./{case}" if str(case).startswith("-") else str(case)
-    return shlex.join(["gradfuzz", "replay", path, *options])
 
 
 def _flag(name: str) -> str:

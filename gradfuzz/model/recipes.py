@@ -11,8 +11,8 @@ from typing import Literal
 
 import numpy as np
 
-from gradfuzz.dtypes import Array, rounded
-from gradfuzz.pytorch import F, torch
+from gradfuzz.model.dtypes import Array, rounded
+from gradfuzz.model.pytorch import F, torch
 
 Distribution = Literal["uniform", "normal", "whole", "spread", "choice", "pooled"]
 

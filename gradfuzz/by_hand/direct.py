@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 from hypothesis import strategies as st
 
-from gradfuzz.case import OUTPUT, UPSTREAM, Case, Operand, gradient_of
-from gradfuzz.dtypes import FLOATS, INTEGERS, dtype_name, rounded
-from gradfuzz.errors import UsageError
-from gradfuzz.failure import Failure
-from gradfuzz.op import Function, Op
+from gradfuzz.model.case import OUTPUT, UPSTREAM, Case, Operand, gradient_of
+from gradfuzz.model.dtypes import FLOATS, INTEGERS, dtype_name, rounded
+from gradfuzz.model.errors import UsageError
+from gradfuzz.model.failure import Failure
+from gradfuzz.model.op import Function, Op
+from gradfuzz.model.pytorch import Tensor, torch
+from gradfuzz.model.recipes import Recipe, expand
+from gradfuzz.model.values import host_array
 from gradfuzz.oracle.compare import Observed, compare
 from gradfuzz.oracle.reference import Reference
-from gradfuzz.pytorch import Tensor, torch
-from gradfuzz.recipes import Recipe, expand
 from gradfuzz.strategies.calls import reference_output
-from gradfuzz.values import host_array
 
 
 def check_directly(

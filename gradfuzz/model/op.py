@@ -1,16 +1,16 @@
-"""Declaring ops. The built-in ones and the user's go through the same two functions."""
+"""Declaring ops. The built-in ones and the user's go through the same function."""
 
 import re
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from hypothesis.strategies import SearchStrategy
 
-from gradfuzz import formats as storage_formats
-from gradfuzz.dtypes import FLOATS, Array, dtype_name
-from gradfuzz.errors import UsageError
+from gradfuzz.model import formats as storage_formats
+from gradfuzz.model.dtypes import FLOATS, Array, dtype_name
+from gradfuzz.model.errors import UsageError
 
 Function = Callable[..., Any]
 Arguments = Mapping[str, Any]
@@ -98,45 +98,10 @@ def define(
         None if coupled_axes is None else tuple(coupled_axes),
         constrain,
     )
-    _register(op)
+    register(op)
 
 
-def implements(
-    builtin: str,
-    implementation: Function | str,
-    *,
-    name: str,
-    where: Callable[[Arguments], bool] | None = None,
-    dtypes: Collection[object] | None = None,
-    formats: Collection[int] | None = None,
-    strided: bool | None = None,
-    mixed_dtypes: bool = False,
-    overwrites: Collection[str] = (),
-) -> None:
-    """Declare that `implementation` computes the built-in op `builtin`, with the same arguments.
-
-    `where` gets each drawn dict of arguments and says whether the implementation supports it. The
-    other keywords are those of `define`, and narrow the built-in op's.
-    """
-    from gradfuzz.catalog import find_op
-
-    base = find_op(builtin)
-    op = replace(
-        base,
-        name=name,
-        family="custom",
-        implementation=implementation,
-        arguments=base.arguments if where is None else base.arguments.filter(where),
-        dtypes=base.dtypes if dtypes is None else tuple(map(dtype_name, dtypes)),
-        formats=base.formats if formats is None else tuple(formats),
-        strided=base.strided if strided is None else strided,
-        mixed_dtypes=mixed_dtypes,
-        overwrites=tuple(overwrites),
-    )
-    _register(op)
-
-
-def _register(op: Op) -> None:
+def register(op: Op) -> None:
     # The name goes into file names and shell commands.
     if not isinstance(op.name, str) or not re.fullmatch(r"[A-Za-z_]\w{0,63}", op.name, re.ASCII):
         raise UsageError(f"op name {op.name!r} must be letters, digits and underscores")

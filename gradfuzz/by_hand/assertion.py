@@ -30,7 +30,7 @@ def assert_gradients_match(
     """
     __tracebackhide__ = True
     # Imported late, so that importing this function leaves torch's backend autoload alone.
-    from gradfuzz.oracle.direct import check_directly
+    from gradfuzz.by_hand.direct import check_directly
 
     failures = check_directly(implementation, reference or implementation, args, kwargs, grad)
     if failures:

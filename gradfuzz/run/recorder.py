@@ -6,11 +6,11 @@ import threading
 import time
 from pathlib import Path
 
-from gradfuzz.errors import UsageError
+from gradfuzz.model.errors import UsageError
 from gradfuzz.reports.publish import publish
 from gradfuzz.store.files import write_atomically
 from gradfuzz.store.summary import Summary, TargetSummary, merge_findings, merge_ops, merge_targets
-from gradfuzz.update import Update
+from gradfuzz.store.update import Update
 
 _CHECKPOINT_SECONDS = 60
 

@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from gradfuzz.recorder import Recorder
-from gradfuzz.reports.verdict import counted
+from gradfuzz.reports.wording import counted
+from gradfuzz.run.recorder import Recorder
 
 _LINES_PER_RUN, _LEAST_SECONDS, _MOST_SECONDS = 20, 10, 300
 

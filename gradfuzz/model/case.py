@@ -1,19 +1,24 @@
 """A case: the plain data that is drawn, run, printed, stored and replayed."""
 
-from dataclasses import dataclass, replace
+import re
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
 from typing import Any
 
-from gradfuzz import formats
-from gradfuzz.dtypes import FLOAT_INFO
-from gradfuzz.recipes import Recipe
+from gradfuzz.model import formats
+from gradfuzz.model.dtypes import FLOAT_INFO
+from gradfuzz.model.recipes import Recipe
 
 Option = bool | int | float | str | tuple[int, ...] | None
 
 # The name of the upstream gradient, which is an operand like any other.
 UPSTREAM = "grad"
 OUTPUT = "output"
+# An op's later outputs are "output1", "output2"..., and their upstream gradients "grad1"...
+_UPSTREAM_NAME = re.compile(rf"{UPSTREAM}([1-9]\d*)?")
+# The property that every op has, and that a case belongs to unless it names another.
+GRADIENTS = "gradients"
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,9 @@ class Operand:
     format: int = formats.NO_CAST
     strides: Strides | None = None
     requires_grad: bool = False
+    # An earlier input that is passed here too, as the very same tensor. All else then equals that
+    # one's. Out of the repr, which stored cases' file names are hashed from.
+    same_as: str | None = field(default=None, repr=False)
 
     @property
     def elements(self) -> int:
@@ -95,17 +103,38 @@ class Operand:
 @dataclass(frozen=True)
 class Case:
     op: str
-    # The op's tensor arguments in order, then the upstream gradient, shaped like the output.
+    # The op's tensor arguments in order, then the upstream gradients, each shaped like its output.
     operands: tuple[Operand, ...]
     options: dict[str, Option]
+    # The property to check, and the other arguments that were drawn for it.
+    claim: str = GRADIENTS
+    extras: "dict[str, Option | Case]" = field(default_factory=dict)
 
-    @property
+    @cached_property
     def inputs(self) -> tuple[Operand, ...]:
-        return self.operands[:-1]
+        return self.operands[: -len(self.upstreams)]
+
+    @cached_property
+    def upstreams(self) -> dict[str, Operand]:
+        """By the name of the output that each belongs to. An output may have none."""
+        names = [operand.name for operand in self.operands]
+        # Where there is a "grad" it comes first, so an input may still be called "grad1".
+        first = names.index(UPSTREAM) if UPSTREAM in names else 0
+        return {
+            operand.name.replace(UPSTREAM, OUTPUT): operand
+            for operand in self.operands[first:]
+            if _UPSTREAM_NAME.fullmatch(operand.name)
+        }
 
     @property
     def upstream(self) -> Operand:
-        return self.operands[-1]
+        """The first upstream gradient, and for most ops the only one."""
+        return self.operands[len(self.inputs)]
+
+    @property
+    def plain(self) -> "Case":
+        """The same call, under the `gradients` property."""
+        return self if self.claim == GRADIENTS else Case(self.op, self.operands, self.options)
 
     @property
     def dtype(self) -> str:

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from gradfuzz.case import Case, Operand
-from gradfuzz.dtypes import Array, rounded
-from gradfuzz.op import Op
-from gradfuzz.pytorch import Tensor, torch
-from gradfuzz.recipes import Recipe, expand, repeated
+from gradfuzz.model.case import Case, Operand
+from gradfuzz.model.dtypes import Array, rounded
+from gradfuzz.model.op import Op
+from gradfuzz.model.pytorch import Tensor, torch
+from gradfuzz.model.recipes import Recipe, expand, repeated
 
 Arrays = dict[str, Array]
 

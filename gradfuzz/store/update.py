@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel
 
-from gradfuzz.errors import GradfuzzError, UsageError
+from gradfuzz.model.errors import GradfuzzError, UsageError
 from gradfuzz.store.summary import Finding, OpSummary, Replayed, TargetSummary
 
 

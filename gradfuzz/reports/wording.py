@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from gradfuzz.settings import replay_command
 from gradfuzz.store.summary import COMPARED, Finding, OpSummary, Outcome, Replayed, Summary
 
 Key = TypeVar("Key")
@@ -119,6 +118,11 @@ def finding_text(finding: Finding, folder: Path) -> str:
             words = ["gradfuzz", "emulate", *(["--chip", chip] if chip else []), *words]
         lines.append(f"  script   {shlex.join(words)}")
     return printable("\n".join(lines))
+
+
+def replay_command(case: Path, options: list[str]) -> str:
+    path = f"./{case}" if str(case).startswith("-") else str(case)
+    return shlex.join(["gradfuzz", "replay", path, *options])
 
 
 def finding_file(folder: Path, name: str) -> Path | None:

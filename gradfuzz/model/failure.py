@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Literal
 
-from gradfuzz.dtypes import Array
+from gradfuzz.model.dtypes import Array
 
 Kind = Literal[
     "wrong-value",
@@ -16,6 +16,11 @@ Kind = Literal[
     "error",
     "crash",
     "hang",
+    "leak",
+    "biased",
+    "accepts-invalid",
+    # Any other broken claim of a property.
+    "violation",
 ]
 NUMERIC: tuple[Kind, ...] = ("wrong-value", "imprecise")
 FATAL: tuple[Kind, ...] = ("crash", "hang")

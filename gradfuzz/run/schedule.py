@@ -1,6 +1,6 @@
 """Sharing a run between its ops and its workers."""
 
-from gradfuzz.op import Op
+from gradfuzz.model.op import Op
 
 _SECONDS_PER_TURN, _MOST_ROUNDS = 5, 60
 

@@ -1,0 +1,1 @@
+"""The oracle for tests that users write themselves."""

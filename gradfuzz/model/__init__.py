@@ -1,0 +1,1 @@
+"""The nouns: ops, cases, properties and failures. It imports nothing else of ours."""

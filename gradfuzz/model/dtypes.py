@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gradfuzz.model.errors import UsageError
+
 Array = NDArray[Any]
 
 
@@ -21,11 +23,30 @@ FLOAT_INFO = {
     "bfloat16": FloatInfo(2.0**-8, (2 - 2.0**-7) * 2.0**127, 2.0**-126),
 }
 FLOATS = tuple(FLOAT_INFO)
-INTEGERS = ("int64", "int32", "bool")
+INTEGERS = ("int64", "int32", "int16", "int8", "uint8", "bool")
+_OTHER_SPELLINGS = {
+    "fp32": "float32",
+    "float": "float32",
+    "fp16": "float16",
+    "half": "float16",
+    "bf16": "bfloat16",
+    "long": "int64",
+    "int": "int32",
+    "short": "int16",
+}
 
 
 def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def parse_dtype(spelling: object, among: tuple[str, ...] = FLOATS + INTEGERS) -> str:
+    """The name of the dtype that a user means by "fp16", "half", `torch.float16` and the like."""
+    word = dtype_name(str(spelling).strip().lower())
+    name = _OTHER_SPELLINGS.get(word, word)
+    if name not in among:
+        raise UsageError(f"cannot use the dtype {spelling!r}: choose from {', '.join(among)}")
+    return name
 
 
 def rounded(values: Array, dtype: str) -> Array:

@@ -29,13 +29,13 @@ def aclnn_signatures() -> dict[str, tuple[str, ...]]:
 
 
 def install(shim: ctypes.CDLL, chip: Chip, devices: int) -> None:
-    callback = _Callback(_Launcher(shim, chip).launch)
+    callback = _Callback(Launcher(shim, chip).launch)
     _installed.append(callback)
     shim.gradfuzz_set_hardware(chip.name.encode(), devices, int(chip.jit_by_default))
     shim.gradfuzz_set_launcher(callback)
 
 
-class _Launcher:
+class Launcher:
     def __init__(self, shim: ctypes.CDLL, chip: Chip) -> None:
         self._shim = shim
         self._chip = chip
@@ -48,9 +48,9 @@ class _Launcher:
             route, name, *arguments = self._decoder.decode(call.decode())
             with np.errstate(all="ignore"):
                 if route == "aclnn":
-                    self._launch_aclnn(name, *arguments)
+                    self.launch_aclnn(name, *arguments)
                 else:
-                    self._launch_aclop(name, *arguments)
+                    self.launch_aclop(name, *arguments)
         except UnsupportedDtype as dtype:
             if route == "aclnn":
                 status[0] = _ACLNN_INVALID_PARAMETER
@@ -73,7 +73,7 @@ class _Launcher:
             return
         self._shim.gradfuzz_set_error(message.encode())
 
-    def _launch_aclnn(self, name: str, arguments: list[Any]) -> None:
+    def launch_aclnn(self, name: str, arguments: list[Any]) -> None:
         kernel = kernels.ACLNN[name]
         inputs, outputs = [], []
         for word, argument in zip(kernel.signature, arguments, strict=True):
@@ -85,18 +85,18 @@ class _Launcher:
                 inputs.append(_REDUCTIONS[argument])
             elif word != "out":
                 inputs.append(argument)
-        self._run(kernel, inputs, outputs, {})
+        self.run(kernel, inputs, outputs, {})
 
-    def _launch_aclop(
+    def launch_aclop(
         self, name: str, inputs: list[Any], outputs: list[Operand], attributes: dict[str, Any]
     ) -> None:
         if name not in kernels.ACLOP:
             raise NotEmulated
         # A leading underscore marks a hint to CANN's compiler, such as which engine to use.
         attributes = {key: value for key, value in attributes.items() if not key.startswith("_")}
-        self._run(kernels.ACLOP[name], inputs, outputs, attributes)
+        self.run(kernels.ACLOP[name], inputs, outputs, attributes)
 
-    def _run(
+    def run(
         self,
         kernel: Kernel,
         inputs: Sequence[Any],

@@ -13,8 +13,8 @@ from gradfuzz.emulator.kernels.common import (
 )
 from gradfuzz.emulator.registry import aclnn, aclop
 
-_SELU_ALPHA = 1.6732632423543772
-_SELU_SCALE = 1.0507009873554805
+SELU_ALPHA = 1.6732632423543772
+SELU_SCALE = 1.0507009873554805
 
 
 @aclnn("Relu", "tensor out", inplace=True)
@@ -140,9 +140,9 @@ def celu(x: Values, alpha: float) -> Values:
 
 @aclop("Selu")
 def selu(x: Values) -> Values:
-    return elu(x, _SELU_ALPHA, _SELU_SCALE, 1)
+    return elu(x, SELU_ALPHA, SELU_SCALE, 1)
 
 
 @aclop("SeluGrad")
 def selu_backward(grad: Values, result: Values) -> Values:
-    return elu_backward(grad, _SELU_ALPHA, _SELU_SCALE, 1, True, result)
+    return elu_backward(grad, SELU_ALPHA, SELU_SCALE, 1, True, result)

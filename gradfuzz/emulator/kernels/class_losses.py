@@ -1,5 +1,7 @@
 """Losses over a class dimension."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from gradfuzz.emulator.errors import InconsistentCall, NotEmulated, require
@@ -127,12 +129,13 @@ def cross_entropy(
     smoothing: float,
     z_loss_scale: float,
     return_z_loss: bool,
+    normalize: Callable[[Values, int], Values] = log_softmax,
 ) -> tuple[Values, Values, None, None]:
     if z_loss_scale or return_z_loss:
         raise NotEmulated("z-loss")
     _expect_matrix(x)
     labels = _Labels(x, target, weight, ignore_index)
-    log_probs = log_softmax(x, 1)
+    log_probs = normalize(x, 1)
     losses = -labels.weights * labels.pick(log_probs)
     if smoothing:
         uniform = np.where(labels.counted, -(log_probs * labels.class_weights).sum(1), 0.0)

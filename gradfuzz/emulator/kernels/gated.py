@@ -15,7 +15,7 @@ _GELU_TANH_CUBIC = 0.044715
 _ERFC_UNDERFLOW = 26.0
 
 
-def _halves(x: Values, dim: int) -> list[Values]:
+def halves(x: Values, dim: int) -> list[Values]:
     axis = axis_of(dim, x.ndim)
     require(x.ndim and x.shape[axis] % 2 == 0, f"dim {dim} of shape {x.shape} cannot be halved")
     return list(np.split(wide(x), 2, axis))
@@ -24,14 +24,14 @@ def _halves(x: Values, dim: int) -> list[Values]:
 @aclnn("Glu", "tensor int out")
 @aclop("GLU")
 def glu(x: Values, dim: int) -> Values:
-    value, gate = _halves(x, dim)
+    value, gate = halves(x, dim)
     return value * sigmoid(gate)
 
 
 @aclnn("GluBackward", "tensor tensor int out")
 @aclop("GLUGrad")
 def glu_backward(grad: Values, x: Values, dim: int) -> Values:
-    value, gate = _halves(x, dim)
+    value, gate = halves(x, dim)
     expect_shape(grad, value.shape, "gradient")
     value_grad = grad * sigmoid(gate)
     return np.concatenate([value_grad, value_grad * sigmoid(-gate) * value], dim)
@@ -39,13 +39,13 @@ def glu_backward(grad: Values, x: Values, dim: int) -> Values:
 
 @aclnn("SwiGlu", "tensor int out")
 def swiglu(x: Values, dim: int) -> Values:
-    gate, value = _halves(x, dim)
+    gate, value = halves(x, dim)
     return gate * sigmoid(gate) * value
 
 
 @aclnn("SwiGluGrad", "tensor tensor int out")
 def swiglu_backward(grad: Values, x: Values, dim: int) -> Values:
-    gate, value = _halves(x, dim)
+    gate, value = halves(x, dim)
     expect_shape(grad, value.shape, "gradient")
     opened = grad * sigmoid(gate)
     return np.concatenate([opened * value * (1 + gate * sigmoid(-gate)), opened * gate], dim)
@@ -86,7 +86,7 @@ def _gelu_slope(x: Values, approximate: int) -> Values:
 
 @aclnn("GeGluV3", "tensor int int bool out out")
 def geglu(x: Values, dim: int, approximate: int, activate_left: bool) -> tuple[Values, Values]:
-    left, right = _halves(x, dim)
+    left, right = halves(x, dim)
     gate, value = (left, right) if activate_left else (right, left)
     activated = _gelu(gate, approximate)
     return value * activated, activated
@@ -96,11 +96,11 @@ def geglu(x: Values, dim: int, approximate: int, activate_left: bool) -> tuple[V
 def geglu_backward(
     grad: Values, x: Values, activated: Values, dim: int, approximate: int, activate_left: bool
 ) -> Values:
-    left, right = _halves(x, dim)
+    left, right = halves(x, dim)
     gate, value = (left, right) if activate_left else (right, left)
     expect_shape(grad, value.shape, "gradient")
     expect_shape(activated, value.shape, "saved activation")
     gate_grad = grad * value * _gelu_slope(gate, approximate)
     value_grad = grad * wide(activated)
-    halves = [gate_grad, value_grad] if activate_left else [value_grad, gate_grad]
-    return np.concatenate(halves, dim)
+    parts = [gate_grad, value_grad] if activate_left else [value_grad, gate_grad]
+    return np.concatenate(parts, dim)

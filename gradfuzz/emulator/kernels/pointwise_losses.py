@@ -21,14 +21,14 @@ from gradfuzz.emulator.kernels.common import (
 from gradfuzz.emulator.registry import aclnn, aclop
 
 # The clamps of CPU PyTorch's binary_cross_entropy.
-_SMALLEST_LOG = -100.0
+SMALLEST_LOG = -100.0
 _SMALLEST_VARIANCE = float(np.float32(1e-12))
 
 _FORWARD = "tensor tensor reduction out"
 _BACKWARD = "tensor tensor tensor reduction out"
 
 
-def _pair(x: Values, target: Values) -> tuple[Values, Values]:
+def pair(x: Values, target: Values) -> tuple[Values, Values]:
     shape = joint_shape(x, target)
     return expand(wide(x), shape), expand(wide(target), shape)
 
@@ -39,7 +39,7 @@ def _chain(grad: Values, slopes: Values, reduction: str) -> Values:
     return wide(grad) / divisor(np.shape(slopes), reduction) * slopes
 
 
-def _weighted(values: Values, weight: Values) -> Values:
+def weighted(values: Values, weight: Values) -> Values:
     return values if weight is None else values * expand(weight, np.shape(values))
 
 
@@ -53,34 +53,34 @@ def _gradient_third(backward: Callable[..., Values]) -> Callable[..., Values]:
 def l1(x: Values, target: Values, reduction: str, p: int = 1) -> Values:
     if p != 1:
         raise NotEmulated(f"p = {p}")
-    x, target = _pair(x, target)
+    x, target = pair(x, target)
     return reduce_loss(np.abs(x - target), reduction)
 
 
 @aclnn("L1LossBackward", _BACKWARD)
 @aclop("L1LossGrad")
 def l1_backward(grad: Values, x: Values, target: Values, reduction: str) -> Values:
-    x, target = _pair(x, target)
+    x, target = pair(x, target)
     return _chain(grad, sign(x - target), reduction)
 
 
 @aclnn("MseLoss", _FORWARD)
 @aclop("MseLoss")
 def mse(x: Values, target: Values, reduction: str) -> Values:
-    x, target = _pair(x, target)
+    x, target = pair(x, target)
     return reduce_loss(np.square(x - target), reduction)
 
 
 @aclnn("MseLossBackward", _BACKWARD)
 def mse_backward(grad: Values, x: Values, target: Values, reduction: str) -> Values:
-    x, target = _pair(x, target)
+    x, target = pair(x, target)
     return _chain(grad, 2 * (x - target), reduction)
 
 
 @aclnn("SmoothL1Loss", "tensor tensor reduction float out")
 @aclop("SmoothL1LossV2")
 def smooth_l1(x: Values, target: Values, reduction: str, sigma: float) -> Values:
-    x, target = _pair(x, target)
+    x, target = pair(x, target)
     distance = np.abs(x - target)
     losses = np.where(distance < sigma, distance * distance / (2 * sigma), distance - sigma / 2)
     return reduce_loss(losses, reduction)
@@ -90,7 +90,7 @@ def smooth_l1(x: Values, target: Values, reduction: str, sigma: float) -> Values
 def smooth_l1_backward(
     grad: Values, x: Values, target: Values, reduction: str, sigma: float
 ) -> Values:
-    x, target = _pair(x, target)
+    x, target = pair(x, target)
     difference = x - target
     slopes = np.where(np.abs(difference) >= sigma, sign(difference), difference / sigma)
     return _chain(grad, slopes, reduction)
@@ -99,31 +99,31 @@ def smooth_l1_backward(
 @aclnn("SoftMarginLoss", _FORWARD)
 @aclop("SoftMarginLoss")
 def soft_margin(x: Values, target: Values, reduction: str) -> Values:
-    x, target = _pair(x, target)
+    x, target = pair(x, target)
     return reduce_loss(-log_sigmoid(x * target), reduction)
 
 
 @aclnn("SoftMarginLossBackward", _BACKWARD)
 def soft_margin_backward(grad: Values, x: Values, target: Values, reduction: str) -> Values:
-    x, target = _pair(x, target)
+    x, target = pair(x, target)
     return _chain(grad, -target * sigmoid(-x * target), reduction)
 
 
 @aclnn("BinaryCrossEntropy", "tensor tensor tensor reduction out")
 @aclop("BinaryCrossEntropy")
 def bce(x: Values, target: Values, weight: Values, reduction: str) -> Values:
-    x, target = _pair(x, target)
-    log_positive = np.maximum(np.log(x), _SMALLEST_LOG)
-    log_negative = np.maximum(np.log1p(-x), _SMALLEST_LOG)
+    x, target = pair(x, target)
+    log_positive = np.maximum(np.log(x), SMALLEST_LOG)
+    log_negative = np.maximum(np.log1p(-x), SMALLEST_LOG)
     losses = (target - 1) * log_negative - target * log_positive
-    return reduce_loss(_weighted(losses, weight), reduction)
+    return reduce_loss(weighted(losses, weight), reduction)
 
 
 @aclnn("BinaryCrossEntropyBackward", "tensor tensor tensor tensor reduction out")
 def bce_backward(grad: Values, x: Values, target: Values, weight: Values, reduction: str) -> Values:
-    x, target = _pair(x, target)
+    x, target = pair(x, target)
     slopes = (x - target) / np.maximum((1 - x) * x, _SMALLEST_VARIANCE)
-    return _chain(grad, _weighted(slopes, weight), reduction)
+    return _chain(grad, weighted(slopes, weight), reduction)
 
 
 @aclnn("BinaryCrossEntropyWithLogits", "tensor tensor tensor tensor reduction out")
@@ -131,25 +131,25 @@ def bce_backward(grad: Values, x: Values, target: Values, weight: Values, reduct
 def bce_with_logits(
     x: Values, target: Values, weight: Values, pos_weight: Values, reduction: str
 ) -> Values:
-    x, target = _pair(x, target)
-    log_weight = 1 if pos_weight is None else _weighted(target, wide(pos_weight) - 1) + 1
+    x, target = pair(x, target)
+    log_weight = 1 if pos_weight is None else weighted(target, wide(pos_weight) - 1) + 1
     losses = (1 - target) * x - log_weight * log_sigmoid(x)
-    return reduce_loss(_weighted(losses, weight), reduction)
+    return reduce_loss(weighted(losses, weight), reduction)
 
 
 @aclnn("BinaryCrossEntropyWithLogitsBackward", "tensor tensor tensor tensor tensor reduction out")
 def bce_with_logits_backward(
     grad: Values, x: Values, target: Values, weight: Values, pos_weight: Values, reduction: str
 ) -> Values:
-    x, target = _pair(x, target)
-    slopes = (1 - target) * sigmoid(x) - _weighted(target, pos_weight) * sigmoid(-x)
-    return _chain(grad, _weighted(slopes, weight), reduction)
+    x, target = pair(x, target)
+    slopes = (1 - target) * sigmoid(x) - weighted(target, pos_weight) * sigmoid(-x)
+    return _chain(grad, weighted(slopes, weight), reduction)
 
 
 @aclnn("KlDiv", "tensor tensor reduction bool out")
 @aclop("KLDiv")
 def kl_div(x: Values, target: Values, reduction: str, log_target: bool) -> Values:
-    x, target = _pair(x, target)
+    x, target = pair(x, target)
     losses = np.exp(target) * (target - x) if log_target else xlogy(target, target) - target * x
     return reduce_loss(losses, reduction)
 
@@ -158,7 +158,7 @@ def kl_div(x: Values, target: Values, reduction: str, log_target: bool) -> Value
 def kl_div_backward_aclop(
     grad: Values, x: Values, target: Values, reduction: str, log_target: bool
 ) -> Values:
-    x, target = _pair(x, target)
+    x, target = pair(x, target)
     return _chain(grad, -np.exp(target) if log_target else -target, reduction)
 
 
@@ -175,7 +175,7 @@ def kl_div_target_backward(
     grad: Values, x: Values, target: Values, reduction: str, log_target: bool
 ) -> Values:
     shape = target.shape
-    x, target = _pair(x, target)
+    x, target = pair(x, target)
     if log_target:
         slopes = np.exp(target) * (target - x + 1)
     else:

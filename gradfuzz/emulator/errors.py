@@ -17,6 +17,10 @@ class UnsupportedDtype(Exception):
     """The emulated chip has no kernel for the named CANN dtype."""
 
 
+class Refused(Exception):
+    """aclnn does not take these arguments. The message is CANN's."""
+
+
 def require(condition: object, problem: str) -> None:
     """Reject the current launch as inconsistent unless `condition` holds."""
     if not condition:

@@ -8,9 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from gradfuzz.emulator import dtypes, kernels
+from gradfuzz.emulator import dtypes, kernels, refusals
 from gradfuzz.emulator.chips import Chip
-from gradfuzz.emulator.errors import InconsistentCall, NotEmulated, UnsupportedDtype, require
+from gradfuzz.emulator.errors import (
+    InconsistentCall,
+    NotEmulated,
+    Refused,
+    UnsupportedDtype,
+    require,
+)
 from gradfuzz.emulator.operands import Operand
 from gradfuzz.emulator.registry import Kernel, Kind
 
@@ -58,6 +64,9 @@ class Launcher:
             else:
                 message = f"EZ3002: op type {name} does not support data type {dtype}"
             message += f" (emulated {self._chip.name})"
+        except Refused as reason:
+            status[0] = _ACLNN_INVALID_PARAMETER
+            message = f"EZ1001: {reason} (emulated {self._chip.name})"
         except NotEmulated as feature:
             message = f"gradfuzz-emulator: not emulated: {name}"
             message += f" with {feature}" if feature.args else ""
@@ -85,6 +94,8 @@ class Launcher:
                 inputs.append(_REDUCTIONS[argument])
             elif word != "out":
                 inputs.append(argument)
+        if name in refusals.CHECKS:
+            refusals.CHECKS[name](self._chip, *inputs)
         self.run(kernel, inputs, outputs, {})
 
     def launch_aclop(

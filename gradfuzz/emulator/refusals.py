@@ -1,0 +1,79 @@
+"""Calls that are valid PyTorch but that aclnn refuses, with CANN's reasons.
+
+Each check takes the chip, then the kernel's arguments as the host described them. The aclop
+kernels are closed source, so nothing is known of their limits.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+from gradfuzz.emulator import dtypes
+from gradfuzz.emulator.chips import Chip
+from gradfuzz.emulator.errors import Refused
+from gradfuzz.emulator.operands import Operand
+
+_INFERENCE_CHIP = "Ascend310P3"
+_SWIGLU_ROW_BYTES = 64
+_UNPOOL_DTYPES = "[DT_FLOAT,DT_FLOAT16,DT_INT8,DT_UINT8,DT_INT16,DT_INT32,DT_INT64,DT_DOUBLE,]"
+# By the number of pooled dims. The spelling is CANN's.
+_UNPOOL_TOO_SMALL = {
+    2: "The output volums are of size {}, should greater than or equal to self of size {}.",
+    3: "The output dimensions are of size {}, should be greater than or equal to self of size {}.",
+}
+
+
+def _max_unpool(_chip: Chip, x: Operand, _indices: object, size: Sequence[int], *_: object) -> None:
+    if x.dtype is dtypes.BFLOAT16:
+        raise Refused(
+            f"Tensor self not implemented for {x.dtype.name}, "
+            f"should be in dtype support list {_UNPOOL_DTYPES}."
+        )
+    pooled = x.shape[-len(size) :]
+    if len(size) in _UNPOOL_TOO_SMALL and math.prod(size) < math.prod(pooled):
+        sizes = (" x ".join(map(str, shape)) for shape in (size, pooled))
+        raise Refused(_UNPOOL_TOO_SMALL[len(size)].format(*sizes))
+
+
+def _mse_backward(_chip: Chip, grad: Operand, x: Operand, target: Operand, *_: object) -> None:
+    for role, other in (("gradOutput", grad), ("target", target)):
+        if other.dtype is not x.dtype:
+            raise Refused(
+                "Expected both tensors to have same dtype, "
+                f"but found {role} {other.dtype.name} and self {x.dtype.name}."
+            )
+
+
+def _bce(_chip: Chip, x: Operand, target: Operand, weight: Operand | None, *_: object) -> None:
+    for other in (target, weight):
+        if other is not None and other.dtype is not x.dtype:
+            raise Refused(
+                f"Tensor self expected dtype is {other.dtype.name} but found {x.dtype.name}."
+            )
+
+
+def _swiglu(chip: Chip, x: Operand, dim: int) -> None:
+    # A row is everything from `dim` on.
+    half_row_bytes = math.prod(x.shape[dim:]) // 2 * x.dtype.stored_as.itemsize
+    if chip.name == _INFERENCE_CHIP and half_row_bytes % _SWIGLU_ROW_BYTES:
+        raise Refused("input shape is not support Non-64B aligned")
+
+
+def _swiglu_backward(chip: Chip, _grad: object, x: Operand, dim: int) -> None:
+    _swiglu(chip, x, dim)
+
+
+def _geglu_backward(chip: Chip, *arguments: object) -> None:
+    *_, approximate, _activate_left = arguments
+    if chip.name == _INFERENCE_CHIP and not approximate:
+        raise Refused("approximate only support 1(Tanh) in 310P.")
+
+
+CHECKS: dict[str, Callable[..., None]] = {
+    "aclnnBinaryCrossEntropy": _bce,
+    "aclnnGeGluV3Backward": _geglu_backward,
+    "aclnnMaxUnpool2d": _max_unpool,
+    "aclnnMaxUnpool3d": _max_unpool,
+    "aclnnMseLossBackward": _mse_backward,
+    "aclnnSwiGlu": _swiglu,
+    "aclnnSwiGluGrad": _swiglu_backward,
+}

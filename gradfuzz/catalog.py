@@ -41,6 +41,8 @@ def implements(
     strided: bool | None = None,
     mixed_dtypes: bool = False,
     overwrites: Collection[str] = (),
+    base_formats: bool = True,
+    fused: bool | None = None,
 ) -> None:
     """Declare that `implementation` computes the built-in op `builtin`, with the same arguments.
 
@@ -59,6 +61,9 @@ def implements(
         strided=base.strided if strided is None else strided,
         mixed_dtypes=mixed_dtypes,
         overwrites=tuple(overwrites),
+        base_formats=base_formats,
+        fused=base.fused if fused is None else fused,
+        built_in=False,
     )
     register(op)
 
@@ -90,7 +95,7 @@ def load_op_files(paths: Iterable[Path]) -> None:
 
 
 def _load(path: Path) -> None:
-    before = set(all_ops())
+    before = dict(all_ops())
     spec = importlib.util.spec_from_file_location(f"gradfuzz_op_file_{len(_loaded)}", path)
     if spec is None or spec.loader is None or not path.is_file():
         raise UsageError(f"{path}: an op file must be an existing .py file")
@@ -100,10 +105,10 @@ def _load(path: Path) -> None:
     try:
         spec.loader.exec_module(module)
     except Exception as error:
-        for name in set(DECLARED) - before:
-            del DECLARED[name]
+        DECLARED.clear()
+        DECLARED.update(before)
         raise UsageError(_explain(path, error)) from error
-    added = [name for name in DECLARED if name not in before]
+    added = [name for name in DECLARED if DECLARED[name] is not before.get(name)]
     if not added:
         raise UsageError(f"{path} declares no op: call gradfuzz.define or gradfuzz.implements")
     DECLARED.update({name: replace(DECLARED[name], source=path) for name in added})

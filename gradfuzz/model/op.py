@@ -1,8 +1,9 @@
 """Declaring ops. The built-in ones and the user's go through the same function."""
 
 import re
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,23 +24,39 @@ class Op:
     reference: Function
     implementation: Function | str
     arguments: SearchStrategy[Arguments]
-    family: str
-    dtypes: tuple[str, ...]
-    formats: tuple[int, ...]
-    strided: bool
-    mixed_dtypes: bool
-    overwrites: tuple[str, ...]
-    coupled_axes: tuple[int | str, ...] | None
-    constrain: Constraint | None
-    # The op file that declared it; None for a built-in op.
+    family: str = "custom"
+    dtypes: tuple[str, ...] = FLOATS
+    formats: tuple[int, ...] = storage_formats.PRIVATE
+    strided: bool = True
+    mixed_dtypes: bool = False
+    overwrites: tuple[str, ...] = ()
+    coupled_axes: tuple[int | str, ...] | None = None
+    constrain: Constraint | None = None
+    base_formats: bool = True
+    fused: bool = False
+    # The op file that declared it, if one did.
     source: Path | None = None
+    built_in: bool = False
 
     def overwritten(self, first_input: str, options: Arguments) -> tuple[str, ...]:
         """The inputs that a call may write to."""
         return (*self.overwrites, first_input) if options.get("inplace") else self.overwrites
 
 
+# Every op by name. A user's op takes the place of a built-in one of the same name.
 DECLARED: dict[str, Op] = {}
+BUILT_IN: dict[str, Op] = {}
+
+
+@contextmanager
+def declaring_built_ins() -> Iterator[None]:
+    users = dict(DECLARED)
+    DECLARED.clear()
+    try:
+        yield
+    finally:
+        BUILT_IN.update({name: replace(op, built_in=True) for name, op in DECLARED.items()})
+        DECLARED.update(BUILT_IN | users)
 
 
 def define(
@@ -56,14 +73,16 @@ def define(
     overwrites: Collection[str] = (),
     coupled_axes: Collection[int | str] | None = None,
     constrain: Constraint | None = None,
+    base_formats: bool = True,
+    fused: bool = False,
 ) -> None:
     """Declare an op to fuzz.
 
     Args:
         name: what `--ops` and the reports call it.
-        reference: the op in plain torch, returning one tensor.
+        reference: the op in plain torch, returning a tensor or a tuple of them.
         arguments: a strategy for dicts of arguments: `strategies.tensor(...)` for each tensor,
-            plain values for options.
+            a list of them for a list, and plain values for options.
         implementation: what runs on the target, or "module:function" where only the target can
             import it. By default the reference itself.
         family: a group for `--ops family:NAME`.
@@ -76,6 +95,8 @@ def define(
             names; `()` for an elementwise op. Large cases are then checked in pieces.
         constrain: mends generated values that must agree across operands. Takes the NumPy arrays
             and the options, and returns the arrays to replace. Must leave valid values alone.
+        base_formats: False for an op that takes nothing but its private `formats`.
+        fused: whether it is one kernel, which keeps every step in fp32 and rounds only its results.
     """
     if not callable(reference):
         raise UsageError(f"op {name!r}: reference={reference!r} must be a function")
@@ -97,6 +118,8 @@ def define(
         tuple(overwrites),
         None if coupled_axes is None else tuple(coupled_axes),
         constrain,
+        base_formats,
+        fused,
     )
     register(op)
 
@@ -105,7 +128,7 @@ def register(op: Op) -> None:
     # The name goes into file names and shell commands.
     if not isinstance(op.name, str) or not re.fullmatch(r"[A-Za-z_]\w{0,63}", op.name, re.ASCII):
         raise UsageError(f"op name {op.name!r} must be letters, digits and underscores")
-    if op.name in DECLARED:
+    if op.name in DECLARED and not DECLARED[op.name].built_in:
         raise UsageError(f"op {op.name!r} is declared already; choose another name")
     lazy = isinstance(op.implementation, str) and re.fullmatch(r"[\w.]+:[\w.]+", op.implementation)
     if not (lazy or callable(op.implementation)):
@@ -117,4 +140,6 @@ def register(op: Op) -> None:
         raise UsageError(f"op {op.name!r}: dtypes={op.dtypes} must be among {', '.join(FLOATS)}")
     if not set(op.formats) <= set(storage_formats.ALL):
         raise UsageError(f"op {op.name!r}: formats={op.formats} must be among 3, 4 and 29")
+    if not op.base_formats and not set(op.formats) & set(storage_formats.PRIVATE):
+        raise UsageError(f"op {op.name!r}: base_formats=False needs formats among 3, 4 and 29")
     DECLARED[op.name] = op

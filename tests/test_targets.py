@@ -164,7 +164,7 @@ def test_doctor_says_what_it_obtained(here):
         ("The Inner error is reported as above", None, True),
         ("malloc failed, error code is 207001", "out-of-memory", True),
         ("NPU out of memory. Tried to allocate", "out-of-memory", False),
-        ("aclnnGlu or aclnnGluGetWorkspaceSize not in libopapi.so", "unsupported", False),
+        ("aclnnGlu or aclnnGluGetWorkspaceSize not in libopapi.so", None, False),
         ("'aten::huber_loss': CPU fallback is disabled", "fallback", False),
     ],
 )

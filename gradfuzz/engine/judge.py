@@ -79,7 +79,7 @@ class Judge:
     def _verdict(self, target: Target, case: Case, timeout: float) -> Verdict:
         self._pulse()
         expectation = self._expecting(case)
-        target.submit(case, expectation.arrays)
+        target.submit((case, expectation.arrays))
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             if expectation.is_prepared and self.meanwhile is not None:

@@ -57,7 +57,7 @@ class Session:
         self._cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)
         target = Target(spec, self._nursery, self._clock.pulse)
-        self._cleanup.callback(target.retire)
+        self._cleanup.callback(target.close)
         timeout = self._settings.timeout or spec.default_timeout
         self._judge = Judge(target, self._untouched, timeout, self._clock.pulse)
         self._excuses = Excuses(issues, self._judge)
@@ -88,7 +88,7 @@ class Session:
         if name not in self._others and self._nursery is not None:
             spec = TargetSpec(name, op_files=self._judge.target.spec.op_files, reference=True)
             self._others[name] = Target(spec, self._nursery, self._clock.pulse)
-            self._cleanup.callback(self._others[name].retire)
+            self._cleanup.callback(self._others[name].close)
         return self._others[name]
 
     def _search(self, op: Op) -> Search:

@@ -49,7 +49,7 @@ class Settings:
         target = TargetSpec(
             given.get("target") or "auto",
             given.get("chip"),
-            bool(given.get("jit")),
+            given.get("jit") or None,
             _paths(given, "preload"),
             _paths(given, "op_file"),
         )

@@ -1,30 +1,34 @@
 """The plain adapter: eager PyTorch on any torch device. The other targets extend it."""
 
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from gradfuzz.catalog import all_ops
+from gradfuzz.model import formats
 from gradfuzz.model.calling import call, resolve
 from gradfuzz.model.case import Option
 from gradfuzz.model.dtypes import FLOATS
 from gradfuzz.model.errors import TargetError, UsageError
 from gradfuzz.model.op import Function, Op
 from gradfuzz.model.pytorch import Tensor, torch
+from gradfuzz.model.steps import Place
+from gradfuzz.targets.error_text import one_line, says_out_of_memory, says_unsupported
 from gradfuzz.targets.messages import Reply
 from gradfuzz.targets.spec import TargetInfo, TargetSpec
 
 NO_FUSED_ADD_RELU = {"add_relu": "ran as relu(x + y); mx_driving's fused kernel was not tested"}
-_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory", re.IGNORECASE)
 
 
-class Adapter:
+class Adapter(Place):
     def __init__(self, spec: TargetSpec, scratch: Path) -> None:
+        super().__init__("cpu" if spec.kind in ("decomp", "inductor") else spec.name)
+        # A folder of this worker's own. Its parent is shared by all the workers of a run.
         self.spec, self.scratch = spec, scratch
-        self.device = "cpu" if spec.kind in ("decomp", "inductor") else spec.name
 
     def start(self) -> TargetInfo:
+        self.choose_algorithms()
         try:
             kind = torch.device(self.device).type
         except RuntimeError:
@@ -35,7 +39,7 @@ class Adapter:
         try:
             self.check_health()
         except Exception as error:
-            cause = str(error).partition("\n")[0][:200]
+            cause = self.describe(error)
             raise TargetError(
                 f"this PyTorch cannot use {self.device}: {cause}. "
                 "Install a build for that device, or choose another --target"
@@ -50,7 +54,13 @@ class Adapter:
             dtypes=FLOATS,
             versions={"torch": str(torch.__version__)},
             caveats=NO_FUSED_ADD_RELU,
+            absent=self.absent_ops(),
         )
+
+    def choose_algorithms(self) -> None:
+        """Comes before the first op, since on CANN the first setting sticks."""
+        if self.spec.deterministic:
+            torch.use_deterministic_algorithms(True)
 
     def warm_up(self) -> None:
         """Pays one-off costs before any case's clock runs."""
@@ -68,17 +78,24 @@ class Adapter:
         """None where this target lacks a built-in op."""
         if self.spec.reference:
             return op.reference
-        if op.source is None and op.name.startswith("npu_") and not self.has_npu_op(op.name):
+        if self._lacks(op):
             return None
         try:
             return resolve(op.implementation)
         except (ImportError, AttributeError) as error:
             raise UsageError(f"op {op.name!r}: cannot load {op.implementation}: {error}") from None
 
+    def absent_ops(self) -> tuple[str, ...]:
+        return tuple(name for name, op in all_ops().items() if self._lacks(op))
+
+    def _lacks(self, op: Op) -> bool:
+        is_npu_op = op.source is None and op.name.startswith("npu_")
+        return is_npu_op and not self.spec.reference and not self.has_npu_op(op.name)
+
     def has_npu_op(self, name: str) -> bool:
         return False
 
-    def upload(self, host: Tensor, format: int) -> Tensor:
+    def upload(self, host: Tensor, format: int = formats.NO_CAST) -> Tensor:
         return host.to(self.device, copy=True)
 
     def has_format(self, tensor: Tensor, format: int) -> bool:
@@ -87,6 +104,18 @@ class Adapter:
     def synchronize(self) -> None:
         if self.device != "cpu":
             torch.get_device_module(torch.device(self.device).type).synchronize()
+
+    def memory_in_use(self) -> int | None:
+        """The bytes that tensors hold on the device. None where the allocator does not say."""
+        if self.device == "cpu":
+            return None
+        module = torch.get_device_module(torch.device(self.device).type)
+        query = getattr(module, "memory_allocated", None)
+        return int(query(self.device)) if query else None
+
+    def compute(self, work: Callable[[], Any]) -> Any:
+        with self.computing():
+            return work()
 
     @contextmanager
     def computing(self) -> Iterator[None]:
@@ -101,15 +130,17 @@ class Adapter:
 
     def classify(self, error: Exception, reply: Reply) -> None:
         """Notes in `reply` what an exception means beyond being an error."""
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(
-            str(error)
-        ):
-            reply.excuse = "out-of-memory"
+        text = str(error)
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or says_out_of_memory(text):
+            reply.excuse, reply.refusal = "out-of-memory", None
+        elif isinstance(error, NotImplementedError) or says_unsupported(text):
+            reply.refusal = "stated"
+        else:
+            reply.refusal = None
 
     def describe(self, error: Exception) -> str:
         """The error in one line, without what changes from run to run."""
-        first_line = str(error).strip().partition("\n")[0]
-        return f"{type(error).__name__}: {first_line}"[:400]
+        return one_line(error, str(error).strip().partition("\n")[0])
 
     def fallback(self, op: Op, printed: str) -> str | None:
         """What ran elsewhere than on the target, given what the case printed."""

@@ -15,23 +15,27 @@ from gradfuzz.model.errors import TargetError
 from gradfuzz.model.op import Op
 from gradfuzz.model.pytorch import Tensor, torch
 from gradfuzz.targets.adapter import NO_FUSED_ADD_RELU, Adapter
+from gradfuzz.targets.cann_errors import CannError
+from gradfuzz.targets.error_text import one_line
 from gradfuzz.targets.messages import Reply
 from gradfuzz.targets.spec import TargetInfo, TargetSpec
 
 _SET_ENV = "source CANN's set_env.sh (usually /usr/local/Ascend/ascend-toolkit/set_env.sh)"
+_MEND = (
+    "Install CANN's Python dependencies (decorator, attrs, scipy, psutil) in this environment "
+    f"and {_SET_ENV}"
+)
 _NO_CARD = "Without a card, use --target emulator"
 # SoC numbers. Names are ambiguous: a bare "Ascend910B" is a 910A.
 _FIRST_A2, _FIRST_950 = 220, 260
 _310B = range(240, 250)
-# Each failed aclop launch leaks an entry of a stack whose growth corrupts the process.
-_ACLOP_FAILURES_TOLERATED = 3
+# Each failed aclop launch leaves an entry on a stack inside torch_npu, and the process is corrupt
+# once that stack has to grow, at 64 entries. One failure can leave several, if launches nest.
+_ACLOP_FAILURES_TOLERATED = 12
+_ALWAYS_ACLOP = ("npu_softmax_cross_entropy_with_logits",)
+_ACLOP_BEFORE_950 = ("npu_scaled_masked_softmax",)
 
-_CODE = re.compile(r"(?:error code is|error code:|errorcode[:=]|result =)\s*(\d{6})", re.IGNORECASE)
 _FALLBACK = re.compile(r"^.*will fall back to run on the CPU", re.MULTILINE)
-_VOLATILE = re.compile(
-    r"\[PID: ?\d+\]|\(PID:[^)]*\)|\[?\d{4}-\d\d-\d\d[-\d:. ]+\]?|\S+\.(?:cpp|cc|h):\d+:?"
-    r"|\[(?:FUNC|FILE|LINE|THREAD):[^\]]*\]|\[ERROR\]"
-)
 
 
 @cache
@@ -70,6 +74,7 @@ class AscendAdapter(Adapter):
         self._options: dict[str, str] = {}
 
     def start(self) -> TargetInfo:
+        self.choose_algorithms()
         index, count = self.spec.index or 0, self._npu.device_count()
         if index >= count:
             raise TargetError(
@@ -98,8 +103,15 @@ class AscendAdapter(Adapter):
             # These chips would otherwise compute fp32 in fp16.
             self._options = {"ACL_PRECISION_MODE": "must_keep_origin_dtype"}
             self._npu.set_option(self._options)
-        if self.spec.jit:
-            self._npu.set_compile_mode(jit_compile=True)
+        # Asked only for a change, since the 950 has it locked and may refuse the call itself.
+        if self.spec.jit is not None and self.spec.jit != self._jit_is_on():
+            self._npu.set_compile_mode(jit_compile=self.spec.jit)
+            if self.spec.jit != self._jit_is_on():
+                flag = "--jit" if self.spec.jit else "--no-jit"
+                raise TargetError(f"{flag} has no effect on this chip: leave it out")
+
+    def _jit_is_on(self) -> bool:
+        return not self._npu.is_jit_compile_false()
 
     def _info(self, soc: int, devices: int) -> TargetInfo:
         versions = {"torch": str(torch.__version__), "torch_npu": str(self._torch_npu.__version__)}
@@ -115,10 +127,12 @@ class AscendAdapter(Adapter):
             dtypes=tuple(dtype for dtype in FLOATS if has_bf16 or dtype != "bfloat16"),
             formats=self._formats,
             saturates=not self._npu.utils.is_support_inf_nan(),
-            jit=not self._npu.is_jit_compile_false(),
+            jit=self._jit_is_on(),
             options=self._options,
             versions=versions,
             caveats={} if importlib.util.find_spec("mx_driving") else NO_FUSED_ADD_RELU,
+            absent=self.absent_ops(),
+            always_aclop=_ALWAYS_ACLOP + (_ACLOP_BEFORE_950 if soc < _FIRST_950 else ()),
         )
 
     def warm_up(self) -> None:
@@ -136,51 +150,51 @@ class AscendAdapter(Adapter):
     def has_npu_op(self, name: str) -> bool:
         return hasattr(torch.ops.npu, name)
 
-    def upload(self, host: Tensor, format: int) -> Tensor:
+    def upload(self, host: Tensor, format: int = formats.NO_CAST) -> Tensor:
         tensor = host.to(self.device)
         if format != formats.NO_CAST:
             tensor = self._torch_npu.npu_format_cast(tensor, format)
         return tensor
 
+    def format_of(self, tensor: Tensor) -> int:
+        on_device = tensor.device.type == "npu"
+        return formats.canonical(int(self._torch_npu.get_npu_format(tensor)) if on_device else 0)
+
     def has_format(self, tensor: Tensor, format: int) -> bool:
-        obtained = int(self._torch_npu.get_npu_format(tensor))
-        return format == formats.NO_CAST or formats.canonical(obtained) == formats.canonical(format)
+        return format == formats.NO_CAST or self.format_of(tensor) == formats.canonical(format)
 
     def synchronize(self) -> None:
         self._npu.synchronize()
 
+    def memory_in_use(self) -> int | None:
+        return int(self._npu.memory_allocated(self.device))
+
     def classify(self, error: Exception, reply: Reply) -> None:
         super().classify(error, reply)
-        text = str(error)
-        codes = set(map(int, _CODE.findall(text)))
-        if 500001 in codes or "cannot open shared object" in text:
-            raise TargetError(
-                f"the CANN installation is broken: {self.describe(error)}. Install CANN's Python "
-                f"dependencies (decorator, attrs, scipy, psutil) in this environment and {_SET_ENV}"
-            )
-        if kernel := re.search(r"not emulated: (\w+)", text):
-            reply.excuse, reply.detail = "not-emulated", kernel[1]
-        elif "CPU fallback is disabled" in text:
-            reply.excuse, reply.detail = "fallback", _operator_in(text)
-        elif "not in libopapi.so" in text:
-            reply.excuse = "unsupported"
-        elif codes & {207001, 207018} or "EL0004" in text:
-            reply.excuse, reply.spoilt = "out-of-memory", True
-        if "OPS function error" in text or 500002 in codes:
-            self._aclop_failures += 1
-        reply.faulted |= any(code // 1000 in (107, 507) for code in codes)
+        said = CannError(str(error))
+        if said.is_broken_installation:
+            raise TargetError(f"the CANN installation is broken: {self.describe(error)}. {_MEND}")
+        self._aclop_failures += said.is_aclop_failure
+        reply.faulted |= said.is_device_fault
         reply.spoilt |= (
-            reply.faulted
-            or re.search(r"Inner error is reported|E[ZE]9999", text) is not None
-            or self._aclop_failures >= _ACLOP_FAILURES_TOLERATED
+            reply.faulted or said.is_late or self._aclop_failures >= _ACLOP_FAILURES_TOLERATED
         )
+        if said.is_device_fault or said.is_late:
+            reply.refusal = None
+        elif kernel := said.kernel_not_emulated:
+            reply.excuse, reply.detail, reply.refusal = "not-emulated", kernel, None
+        elif "CPU fallback is disabled" in said.text:
+            reply.excuse, reply.detail, reply.refusal = "fallback", _operator_in(said.text), None
+        elif said.is_out_of_memory:
+            reply.excuse, reply.spoilt, reply.refusal = "out-of-memory", True, None
+        elif said.is_emulators_complaint:
+            # It arrives under a refusal's code, but it means a bug in torch_npu or the emulator.
+            reply.refusal = None
+        elif not reply.excuse:
+            reply.refusal = "stated" if isinstance(error, NotImplementedError) else said.refusal
 
     def describe(self, error: Exception) -> str:
-        lines = [" ".join(_VOLATILE.sub("", line).split()) for line in str(error).splitlines()]
-        lines = [line for line in lines if line]
-        # CANN's own tagged line says why; the rest is boilerplate.
-        reasons = [line for line in lines[1:] if re.search(r"\bE[A-Z]\d{4}|gradfuzz-emu", line)]
-        return f"{type(error).__name__}: {' '.join(lines[:1] + reasons[:1])}"[:400]
+        return one_line(error, CannError(str(error)).summary)
 
     def fallback(self, op: Op, printed: str) -> str | None:
         # The notice comes once per process, on native stderr, so it holds for the op's later cases.

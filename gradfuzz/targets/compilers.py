@@ -91,7 +91,7 @@ class InductorAdapter(Adapter):
     def classify(self, error: Exception, reply: Reply) -> None:
         super().classify(error, reply)
         if isinstance(error, torch._dynamo.exc.Unsupported) or "eagerly" in str(error):
-            reply.excuse = "unsupported"
+            reply.excuse, reply.refusal = "unsupported", "stated"
 
     def fallback(self, op: Op, printed: str) -> str | None:
         return self._eager_kernel

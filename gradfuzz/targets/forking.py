@@ -9,46 +9,143 @@ import gc
 import importlib
 import os
 import secrets
+import select
 import shutil
 import signal
 import socket
 import sys
 import tempfile
+import time
 import traceback
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
 from gradfuzz.catalog import all_ops
 from gradfuzz.model.errors import GradfuzzError
 from gradfuzz.targets.ascend import import_torch_npu
+from gradfuzz.targets.descendants import end_group
 from gradfuzz.targets.memory import keep_freed_memory
 from gradfuzz.targets.messages import receive, send
 from gradfuzz.targets.spec import TargetSpec
 from gradfuzz.targets.worker import serve
 
 _PR_SET_PDEATHSIG = 1
+# A new worker waits for a killed one to let go of the card, unless that is stuck in the driver.
+_RELEASE_SECONDS = 30.0
+# Less than the fuzzer gives this process to close, so that the scratch folder still goes.
+_LAST_WAIT_SECONDS = 5.0
+_POLL_SECONDS = 0.5
+
+
+@dataclass
+class _Child:
+    pid: int
+    # The worker's own end. Shutting it down tells the fuzzer, whoever else has inherited it.
+    connection: socket.socket
+    lifeline: socket.socket
+    killed_at: float | None = None
+
+    def kill(self) -> None:
+        self.killed_at = time.monotonic()
+        os.kill(self.pid, signal.SIGKILL)
+
+    def reap(self) -> bool:
+        """If the worker is dead, says so to the fuzzer and ends what it left running."""
+        pid, status = os.waitpid(self.pid, os.WNOHANG)
+        if not pid:
+            return False
+        end_group(pid)
+        with self.lifeline, contextlib.suppress(OSError):
+            send(self.lifeline, os.waitstatus_to_exitcode(status))
+        with self.connection, contextlib.suppress(OSError):
+            self.connection.shutdown(socket.SHUT_RDWR)
+        return True
+
+
+class _Parent:
+    def __init__(self, control: socket.socket, scratch: Path) -> None:
+        self._control, self._scratch = control, scratch
+        self._children: list[_Child] = []
+        # A child's death writes a byte here, which ends the wait in `_watch`.
+        self._woken, self._waker = socket.socketpair()
+        self._waker.setblocking(False)
+        signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+
+    def serve(self) -> None:
+        """Until the fuzzer closes the control socket, which raises EOFError."""
+        while True:
+            if self._watch(listen=not self._is_releasing(_RELEASE_SECONDS)):
+                self._fork(*receive(self._control))
+
+    def end_all(self) -> None:
+        for child in self._children:
+            child.kill()
+        while self._is_releasing(_LAST_WAIT_SECONDS):
+            self._watch(listen=False)
+
+    def _is_releasing(self, patience: float) -> bool:
+        since = time.monotonic() - patience
+        return any(c.killed_at is not None and c.killed_at > since for c in self._children)
+
+    def _watch(self, *, listen: bool) -> bool:
+        """Waits for something to happen. Returns whether it is time to read a request."""
+        living = [child for child in self._children if child.killed_at is None]
+        watched = [self._woken, *(child.lifeline for child in living)]
+        if listen:
+            watched.append(self._control)
+        ready = select.select(watched, [], [], _POLL_SECONDS)[0]
+        if self._woken in ready:
+            self._woken.recv(select.PIPE_BUF)
+        abandoned = [child for child in living if child.lifeline in ready]
+        for child in abandoned:
+            child.kill()
+        self._children = [child for child in self._children if not child.reap()]
+        return self._control in ready and not abandoned
+
+    def _fork(self, spec: TargetSpec, folder: str) -> None:
+        descriptors = socket.recv_fds(self._control, 1, 3)[1]
+        if not descriptors:
+            raise EOFError
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        connection, lifeline = (socket.socket(fileno=number) for number in descriptors[:2])
+        log = descriptors[2]
+        # Sent first, so that the fuzzer knows of every worker. It may have lost interest already.
+        with contextlib.suppress(OSError):
+            send(lifeline, time.monotonic())
+        pid = os.fork()
+        if pid == 0:
+            lifeline.close()
+            self._disown()
+            _become_worker(connection, log, spec, self._scratch / folder)
+        os.close(log)
+        self._children.append(_Child(pid, connection, lifeline))
+
+    def _disown(self) -> None:
+        """Drops, in a new worker, what belongs to this process."""
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for end in (self._control, self._woken, self._waker):
+            end.close()
+        for sibling in self._children:
+            sibling.connection.close()
+            sibling.lifeline.close()
 
 
 def main() -> None:
     control = socket.socket(fileno=int(sys.argv[1]))
     # Made by the first target that needs it.
     scratch = Path(tempfile.gettempdir(), f"gradfuzz-{secrets.token_hex(8)}")
-    workers: set[int] = set()
+    parent = _Parent(control, scratch)
     try:
         _import_ahead(receive(control))
-        while True:
-            request, argument, cache = receive(control)
-            if request == "fork":
-                workers.add(pid := _fork(control, argument, scratch / cache))
-                send(control, pid)
-            else:
-                workers.discard(argument)
-                send(control, _end(argument))
+        parent.serve()
     except (EOFError, ConnectionError):
         pass
     finally:
-        for pid in workers:
-            _end(pid)
+        parent.end_all()
         shutil.rmtree(scratch, ignore_errors=True)
     os._exit(0)
 
@@ -68,37 +165,31 @@ def _import_ahead(spec: TargetSpec) -> None:
     gc.freeze()
 
 
-def _fork(control: socket.socket, spec: TargetSpec, scratch: Path) -> int:
-    _, (connection, log), _, _ = socket.recv_fds(control, 1, 2)
-    pid = os.fork()
-    if pid == 0:
-        control.close()
-        _become_worker(connection, log, spec, scratch)
-    os.close(connection)
-    os.close(log)
-    return pid
-
-
-def _become_worker(connection: int, log: int, spec: TargetSpec, scratch: Path) -> NoReturn:
+def _become_worker(
+    connection: socket.socket, log: int, spec: TargetSpec, scratch: Path
+) -> NoReturn:
+    status = 1
     try:
         # A group of its own, so that ending it also ends any compiler it started.
         os.setpgid(0, 0)
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        os.set_inheritable(connection, False)
         os.dup2(log, 1)
         os.dup2(log, 2)
-        serve(socket.socket(fileno=connection), spec, scratch)
+        serve(connection, spec, scratch)
+        status = 0
+    except SystemExit as exit:
+        print(_who_exited(exit), file=sys.stderr, flush=True)
     except BaseException:
         traceback.print_exc()
         sys.stderr.flush()
-        os._exit(1)
-    os._exit(0)
+    finally:
+        os._exit(status)
 
 
-def _end(pid: int) -> int:
-    """The worker's exit code, negative for a signal."""
-    for kill in (os.killpg, os.kill):
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            kill(pid, signal.SIGKILL)
-    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+def _who_exited(exit: SystemExit) -> str:
+    """Only a user's code does this: a preload, an op's implementation or a library of theirs."""
+    caller = traceback.extract_tb(exit.__traceback__)[-1]
+    return (
+        f"sys.exit({exit.code!r}) was called by {Path(caller.filename).name}, line {caller.lineno}"
+    )

@@ -17,13 +17,16 @@ _CANN_VARIABLES = ("ASCEND_HOME_PATH", "ASCEND_TOOLKIT_HOME", "ASCEND_OPP_PATH")
 class TargetSpec:
     name: str = "auto"
     chip: str | None = None
-    jit: bool = False
+    # None leaves Ascend's JIT compile mode at the chip's default.
+    jit: bool | None = None
     preload: tuple[Path, ...] = ()
     op_files: tuple[Path, ...] = ()
     # Runs each op's reference in place of its implementation.
     reference: bool = False
     # Why `auto` did not pick something better.
     remark: str | None = None
+    # Runs under torch.use_deterministic_algorithms(True).
+    deterministic: bool = False
 
     @property
     def kind(self) -> str:
@@ -91,6 +94,10 @@ class TargetInfo:
     versions: dict[str, str] = field(default_factory=dict)
     # Limits on what a pass means, by op.
     caveats: dict[str, str] = field(default_factory=dict)
+    # The built-in npu_* ops that this target lacks.
+    absent: tuple[str, ...] = ()
+    # The ops that take the aclop route on this chip even in base formats.
+    always_aclop: tuple[str, ...] = ()
 
     @property
     def kind(self) -> str:

@@ -1,130 +1,241 @@
-"""The fuzzer's handle on a target: hands cases to a worker, and replaces it when needed."""
+"""The fuzzer's handle on a target: hands requests to a worker, and replaces it when needed."""
 
 import contextlib
 import re
 import signal
 import time
 from pathlib import Path
-from typing import Any
 
-from gradfuzz.model.case import Case
 from gradfuzz.model.errors import GradfuzzError, TargetError
 from gradfuzz.model.failure import Failure
-from gradfuzz.model.values import Arrays
-from gradfuzz.targets.messages import Reply, receive, send, socket_pair
-from gradfuzz.targets.nursery import (
-    ANSWER_SECONDS,
-    START_SECONDS,
-    Nursery,
-    Pulse,
-    last_words,
-    log_file,
-    readable,
-)
+from gradfuzz.targets.messages import Reply, receive, send
+from gradfuzz.targets.nursery import Nursery
+from gradfuzz.targets.process import PULSE_SECONDS, Pulse, WorkerProcess
 from gradfuzz.targets.spec import TargetInfo, TargetSpec
 
-# A card may need a moment to release a killed process.
-_PAUSES_BEFORE_RESTART = (0.0, 1.0, 3.0)
+# Before each further try at a restart. A card may need a moment to release a killed process.
+_PAUSES_BEFORE_RETRY = (1.0, 3.0)
+# A start that takes longer than this is worth beginning before the worker is needed.
+_SLOW_START_SECONDS = 1.0
+# One failure may be a card that was full for a moment. Two in a row mean it cannot be shared.
+_SPARE_FAILURES_TOLERATED = 2
 
 
 class Target:
-    def __init__(self, spec: TargetSpec, nursery: Nursery, pulse: Pulse) -> None:
-        self.spec, self._nursery, self._pulse = spec, nursery, pulse
-        self._pid: int | None = None
-        self._busy = False
-        self._interruptions = 0
-        self._fell_back: str | None = None
-        self._start()
+    """Only `wait`, `submit`, `collect` and the first `info` block, and they call `pulse` meanwhile.
 
-    def _start(self) -> None:
-        self._connection, theirs = socket_pair()
-        self._connection.settimeout(ANSWER_SECONDS)
-        self._log = log_file()
-        self._fell_back, self._oom_kills = None, _oom_kills()
-        with theirs:
-            fds = [theirs.fileno(), self._log.fileno()]
-            self._pid = self._nursery.fork(self.spec, str(self._interruptions), fds, self._pulse)
-        try:
-            if not readable(self._connection, START_SECONDS, self._pulse):
-                raise TargetError(f"{self.spec.name} did not start in {START_SECONDS:.0f} seconds")
-            self.info: TargetInfo = self._receive()
-        except (EOFError, OSError):
-            raise TargetError(f"{self.spec.name} did not start: {self._obituary()}") from None
-        except BaseException:
-            self.retire()
-            raise
+    With `spare`, a target that starts slowly keeps a second worker started ahead.
+    """
+
+    def __init__(
+        self, spec: TargetSpec, nursery: Nursery, pulse: Pulse, *, spare: bool = False
+    ) -> None:
+        self.spec, self._nursery, self._pulse = spec, nursery, pulse
+        # How many workers have been put to use.
+        self.starts = 0
+        self._info: TargetInfo | None = None
+        self._start_seconds = 0.0
+        self._wants_spare, self._spare_failures = spare, 0
+        self._spare: WorkerProcess | None = None
+        # Compiler caches that no worker is using, and that none was killed while writing to.
+        self._sound_folders: list[str] = []
+        self._failed_restarts, self._retry_at = 0, 0.0
+        self._oom_kills = 0
+        # The worker that gets the next request, and how far it has come.
+        self._worker: WorkerProcess | None = self._launch()
+        self._was_spare = self._in_use = self._has_run = self._busy = False
+
+    @property
+    def info(self) -> TargetInfo:
+        return self._info or self._wait()[1]
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether `submit` would start at once. Asking also gets a missing worker under way."""
+        if self._busy:
+            return self._spare is not None and _is_waiting(self._spare)
+        return self._advance()
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether the worker that would get the next request has run nothing."""
+        return self._busy or not self._has_run
 
     @property
     def is_running(self) -> bool:
-        return self._pid is not None
+        """Whether a worker is in use, as opposed to retired or starting."""
+        return self._in_use
 
-    def _restart(self) -> None:
-        for pause in _PAUSES_BEFORE_RESTART:
-            time.sleep(pause)
-            try:
-                self._start()
-                return
-            except TargetError as error:
-                cause = error
-        raise TargetError(f"{self.spec.name} did not come back after a restart: {cause}")
+    @property
+    def start_seconds(self) -> float:
+        """How long the latest start took, whether or not anything waited for it. 0 before any."""
+        for worker in (self._spare, self._worker):
+            if worker is not None and worker.info is not None:
+                return worker.start_seconds
+        return self._start_seconds
 
-    def submit(self, case: Case, arrays: Arrays) -> None:
-        # A fallback is announced once per process, so another op needs a new one to hear it.
-        if self._busy or self._fell_back not in (None, case.op):
-            self.retire()
-        if self._pid is None:
-            self._restart()
-        self._busy, self._op = True, case.op
+    def wait(self) -> None:
+        """Blocks until a worker is ready. If the pulse raises, that worker goes on starting."""
+        self._wait()
+
+    def submit(self, request: object) -> None:
+        worker, _ = self._wait()
+        self._busy = self._has_run = True
         # If the worker has died, `collect` finds out.
         with contextlib.suppress(OSError):
-            send(self._connection, (case, arrays))
+            send(worker.connection, request)
 
     def collect(self, timeout: float) -> Reply:
+        worker = self._worker
+        if worker is None or not self._busy:
+            raise RuntimeError("there is no request to collect the reply to")
         try:
-            if not readable(self._connection, timeout, self._pulse):
+            if not worker.wait_for_message(timeout, self._pulse):
                 self.retire()
                 hang = Failure("hang", "call", f"no answer after {timeout:.3g} seconds")
                 return Reply(failures=[hang], seconds=timeout)
-            reply: Reply = self._receive()
+            reply: Reply | GradfuzzError = receive(worker.connection)
         except (EOFError, OSError):
-            killed_for_memory = _oom_kills() > self._oom_kills
-            obituary = self._obituary()
-            if killed_for_memory and "SIGKILL" in obituary:
-                return Reply(excuse="out-of-memory", detail="the worker was killed for memory")
-            return Reply(failures=[Failure("crash", "call", obituary)])
+            return self._death_of(worker)
+        if isinstance(reply, GradfuzzError):
+            self._end_worker()
+            raise reply
         self._busy = False
-        if reply.fallback and self.info.kind != "inductor":
-            self._fell_back = self._op
         if reply.spoilt:
             self.retire()
         return reply
 
-    def retire(self) -> int:
-        """Ends the worker, if any; the next case gets a fresh one. Returns its exit code."""
-        if self._pid is None:
-            return 0
-        pid, self._pid = self._pid, None
-        self._interruptions += self._busy
-        self._busy = False
-        code = self._nursery.end(pid)
-        self._connection.close()
-        self._log.close()
-        return code
+    def retire(self) -> None:
+        """Ends the worker, unless it has run nothing. The next request gets a fresh one."""
+        if not self._has_run:
+            return
+        self._end_worker()
+        if self._start_seconds > _SLOW_START_SECONDS:
+            self._advance()
 
-    def _receive(self) -> Any:
-        message = receive(self._connection)
-        if isinstance(message, GradfuzzError):
-            raise message
-        return message
+    def close(self) -> None:
+        """Ends every worker. A later request would start another."""
+        self._end_spare()
+        self._end_worker()
 
-    def _obituary(self) -> str:
-        printed = last_words(self._log)
-        code = self.retire()
-        named = -code in set(signal.Signals)
-        how = (
-            f"was killed by {signal.Signals(-code).name}" if named else f"exited with status {code}"
-        )
-        return f"the worker {how}" + (f": {printed}" if printed else "")
+    def _wait(self) -> tuple[WorkerProcess, TargetInfo]:
+        if self._busy:
+            # Its reply was never collected, and would be taken for that of the next request.
+            self.retire()
+        while not self._advance():
+            if self._worker is None:
+                time.sleep(PULSE_SECONDS)
+                self._pulse()
+            elif error := _why_unusable(self._worker):
+                self._give_up(error)
+            else:
+                self._worker.wait_for_start(self._pulse)
+        assert self._worker is not None
+        assert self._info is not None
+        return self._worker, self._info
+
+    def _advance(self) -> bool:
+        """Does all that needs no waiting and cannot fail. Returns whether a worker is ready."""
+        if self._has_run:
+            # If it has died since its last reply, that is a crash for `collect` to report.
+            return True
+        if self._worker is not None and _why_unusable(self._worker) and not self._drop_failed():
+            return False
+        if self._worker is None:
+            if self._spare is not None:
+                self._promote_spare()
+                return self._advance()
+            if time.monotonic() < self._retry_at:
+                return False
+            self._worker = self._launch()
+        if not _is_waiting(self._worker):
+            return False
+        if not self._in_use:
+            self._put_to_use(self._worker)
+        return True
+
+    def _put_to_use(self, worker: WorkerProcess) -> None:
+        self.starts += 1
+        self._in_use, self._failed_restarts, self._oom_kills = True, 0, _oom_kills()
+        self._info, self._start_seconds = worker.info, worker.start_seconds
+        if self._was_spare:
+            self._spare_failures = 0
+        self._start_spare()
+
+    def _promote_spare(self) -> None:
+        self._worker, self._spare, self._was_spare = self._spare, None, True
+        if self._worker is not None and not _why_unusable(self._worker):
+            self._start_spare()
+
+    def _start_spare(self) -> None:
+        wanted = self._wants_spare and self._spare_failures < _SPARE_FAILURES_TOLERATED
+        if wanted and self._spare is None and self._start_seconds > _SLOW_START_SECONDS:
+            self._spare = self._launch()
+
+    def _drop_failed(self) -> bool:
+        """Clears the way for another try at a start that failed. False if there is to be none."""
+        assert self._worker is not None
+        if self._was_spare:
+            self._spare_failures += 1
+        elif self._info is None or not isinstance(_why_unusable(self._worker), TargetError):
+            # A first start is not retried, and nor is a mistake in the user's files.
+            return False
+        elif self._failed_restarts < len(_PAUSES_BEFORE_RETRY):
+            self._retry_at = time.monotonic() + _PAUSES_BEFORE_RETRY[self._failed_restarts]
+            self._failed_restarts += 1
+        else:
+            return False
+        # The spare goes too, so that the next try has the card to itself.
+        self.close()
+        return True
+
+    def _give_up(self, error: GradfuzzError) -> None:
+        # It may have failed only after `_advance` looked.
+        if self._drop_failed():
+            return
+        self.close()
+        self._failed_restarts = 0
+        if self._info is None or not isinstance(error, TargetError):
+            raise error
+        raise TargetError(f"{self.spec.name} did not come back after a restart: {error}")
+
+    def _launch(self) -> WorkerProcess:
+        folder = self._sound_folders.pop() if self._sound_folders else self._nursery.new_folder()
+        return WorkerProcess(self.spec, self._nursery, folder)
+
+    def _end_worker(self) -> None:
+        worker, was_idle = self._worker, self._in_use and not self._busy
+        self._worker = None
+        self._was_spare = self._in_use = self._has_run = self._busy = False
+        if worker is not None:
+            worker.end()
+            if was_idle:
+                self._sound_folders.append(worker.folder)
+
+    def _end_spare(self) -> None:
+        spare, self._spare = self._spare, None
+        if spare is not None:
+            spare.end()
+
+    def _death_of(self, worker: WorkerProcess) -> Reply:
+        code = worker.exit_code()
+        if code == -signal.SIGKILL and _oom_kills() > self._oom_kills:
+            reply = Reply(excuse="out-of-memory", detail="the worker was killed for memory")
+        else:
+            reply = Reply(failures=[Failure("crash", "call", worker.obituary(code))])
+        self.retire()
+        return reply
+
+
+def _is_waiting(worker: WorkerProcess) -> bool:
+    return worker.info is not None and not worker.has_died
+
+
+def _why_unusable(worker: WorkerProcess) -> GradfuzzError | None:
+    """Of a worker that has run nothing, so that no case is to blame."""
+    if worker.info is not None and worker.has_died:
+        return TargetError("the worker died before its first case")
+    return worker.start_error
 
 
 def _oom_kills() -> int:

@@ -1,0 +1,105 @@
+"""The limits that CANN documents, and that our cases can break.
+
+A refusal of such a case is no bug. A target that accepts one is still compared.
+"""
+
+from collections.abc import Callable
+from math import prod
+
+from gradfuzz.model import formats
+from gradfuzz.model.case import Case, Operand
+from gradfuzz.targets.spec import ASCEND, TargetInfo
+
+_CAST_RANKS = range(2, 7)
+_NEVER_CAST = ("int64", "bool")
+# The 310P moves data in blocks, and npu_swiglu takes each half of a row in whole ones.
+_SWIGLU_BLOCK_BYTES = 64
+_GEGLU_ERF = 0
+
+
+def documented_limit(case: Case, info: TargetInfo, stage: str) -> str | None:
+    """The limit that `case` breaks in `stage`, which is "cast", "forward" or "backward"."""
+    if info.kind not in ASCEND:
+        return None
+    if stage == "cast":
+        return next(filter(None, map(_cast_limit, case.operands)), None)
+    rule = _RULES.get((case.op, stage))
+    return rule(case, info) if rule else None
+
+
+def _cast_limit(operand: Operand) -> str | None:
+    if operand.format not in formats.PRIVATE:
+        return None
+    # What is cast is the storage that a view is then cut from.
+    stored = operand.strides.storage_shape(operand.shape) if operand.strides else operand.shape
+    if operand.dtype in _NEVER_CAST:
+        return "CANN documents no format cast of int64 or bool tensors"
+    if len(stored) not in _CAST_RANKS:
+        return "CANN documents format casts only for ranks 2 to 6"
+    if 0 in stored:
+        return "CANN documents no format cast of an empty tensor"
+    return None
+
+
+def _takes_aclnn(operands: tuple[Operand, ...], info: TargetInfo) -> bool:
+    return not info.jit and not any(operand.format in formats.PRIVATE for operand in operands)
+
+
+def _is_310p(info: TargetInfo) -> bool:
+    return "310P" in (info.chip or "")
+
+
+def _input(case: Case, name: str) -> Operand | None:
+    return next((operand for operand in case.inputs if operand.name == name), None)
+
+
+def _unpool(case: Case, info: TargetInfo) -> str | None:
+    if not _takes_aclnn(case.inputs, info):
+        return None
+    if case.inputs[0].dtype == "bfloat16":
+        return "aclnn's max_unpool takes no bfloat16"
+    if case.upstream.elements < case.inputs[0].elements:
+        return "aclnn's max_unpool needs an output with at least as many elements as the input"
+    return None
+
+
+def _mse_backward(case: Case, info: TargetInfo) -> str | None:
+    if _takes_aclnn(case.operands, info) and len({o.dtype for o in case.operands}) > 1:
+        return "aclnn's mse_loss backward needs the gradient, input and target in one dtype"
+    return None
+
+
+def _bce_weight(case: Case, info: TargetInfo) -> str | None:
+    weight = _input(case, "weight")
+    if weight and weight.dtype != case.inputs[0].dtype and _takes_aclnn(case.inputs, info):
+        return "aclnn's binary_cross_entropy needs a weight in the input's dtype"
+    return None
+
+
+def _swiglu(case: Case, info: TargetInfo) -> str | None:
+    input, dim = case.inputs[0], case.options.get("dim", -1)
+    if not _is_310p(info) or not isinstance(dim, int):
+        return None
+    # A row runs from the axis that is split to the last one.
+    half_row_bytes = prod(input.shape[dim:]) // 2 * (4 if input.dtype == "float32" else 2)
+    if half_row_bytes % _SWIGLU_BLOCK_BYTES:
+        return "on the 310P, npu_swiglu needs each half of a row to be a multiple of 64 bytes"
+    return None
+
+
+def _geglu_backward(case: Case, info: TargetInfo) -> str | None:
+    if _is_310p(info) and case.options.get("approximate") == _GEGLU_ERF:
+        return "on the 310P, npu_geglu's backward has only the tanh form"
+    return None
+
+
+_RULES: dict[tuple[str, str], Callable[[Case, TargetInfo], str | None]] = {
+    ("max_unpool1d", "forward"): _unpool,
+    ("max_unpool2d", "forward"): _unpool,
+    ("max_unpool3d", "forward"): _unpool,
+    ("mse_loss", "backward"): _mse_backward,
+    ("binary_cross_entropy", "forward"): _bce_weight,
+    ("npu_swiglu", "forward"): _swiglu,
+    ("npu_swiglu", "backward"): _swiglu,
+    ("npu_geglu", "backward"): _geglu_backward,
+}

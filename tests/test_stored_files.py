@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from math import inf, nan
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from gradfuzz import UsageError
 from gradfuzz.catalog import find_op, select_ops
 from gradfuzz.model.failure import Failure
 from gradfuzz.model.values import arrays_of
-from gradfuzz.store.casefile import CaseFile
+from gradfuzz.store.casefile import CaseFile, Recorded
 from gradfuzz.store.corpus import SHIPPED, case_paths
 from gradfuzz.store.known import read_known
 from gradfuzz.store.summary import Summary
@@ -42,7 +43,7 @@ def test_inf_and_nan_are_stored_as_plain_json(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"format": 1', '"format": 2', "format 2 is newer"),
+        ('"format": 1', '"format": 3', "format 3 is newer"),
         ('"format": 1,', "", "not a gradfuzz file"),
         ("\n}", "", "not valid JSON"),
         ('"shape": [2]', '"shape": [100000, 100000]', "too large"),
@@ -120,3 +121,57 @@ def test_files_of_format_1_open_whole():
     summary = Summary.read(FORMAT_1 / "summary.json")
     stored = json.loads((FORMAT_1 / "summary.json").read_text())
     assert summary.model_dump(mode="json", exclude_unset=True) == stored
+
+
+def test_the_name_and_text_of_a_format_1_case_stay_as_they_were():
+    (path,) = FORMAT_1.glob("glu-*.json")
+    file = CaseFile.read(path)
+    again = CaseFile.of(file.case, finding=file.finding, note=file.note)
+    assert (again.stem, again.text()) == (path.stem, path.read_text())
+
+
+PAIR = case_of("add_relu", x=[nan, 2.0], y=[nan, 2.0], grad=[1.0, 1.0])
+EARLIER = case_of("glu", options={"dim": 0}, input=[1.0, 2.0], grad=[1.0])
+FORMAT_2_CASES = [
+    replace(PAIR, claim="backward_twice"),
+    replace(PAIR, claim="repeatable", extras={"earlier": EARLIER}),
+    replace(PAIR, claim="repeatable", extras={"limit": inf, "sizes": (1, 2), "none": None}),
+    PAIR.with_operand("y", same_as="x"),
+    case_of("add_relu", **{"ws[0]": [1.0], "ws[1]": [2.0]}, grad=[1.0]),
+    replace(PAIR, operands=(*PAIR.operands, replace(PAIR.upstream, name="grad1"))),
+    case_of("add_relu", x=[1.0], y=[2.0], grad1=[1]).with_operand("grad1", dtype="float32"),
+    PAIR.with_operand("y", dtype="uint8", values=(0.0, 1.0), requires_grad=False),
+]
+
+
+@pytest.mark.parametrize("case", FORMAT_2_CASES)
+def test_what_the_first_release_cannot_read_is_format_2(case, tmp_path):
+    (tmp_path / "case.json").write_text(CaseFile.of(case).text())
+    file = CaseFile.read(tmp_path / "case.json")
+    assert file.format == 2
+    assert repr(file.case) == repr(case)
+    assert [o.same_as for o in file.operands] == [o.same_as for o in case.operands]
+    assert file.stem == CaseFile.of(case).stem
+
+
+def test_different_cases_have_different_names():
+    stems = {CaseFile.of(case).stem for case in (PAIR, *FORMAT_2_CASES)}
+    assert len(stems) == len(FORMAT_2_CASES) + 1
+
+
+def test_a_finding_can_call_for_format_2_without_renaming_its_case():
+    def stored(**fields):
+        finding = Recorded(**{"kind": "crash", "result": "", "message": "", "target": "", **fields})
+        return CaseFile.of(PAIR, finding=finding)
+
+    assert [stored().format, stored(kind="leak").format, stored(tries=60).format] == [1, 2, 2]
+    assert stored(tries=60).stem == stored().stem
+
+
+def test_other_spellings_of_dtypes_and_formats_are_understood(tmp_path):
+    case = case_of("relu", "float16", input=[[1.0]], grad=[[1.0]]).with_operand("input", format=29)
+    text = CaseFile.of(case).text()
+    for dtype, format in [("fp16", "NZ"), ("half", "FRACTAL_NZ"), ("torch.float16", "29")]:
+        spelt = text.replace("float16", dtype).replace("29", json.dumps(format))
+        (tmp_path / "case.json").write_text(spelt)
+        assert CaseFile.read(tmp_path / "case.json").case == case

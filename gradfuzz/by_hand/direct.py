@@ -31,7 +31,8 @@ def check_directly(
     tensors = {name: value for name, value in named.items() if isinstance(value, Tensor)}
 
     def bound(function: Function) -> Function:
-        def with_tensors(*given: Tensor) -> Any:
+        def with_tensors(*grouped: Any) -> Any:
+            given = [t for item in grouped for t in (item if isinstance(item, list) else [item])]
             values = list({**named, **dict(zip(tensors, given, strict=True))}.values())
             return function(
                 *values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True))

@@ -2,14 +2,19 @@
 
 import inspect
 import pkgutil
+import re
 from collections.abc import Mapping
 from functools import cache, lru_cache, wraps
-from typing import Any
+from typing import Any, TypeVar
 
 from gradfuzz.model.case import Option
 from gradfuzz.model.op import Function
 from gradfuzz.model.pytorch import F, Tensor, torch
 
+Item = TypeVar("Item")
+
+# An operand that is a member of a list argument, such as "ws[0]".
+MEMBER_NAME = re.compile(r"(\w+)\[(0|[1-9]\d{0,5})\]", re.ASCII)
 # A dtype given as an option is stored by name.
 DTYPE_OPTIONS = {str(d): d for d in (torch.float32, torch.float16, torch.bfloat16)}
 
@@ -39,11 +44,27 @@ def resolve(implementation: Function | str) -> Function:
     return replacement
 
 
+def argument_name(operand_name: str) -> str:
+    """The argument that an operand is, or is a member of."""
+    return operand_name.partition("[")[0]
+
+
+def by_argument(operands: Mapping[str, Item]) -> dict[str, Item | list[Item]]:
+    """Gathers "ws[0]", "ws[1]"..., which come in that order, into one list named "ws"."""
+    arguments: dict[str, Any] = {}
+    for name, item in operands.items():
+        if "[" in name:
+            arguments.setdefault(argument_name(name), []).append(item)
+        else:
+            arguments[name] = item
+    return arguments
+
+
 def arguments_of(
     function: Function, tensors: Mapping[str, Tensor], options: Mapping[str, Option]
-) -> tuple[list[Tensor], dict[str, Any]]:
-    keywords: dict[str, Any] = dict(tensors)
-    positional = [keywords.pop(name) for name in by_position(function, tuple(tensors))]
+) -> tuple[list[Any], dict[str, Any]]:
+    keywords: dict[str, Any] = by_argument(tensors)
+    positional = [keywords.pop(name) for name in by_position(function, tuple(keywords))]
     for name, value in options.items():
         keywords[name] = DTYPE_OPTIONS.get(value, value) if isinstance(value, str) else value
     return positional, keywords

@@ -1,14 +1,15 @@
 """A finding as text, short enough to paste."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from gradfuzz.catalog import find_op
 from gradfuzz.model import formats
-from gradfuzz.model.calling import DTYPE_OPTIONS, by_position, functional_name
-from gradfuzz.model.case import OUTPUT, Case, Operand, Option
+from gradfuzz.model.calling import DTYPE_OPTIONS, by_argument, by_position, functional_name
+from gradfuzz.model.case import GRADIENTS, Case, Operand, Option, Strides
 from gradfuzz.model.dtypes import Array, rounded
 from gradfuzz.model.failure import Failure
 from gradfuzz.model.op import Function
@@ -16,35 +17,80 @@ from gradfuzz.model.recipes import Recipe
 from gradfuzz.model.values import array_of
 
 _VALUES_SHOWN = 12
+_EXCEPTIONS_SHOWN = 4
 _LONGEST_CYCLE = 8
+_LABEL_WIDTH = 8
+# A larger operand is described from a smaller one with the same recipe.
+_MOST_ELEMENTS_READ = 2**24
+
+_DERIVED = {"grad": "gradient of", "grad2": "second derivative of", "tangent": "JVP of"}
+_TITLES = {
+    "wrong-value": "wrong {}",
+    "imprecise": "imprecise {}",
+    "wrong-shape": "wrong shape of {}",
+    "wrong-dtype": "wrong dtype of {}",
+    "missing-gradient": "missing {}",
+    "mutated-input": "{} was modified",
+    "error": "error in {}",
+    "leak": "memory leak",
+    "biased": "biased {}",
+    "accepts-invalid": "an invalid call is accepted",
+    "violation": "broken claim about {}",
+}
 
 
 def describe(case: Case, failure: Failure, target: str, lines: dict[str, str]) -> str:
-    implementation = find_op(case.op).implementation
     width = max(len(operand.name) for operand in case.operands)
-    operands = [f"{operand.name:{width}}  {_operand(operand)}" for operand in case.operands]
-    extra = [f"{label:8} {text}" for label, text in lines.items() if text]
+    claim = {} if case.claim == GRADIENTS else {"property": case.claim}
+    extras = {name: _extra(extra, case) for name, extra in case.extras.items()}
     body = [
-        call_text(implementation, function_name(implementation), case),
-        *operands,
+        _call(case),
+        *(f"{operand.name:{width}}  {_operand(operand)}" for operand in case.operands),
+        *_labelled(claim),
+        *_labelled(extras),
         failure.message,
-        *extra,
+        *_labelled(lines),
     ]
-    return "\n  ".join([f"{case.op}: {_what(failure)} on {target}", *body])
+    return "\n  ".join([f"{case.op}: {title(failure)} on {target}", *body])
 
 
-def _what(failure: Failure) -> str:
-    name = failure.result.removesuffix(".grad")
-    result = name if name == OUTPUT else f"gradient of {name}"
-    return {
-        "wrong-value": f"wrong {result}",
-        "imprecise": f"imprecise {result}",
-        "wrong-shape": f"wrong shape of {result}",
-        "wrong-dtype": f"wrong dtype of {result}",
-        "missing-gradient": f"missing {result}",
-        "mutated-input": f"{name} was modified",
-        "error": f"error in {name}",
-    }.get(failure.kind, failure.kind)
+def title(failure: Failure) -> str:
+    """What went wrong, such as "wrong gradient of input (again)"."""
+    result, _, label = failure.result.partition("@")
+    name, _, suffix = result.rpartition(".")
+    subject = f"{_DERIVED[suffix]} {name}" if name and suffix in _DERIVED else result
+    text = _TITLES.get(failure.kind, failure.kind).format(subject)
+    return f"{text} ({label})" if label else text
+
+
+def _labelled(lines: dict[str, str]) -> list[str]:
+    return [f"{label:{_LABEL_WIDTH}} {text}" for label, text in lines.items() if text]
+
+
+def _call(case: Case) -> str:
+    implementation = find_op(case.op).implementation
+    return call_text(implementation, function_name(implementation), case)
+
+
+def _extra(extra: Option | Case, case: Case) -> str:
+    """An option, or another call with those of its operands that differ from the case's."""
+    if not isinstance(extra, Case):
+        return _option(extra)
+    ours = {operand.name: operand for operand in case.operands}
+    differences = []
+    for operand in extra.operands:
+        counterpart = ours.get(operand.name)
+        if counterpart is None or _layout(operand) != _layout(counterpart):
+            same_values = counterpart and _same_values(operand, counterpart)
+            differences.append(f"{operand.name} {(_layout if same_values else _operand)(operand)}")
+        elif not operand.same_as and not _same_values(operand, counterpart):
+            differences.append(f"{operand.name} {_values(operand)}")
+    return f"{_call(extra)} with {'; '.join(differences) or 'the same operands'}"
+
+
+def _same_values(a: Operand, b: Operand) -> bool:
+    # By their text, in which NaN equals NaN.
+    return a.shape == b.shape and (a.values == b.values or repr(a.values) == repr(b.values))
 
 
 def function_name(function: Function | str) -> str:
@@ -58,10 +104,17 @@ def function_name(function: Function | str) -> str:
     return name if name.isidentifier() else "implementation"
 
 
+def variable_name(operand_name: str) -> str:
+    """What a script calls an operand: ws_0 for "ws[0]"."""
+    return operand_name.replace("[", "_").removesuffix("]")
+
+
 def call_text(function: Function | str, name: str, case: Case) -> str:
-    names = tuple(operand.name for operand in case.inputs)
+    variables = by_argument({operand.name: variable_name(operand.name) for operand in case.inputs})
+    texts = {k: f"[{', '.join(v)}]" if isinstance(v, list) else v for k, v in variables.items()}
+    names = tuple(texts)
     positional = names if isinstance(function, str) else by_position(function, names)
-    arguments = [*positional, *(f"{n}={n}" for n in names if n not in positional)]
+    arguments = [text if key in positional else f"{key}={text}" for key, text in texts.items()]
     arguments += [f"{key}={_option(value)}" for key, value in case.options.items()]
     return f"{name}({', '.join(arguments)})"
 
@@ -73,36 +126,77 @@ def _option(value: Option) -> str:
 
 
 def _operand(operand: Operand) -> str:
+    values = "" if operand.same_as else _values(operand)
+    return f"{_layout(operand)}  {values}".rstrip()
+
+
+def _layout(operand: Operand) -> str:
+    if operand.same_as:
+        return f"the same tensor as {operand.same_as}"
     parts = [operand.dtype, str(operand.shape)]
     if operand.format != formats.NO_CAST:
         parts.append(f"format {operand.format} {formats.NAMES[operand.format]}")
     if operand.strides:
-        storage = np.empty(operand.strides.storage_shape(operand.shape), np.int8)
-        view = storage.transpose(operand.strides.permutation)[operand.strides.window]
-        strides = tuple(
-            0 if axis in operand.expanded_axes else s for axis, s in enumerate(view.strides)
-        )
+        strides = _in_elements(operand.strides, operand.shape)
         parts.append(f"{', '.join(operand.stride_kinds)}: strides {strides}")
-    return f"{' '.join(parts)}  {_values(operand)}".rstrip()
+    return " ".join(parts)
+
+
+def _in_elements(strides: Strides, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """As `Tensor.stride()` gives them."""
+    storage = strides.storage_shape(shape)
+    places = zip(strides.permutation, strides.steps, strict=True)
+    return tuple(math.prod(storage[place + 1 :]) * step for place, step in places)
 
 
 def _values(operand: Operand) -> str:
+    origin = operand.values.distribution if isinstance(operand.values, Recipe) else "values"
+    if operand.elements > _MOST_ELEMENTS_READ:
+        if origin == "pooled":
+            return "indices from max pooling"
+        return _spread(origin, array_of(_smaller(operand)), located=False)
     array = array_of(operand)
     if array.size <= _VALUES_SHOWN:
         return literal(array, operand.dtype) if array.size else ""
     if (pattern := cycle_of(array)) is not None:
         text = literal(pattern, operand.dtype)
         return f"all {text[1:-1]}" if len(pattern) == 1 else f"{text} repeated"
-    flat = array.ravel()
-    common = 0 if np.count_nonzero(flat == 0) >= np.count_nonzero(flat == 1) else 1
-    if len(others := np.flatnonzero(flat != common)) <= 4:
-        places = (list(map(int, np.unravel_index(at, array.shape))) for at in others)
-        values = (literal(flat[at], operand.dtype) for at in others)
+    common = 0 if np.count_nonzero(array == 0) >= np.count_nonzero(array == 1) else 1
+    if len(others := np.flatnonzero(array != common)) <= _EXCEPTIONS_SHOWN:
         return f"all {common} but " + ", ".join(
-            f"{v} at {p}" for v, p in zip(values, places, strict=True)
+            f"{literal(array.flat[at], operand.dtype)} at {_index(at, array)}" for at in others
         )
-    origin = operand.values.distribution if isinstance(operand.values, Recipe) else "values"
-    return f"{origin} from {np.fmin.reduce(flat):g} to {np.fmax.reduce(flat):g}"
+    return _spread(origin, array, located=True)
+
+
+def _smaller(operand: Operand) -> Operand:
+    shape = list(operand.shape)
+    while math.prod(shape) > _MOST_ELEMENTS_READ:
+        shape[shape.index(max(shape))] //= 2
+    return replace(operand, shape=tuple(shape), strides=None)
+
+
+def _spread(origin: str, array: Array, *, located: bool) -> str:
+    """The range of the finite values, and then every kind of value that is not finite."""
+    is_finite = np.isfinite(array)
+    finite = array if is_finite.all() else array[is_finite]
+    parts = [f"{origin} from {finite.min():g} to {finite.max():g}"] if finite.size else []
+    if finite.size < array.size:
+        masks = {"nan": np.isnan(array), "inf": np.isposinf(array), "-inf": np.isneginf(array)}
+        for name, mask in masks.items():
+            if len(places := np.flatnonzero(mask)):
+                parts.append(f"{name} at {_places(places, array)}" if located else f"some {name}")
+    return ", ".join(parts)
+
+
+def _places(places: Array, array: Array) -> str:
+    if len(places) > _EXCEPTIONS_SHOWN:
+        return f"{_index(places[0], array)} and {len(places) - 1:,} more places"
+    return " and ".join(str(_index(at, array)) for at in places)
+
+
+def _index(flat_index: Any, array: Array) -> list[int]:
+    return list(map(int, np.unravel_index(flat_index, array.shape)))
 
 
 def cycle_of(array: Array) -> Array | None:

@@ -1,28 +1,38 @@
 """Case files: JSON that replays without Hypothesis, and whose loading runs no code."""
 
+import contextlib
 import hashlib
 import json
-import re
-from math import prod
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from gradfuzz.catalog import find_op
-from gradfuzz.model import formats
-from gradfuzz.model.case import UPSTREAM, Case, Operand, Option
-from gradfuzz.model.dtypes import FLOATS, INTEGERS
+from gradfuzz.model.case import GRADIENTS, Case, Operand, Option
+from gradfuzz.model.dtypes import parse_dtype
+from gradfuzz.model.errors import UsageError
 from gradfuzz.model.failure import Failure, Kind
+from gradfuzz.model.formats import parse_format
 from gradfuzz.model.recipes import Recipe
-from gradfuzz.model.values import arrays_of, checksum, with_exact_values
+from gradfuzz.model.values import EXACT_ELEMENTS, arrays_of, checksum, with_exact_values
+from gradfuzz.store import format1
 from gradfuzz.store.condition import Condition
-from gradfuzz.store.files import FORMAT, read_json
+from gradfuzz.store.files import NEWEST_FORMAT, OLDEST_FORMAT, read_json
+from gradfuzz.store.structure import (
+    MOST_ELEMENTS,
+    MOST_ELEMENTS_IF_LARGE,
+    check_structure,
+    total_elements,
+)
 
 # Above this a case stays out of a default replay.
-_LARGE_ELEMENTS = 5_000_000
-_MOST_STORED_ELEMENTS = 2**27
-_MOST_AXES = 16
+LARGE_ELEMENTS = 5_000_000
+# A case with a larger tensor is stored as it is: building it takes gigabytes.
+MOST_ELEMENTS_BUILT = format1.MOST_STORED_ELEMENTS
+_MOST_TRIES = 100_000
+_KEY_ORDER = ("format", "op", "property", "note", "large", "options", "operands", "given")
 
 
 class Recorded(BaseModel):
@@ -37,6 +47,8 @@ class Recorded(BaseModel):
     also: list[str] = []
     target: str
     flaky: bool = False
+    # How many passes it takes to call a flaky finding fixed.
+    tries: int | None = Field(default=None, ge=1, le=_MOST_TRIES)
     needs: Condition = Condition()
 
     @property
@@ -44,112 +56,152 @@ class Recorded(BaseModel):
         return Failure(self.kind, self.result, self.message)
 
 
-class CaseFile(BaseModel):
+class StoredCase(BaseModel):
+    """A case as a file has it: the file's own, or one that it was given."""
+
     model_config = ConfigDict(extra="forbid", ser_json_inf_nan="strings")
 
-    format: int = FORMAT
     op: str
-    note: str | None = None
-    large: bool = False
+    claim: str = Field(default=GRADIENTS, alias="property")
     options: dict[str, Option] = {}
     operands: tuple[Operand, ...]
+    given: "dict[str, Option | StoredCase]" = {}
+
+    @property
+    def case(self) -> Case:
+        extras = {k: v.case if isinstance(v, StoredCase) else v for k, v in self.given.items()}
+        return Case(self.op, self.operands, self.options, self.claim, extras)
+
+    @field_validator("options", "given")
+    @classmethod
+    def _read_non_finite_options(cls, options: dict[str, Any]) -> dict[str, Any]:
+        spelt = ("Infinity", "-Infinity", "NaN")
+        return {k: float(v) if isinstance(v, str) and v in spelt else v for k, v in options.items()}
+
+    @field_validator("operands", mode="before")
+    @classmethod
+    def _read_operands(cls, operands: Any) -> Any:
+        if not isinstance(operands, list):
+            return operands
+        read: list[Any] = []
+        for operand in operands:
+            read.append(_spelt_out(operand, read) if isinstance(operand, dict) else operand)
+        return read
+
+    @model_validator(mode="after")
+    def _check_structure(self) -> "StoredCase":
+        check_structure(self.case)
+        return self
+
+
+class CaseFile(StoredCase):
+    format: int = OLDEST_FORMAT
+    note: str | None = None
+    large: bool = False
     # Of the values, where some come from a recipe.
     checksum: str | None = None
     finding: Recorded | None = None
 
     @classmethod
     def of(cls, case: Case, **fields: Any) -> "CaseFile":
-        op = find_op(case.op)
-        case = with_exact_values(op, case)
-        recipes = any(isinstance(operand.values, Recipe) for operand in case.operands)
-        return cls(
-            op=case.op,
-            large=case.elements > _LARGE_ELEMENTS,
-            options=case.options,
-            operands=case.operands,
-            checksum=checksum(arrays_of(op, case)) if recipes else None,
-            **fields,
-        )
+        op, digest = find_op(case.op), None
+        if case.elements <= MOST_ELEMENTS_BUILT:
+            if any(operand.elements <= EXACT_ELEMENTS for operand in case.operands):
+                case = with_exact_values(op, case)
+            if any(isinstance(operand.values, Recipe) for operand in case.operands):
+                digest = checksum(arrays_of(op, case))
+        large = case.elements > LARGE_ELEMENTS or total_elements(case) > MOST_ELEMENTS
+        file = cls(**_fields_of(case), large=large, checksum=digest, **fields)
+        file.format = file._data()["format"]
+        return file
 
     @classmethod
     def read(cls, path: Path) -> "CaseFile":
+        """Checks the structure alone. `validation.load_case` also checks it against its op."""
         return read_json(path, cls)
-
-    @property
-    def case(self) -> Case:
-        return Case(self.op, self.operands, self.options)
 
     @property
     def stem(self) -> str:
         """A name that two runs share only if they saved the same case failing in the same way."""
         failure = self.finding and (self.finding.kind, self.finding.result)
-        identity = repr((self.operands, self.options, failure)).encode()
-        return f"{self.op}-{hashlib.sha256(identity).hexdigest()[:8]}"
+        identity = repr((self.operands, self.options, failure))
+        if not format1.holds_call(data := self._data(), self.operands):
+            identity += json.dumps([data.get(key) for key in ("property", "operands", "given")])
+        return f"{self.op}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
 
     def text(self) -> str:
-        """One line for each operand."""
-        data = json.loads(self.model_dump_json(exclude_defaults=True))
-        data = {"format": self.format, **data}
-        operands = ",\n".join(f"    {json.dumps(operand)}" for operand in data["operands"])
+        """One line for each operand, and for each thing given."""
+        data = self._data()
         texts = {key: json.dumps(value) for key, value in data.items()}
+        operands = ",\n".join(f"    {json.dumps(operand)}" for operand in data["operands"])
         texts["operands"] = f"[\n{operands}\n  ]"
+        if self.given:
+            given = ",\n".join(f'    "{k}": {json.dumps(v)}' for k, v in data["given"].items())
+            texts["given"] = f"{{\n{given}\n  }}"
         return "{\n" + ",\n".join(f'  "{key}": {text}' for key, text in texts.items()) + "\n}\n"
 
-    @field_validator("options")
-    @classmethod
-    def _read_non_finite_options(cls, options: dict[str, Option]) -> dict[str, Option]:
-        spelt = ("Infinity", "-Infinity", "NaN")
-        return {k: float(v) if isinstance(v, str) and v in spelt else v for k, v in options.items()}
+    def _data(self) -> dict[str, Any]:
+        """What is written, under the oldest format that holds it."""
+        data = _shortened(json.loads(self.model_dump_json(exclude_defaults=True, by_alias=True)))
+        old = format1.holds_call(data, self.operands) and format1.holds_finding(data.get("finding"))
+        data["format"] = OLDEST_FORMAT if old else NEWEST_FORMAT
+        return {key: data[key] for key in _KEY_ORDER if key in data} | data
 
     @model_validator(mode="after")
-    def _check(self) -> "CaseFile":
-        names = [operand.name for operand in self.operands]
-        if len(names) < 2 or names[-1] != UPSTREAM or not self.operands[-1].is_float:
+    def _check_size(self) -> "CaseFile":
+        total = total_elements(self.case)
+        limit = MOST_ELEMENTS_IF_LARGE if self.large else MOST_ELEMENTS
+        if total > limit:
+            unless = "" if self.large else ' unless the file says "large": true'
             raise ValueError(
-                f"the operands must be the inputs, then a float one named {UPSTREAM!r}"
+                f"too large: its tensors have {total:,} elements in all, "
+                f"and the limit is {limit:,}{unless}"
             )
-        every_name = [*names, *self.options]
-        for name in (self.op, *every_name):
-            # Names are written into scripts.
-            if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or every_name.count(name) > 1:
-                raise ValueError(f"the name {name!r} is repeated or is not an identifier")
-        for operand in self.operands:
-            if problem := _problem(operand):
-                raise ValueError(f"operand {operand.name!r}: {problem}")
         return self
 
 
-def _problem(operand: Operand) -> str | None:
-    rank, strides, values = len(operand.shape), operand.strides, operand.values
-    if operand.dtype not in (*FLOATS, *INTEGERS):
-        return f"unknown dtype {operand.dtype!r}"
-    if operand.requires_grad and not operand.is_float:
-        return "only floats can require a gradient"
-    if rank > _MOST_AXES or not all(0 <= size <= _MOST_STORED_ELEMENTS for size in operand.shape):
-        return f"shape {list(operand.shape)!s:.80} is impossible or too large"
-    if operand.format not in formats.ALL:
-        return f"format {operand.format} is not one of {formats.ALL}"
-    if not formats.takes_rank(operand.format, rank):
-        return f"format {operand.format} cannot hold a tensor of rank {rank}"
-    if strides and not (
-        sorted(strides.order) == list(range(rank))
-        and len(strides.steps) == len(strides.starts) == rank
-        and min((*strides.steps, *strides.starts), default=0) >= 0
-    ):
-        return f"its strides do not describe a view of rank {rank}"
-    elements = max(operand.elements, operand.stored_elements)
-    if isinstance(values, Recipe) and values.pooling:
-        planes = prod(operand.shape[: -len(values.pooling.source)])
-        elements = max(elements, planes * prod(values.pooling.source))
-    if elements > _MOST_STORED_ELEMENTS:
-        return f"too large: {elements:,} elements, and the limit is {_MOST_STORED_ELEMENTS:,}"
-    if isinstance(values, Recipe):
-        return "its recipe has nothing to choose from" if _is_hollow(values) else None
-    if len(values) != operand.elements and not 0 < len(values) < operand.elements:
-        return f"{len(values)} values do not fit shape {list(operand.shape)}"
-    return None
+def _fields_of(case: Case) -> dict[str, Any]:
+    operands = {operand.name: operand for operand in case.operands}
+    for name, operand in operands.items():
+        if operand.same_as in operands:
+            operands[name] = replace(operands[operand.same_as], name=name, same_as=operand.same_as)
+    given = {k: _given(v) if isinstance(v, Case) else v for k, v in case.extras.items()}
+    call = {"op": case.op, "options": case.options, "operands": tuple(operands.values())}
+    return {**call, "property": case.claim, "given": given}
 
 
-def _is_hollow(recipe: Recipe) -> bool:
-    needs = {"choice": recipe.specials, "pooled": recipe.pooling}
-    return not needs.get(recipe.distribution, True)
+def _given(case: Case) -> StoredCase:
+    if case.elements <= LARGE_ELEMENTS:
+        # An op's constraint may fail in any way on a call that is invalid on purpose.
+        with contextlib.suppress(Exception):
+            case = with_exact_values(find_op(case.op), case)
+    return StoredCase(**_fields_of(case))
+
+
+def _shortened(data: dict[str, Any]) -> dict[str, Any]:
+    """Leaves an operand that is passed again with just the two names."""
+    data["operands"] = [
+        {"name": o["name"], "same_as": o["same_as"]} if "same_as" in o else o
+        for o in data["operands"]
+    ]
+    for given in data.get("given", {}).values():
+        if isinstance(given, dict):
+            _shortened(given)
+    return data
+
+
+def _spelt_out(operand: dict[str, Any], earlier: list[Any]) -> dict[str, Any]:
+    """With the usual names for its dtype and format, and all that `same_as` stands for."""
+    if (first_name := operand.get("same_as")) is not None:
+        named = (o for o in earlier if isinstance(o, dict) and o.get("name") == first_name)
+        if (first := next(named, None)) is None:
+            raise ValueError(f"same_as must name an earlier input, not {first_name!r:.80}")
+        operand = {**first, **operand}
+    spellings = {"dtype": parse_dtype, "format": parse_format}
+    spelt = dict(operand)
+    for key, parse in spellings.items():
+        # An unknown word is reported later, with the operand's name.
+        with contextlib.suppress(UsageError):
+            if isinstance(operand.get(key), str):
+                spelt[key] = parse(operand[key])
+    return spelt

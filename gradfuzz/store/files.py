@@ -13,7 +13,11 @@ from gradfuzz.model.errors import UsageError
 
 Model = TypeVar("Model", bound=BaseModel)
 
-FORMAT = 1
+# A file is written in the oldest format that holds it, so that earlier releases can read it too.
+OLDEST_FORMAT = 1
+NEWEST_FORMAT = 2
+# The name that writers of known issues and summaries know the oldest format by.
+FORMAT = OLDEST_FORMAT
 _LARGEST_FILE = 2**26
 
 
@@ -46,11 +50,15 @@ def read_json(path: Path, model: type[Model]) -> Model:
 
 def check_format(path: Path, data: Any) -> None:
     version = data.get("format") if isinstance(data, dict) else None
-    if type(version) is not int or version < 1:
-        raise UsageError(f"{path}: not a gradfuzz file: it needs a top-level `format` of {FORMAT}")
-    if version > FORMAT:
+    if type(version) is not int or version < OLDEST_FORMAT:
         raise UsageError(
-            f"{path}: format {version} is newer than this gradfuzz reads ({FORMAT}); upgrade it"
+            f"{path}: not a gradfuzz file: it needs a top-level `format`, "
+            f"from {OLDEST_FORMAT} to {NEWEST_FORMAT}"
+        )
+    if version > NEWEST_FORMAT:
+        raise UsageError(
+            f"{path}: format {version} is newer than this gradfuzz reads ({NEWEST_FORMAT}); "
+            "upgrade it"
         )
 
 

@@ -6,10 +6,20 @@ every doubtful comparison leaning one way, and each element may match any one of
 
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from gradfuzz.model.dtypes import Array
+
+
+class Tie(NamedTuple):
+    """Indices that a selection gave, though it might as well have given others."""
+
+    indices: Array
+    # Masks of the selection's input and of its result.
+    elements: Array
+    picks: Array
 
 
 @dataclass
@@ -21,6 +31,10 @@ class Branches:
     terms: list[Array] = field(default_factory=list)
     compared: bool = False
     doubtful: bool = False
+    # The target's integer outputs that no selection has taken up yet. See choices.py.
+    offers: list[Array] = field(default_factory=list)
+    selected: bool = False
+    ties: list[Tie] = field(default_factory=list)
 
     def spread(self, terms: Array) -> Array | None:
         """How far these terms of a sum lie from the same terms in the earlier runs.

@@ -2,26 +2,23 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
-from gradfuzz.model.case import OUTPUT, Case, Operand, gradient_of
+from gradfuzz.model.case import Case
 from gradfuzz.model.dtypes import FLOAT_INFO, Array
 from gradfuzz.model.failure import Failure, Kind, WrongElement
 from gradfuzz.oracle.approx import Approx
+from gradfuzz.oracle.form import Observed, missing_outputs, source_of, wrong_form
 from gradfuzz.oracle.reference import Reference, Window
+
+__all__ = ["Comparison", "Observed", "compare"]
 
 # CANN's relative tolerance. Beyond the bound but within this, a result is only `imprecise`.
 CANN_TOLERANCE = {"float32": 2.0**-10, "float16": 2.0**-9, "bfloat16": 2.0**-6}
 _ELEMENTS_KEPT = 8
 # Below this even float64 underflows, so a value has lost its error.
 _SPECK = 1e-290
-
-
-class Observed(NamedTuple):
-    dtype: str
-    array: Array
 
 
 @dataclass
@@ -31,6 +28,8 @@ class Comparison:
     informative: bool = False
     # The largest error among the elements that passed, as a fraction of their bound.
     worst: float = 0.0
+    # By result: the smallest uniform relative error that would have failed. Inf if none would.
+    detectable: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass
@@ -50,23 +49,25 @@ def compare(
 ) -> Comparison:
     """Compares the results in `observed`; one that is None was not given by the target."""
     comparison = Comparison()
-    layouts = {OUTPUT: case.upstream, **{gradient_of(o.name): o for o in case.inputs}}
     failures: dict[str, Failure] = {}
     mismatches: dict[str, _Mismatches] = {}
+    indices = [r.array for r in observed.values() if r and r.array.dtype.kind in "iu"]
     with np.errstate(all="ignore"):
         for window, reference in pieces:
+            reference = reference.following(indices)
+            failures |= missing_outputs(observed, reference)
             for name, result in observed.items():
-                expected = reference.results[name]
-                if name in failures or (expected is None and result is None):
+                if name in failures:
                     continue
-                if failure := _wrong_form(name, result, layouts[name]):
+                source = source_of(name, reference)
+                if failure := wrong_form(name, result, case, reference, is_piece=bool(window)):
                     failures[name] = failure
                     continue
-                assert result is not None
+                if result is None:
+                    continue
                 got = result.array[window]
-                expected = expected or Approx(np.zeros(got.shape))
-                if not comparison.informative:
-                    comparison.informative = bool((np.abs(expected.value) > expected.errors).any())
+                expected = reference.results.get(source) or Approx(np.zeros(got.shape))
+                _note_reach(comparison, name, expected, result.dtype)
                 worst = _worst_ratio(got, expected)
                 if not worst <= 1:
                     found = mismatches.setdefault(
@@ -74,10 +75,10 @@ def compare(
                     )
                     options = [expected]
                     if not _accepted(got, expected, result.dtype, saturates).all():
-                        options += [r for run in reference.alternatives if (r := run[name])]
+                        options += [r for run in reference.alternatives if (r := run.get(source))]
                     worst = _record(found, window, got, options, result.dtype, saturates)
                 comparison.worst = max(comparison.worst, worst)
-    for name in observed:
+    for name in {**observed, **failures}:
         if name in failures:
             comparison.failures.append(failures[name])
         elif name in mismatches and mismatches[name].elements:
@@ -85,14 +86,16 @@ def compare(
     return comparison
 
 
-def _wrong_form(name: str, result: Observed | None, like: Operand) -> Failure | None:
-    if result is None:
-        return Failure("missing-gradient", name, "the gradient is None, but the CPU gives one")
-    if result.array.shape != like.shape:
-        return Failure("wrong-shape", name, f"shape is {result.array.shape}, expected {like.shape}")
-    if result.dtype != like.dtype:
-        return Failure("wrong-dtype", name, f"dtype is {result.dtype}, expected {like.dtype}")
-    return None
+def _note_reach(comparison: Comparison, name: str, expected: Approx, dtype: str) -> None:
+    """Notes how small an error in this result would have shown."""
+    size, least = np.abs(expected.value), np.inf
+    if dtype in FLOAT_INFO:
+        shares = (0 if expected.error is None else expected.error) / size
+        fits = size <= FLOAT_INFO[dtype].largest
+        least = float(np.fmin.reduce(shares, None, initial=np.inf, where=fits))
+    comparison.detectable[name] = min(least, comparison.detectable.get(name, np.inf))
+    if not comparison.informative:
+        comparison.informative = least < 1 or bool((size > expected.errors).any())
 
 
 def _worst_ratio(got: Array, expected: Approx) -> float:
@@ -105,6 +108,8 @@ def _worst_ratio(got: Array, expected: Approx) -> float:
 
 
 def _accepted(got: Array, expected: Approx, dtype: str, saturates: bool, slack: float = 0) -> Array:
+    if dtype not in FLOAT_INFO:
+        return np.asarray(got == expected.value)
     value, largest = expected.value, FLOAT_INFO[dtype].largest
     finite = np.isfinite(value)
     bound = expected.errors + _SPECK + np.where(finite, slack * np.abs(value), 0)
@@ -126,12 +131,12 @@ def _record(
         return np.asarray(~np.any([_accepted(got, o, dtype, sat, slack) for o in options], 0))
 
     wrong = rejected(0)
-    ratios = np.asarray(np.abs(got - options[0].value) / options[0].errors)
+    ratios = np.asarray(np.abs(got * 1.0 - options[0].value) / options[0].errors)
     worst = float(np.max(ratios, initial=0, where=ratios <= 1))
     if not wrong.any():
         return worst
     found.mask[window] = wrong
-    gross = rejected(CANN_TOLERANCE[dtype])
+    gross = rejected(CANN_TOLERANCE.get(dtype, 0))
     found.beyond_tolerance |= bool(gross.any())
     positions = np.flatnonzero(gross if gross.any() else wrong)[:_ELEMENTS_KEPT]
     starts = [part.start for part in window] or [0] * got.ndim

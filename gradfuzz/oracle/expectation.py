@@ -8,8 +8,10 @@ from itertools import islice
 from gradfuzz.model.case import Case
 from gradfuzz.model.dtypes import Array
 from gradfuzz.model.op import Op
+from gradfuzz.model.steps import Steps, forward_and_backward
 from gradfuzz.model.values import Arrays, arrays_of
 from gradfuzz.oracle.compare import Comparison, Observed, compare
+from gradfuzz.oracle.form import base_name, operands_by_result
 from gradfuzz.oracle.reference import Reference, Window, windows
 
 Results = Mapping[str, tuple[str, Array] | None]
@@ -21,11 +23,20 @@ _PIECES_AHEAD = 192
 
 
 class Expectation:
-    def __init__(self, op: Op, case: Case, pulse: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        op: Op,
+        case: Case,
+        pulse: Callable[[], None],
+        steps: Steps = forward_and_backward,
+        *,
+        arrays: Arrays | None = None,
+    ) -> None:
         self.key = self.key_of(case)
-        self._op, self._case, self._pulse = op, case, pulse
-        self.arrays: Arrays = arrays_of(self._op, case)
-        self._windows = list(windows(self._op, case))
+        self._op, self._case, self._pulse, self._steps = op, case, pulse, steps
+        self.arrays: Arrays = arrays_of(op, case) if arrays is None else arrays
+        # Other steps may make tensors of their own, which would differ from piece to piece.
+        self._windows = list(windows(op, case)) if steps is forward_and_backward else [()]
         self._whole: Reference | None = None
         self._ahead: deque[Future[Reference]] = deque()
         self._agreed: tuple[Results, Comparison] | None = None
@@ -33,7 +44,7 @@ class Expectation:
     @staticmethod
     def key_of(case: Case) -> object:
         operands = [
-            (o.name, o.shape, o.dtype, o.values, o.expanded_axes, o.requires_grad)
+            (o.name, o.shape, o.dtype, o.values, o.expanded_axes, o.requires_grad, o.same_as)
             for o in case.operands
         ]
         return case.op, case.options, operands
@@ -43,21 +54,31 @@ class Expectation:
         return self._whole is not None
 
     def prepare(self) -> None:
-        """Does what can be done before the target answers."""
+        """Does what can be done before the target answers. May raise `NoReferenceError`."""
         if self._windows == [()]:
-            self._whole = self._whole or Reference(self._op, self._case, self.arrays)
+            self._reference()
         elif self._agreed is None:
             self._start_pieces()
 
-    def compare(self, results: Results, *, saturates: bool) -> Comparison:
+    def compare(self, results: Results, *, saturates: bool = False) -> Comparison:
         if self._agreed and _same(self._agreed[0], results):
             return self._agreed[1]
         observed = {name: result and Observed(*result) for name, result in results.items()}
-        pieces = [((), self._whole)] if self._whole else self._pieces()
+        pieces = self._pieces() if self._in_pieces(results) else [((), self._reference())]
         comparison = compare(self._case, observed, pieces, saturates=saturates)
         if not comparison.failures:
             self._agreed = results, comparison
         return comparison
+
+    def _reference(self) -> Reference:
+        self._whole = self._whole or Reference(self._op, self._case, self.arrays, self._steps)
+        return self._whole
+
+    def _in_pieces(self, results: Results) -> bool:
+        """An output without an upstream gradient has no operand to say how it is cut."""
+        if self._windows == [()]:
+            return False
+        return set(map(base_name, results)) <= operands_by_result(self._case).keys()
 
     def _start_pieces(self) -> None:
         if not self._ahead:

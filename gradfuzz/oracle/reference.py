@@ -1,6 +1,7 @@
-"""Running an op's reference, forward and backward, with its bound."""
+"""Running steps on an op's reference, which gives each result with its bound."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import product
 from math import prod
@@ -8,37 +9,83 @@ from math import prod
 import numpy as np
 
 from gradfuzz.model.calling import call
-from gradfuzz.model.case import OUTPUT, UPSTREAM, Case, gradient_of
+from gradfuzz.model.case import OUTPUT, Case
+from gradfuzz.model.dtypes import Array, dtype_name
 from gradfuzz.model.errors import UsageError
 from gradfuzz.model.op import Op
 from gradfuzz.model.pytorch import Tensor, torch
+from gradfuzz.model.steps import BoundCall, Place, Steps, forward_and_backward
 from gradfuzz.model.values import Arrays
-from gradfuzz.oracle import branches
+from gradfuzz.oracle import branches, mode
 from gradfuzz.oracle.approx import Approx
 from gradfuzz.oracle.branches import Branches
-from gradfuzz.oracle.tracked import Contents, Tracked, UntrackableError, held, track
+from gradfuzz.oracle.mode import Mode
+from gradfuzz.oracle.tracked import Contents, Tracked, UntrackableError, held, plain_array, track
 
 # A result is None where the reference gives no gradient.
 Results = Mapping[str, Approx | None]
 Window = tuple[slice, ...]
 
+OUTPUT_NAME = re.compile(rf"{OUTPUT}\d*")
 # Small enough for a piece and its temporaries to stay in cache.
 _PIECE_ELEMENTS = 2**16
+
+
+class NoReferenceError(Exception):
+    """PyTorch has no such derivative for this call, or the bound cannot follow it."""
+
+
+class _Tracking(Place):
+    """The place whose float tensors carry their error with them."""
+
+    def upload(self, host: Tensor, format: int = -1) -> Tensor:
+        return _tracked(plain_array(host), host.dtype) if host.is_floating_point() else host.clone()
+
+    def writable(self, leaf: Tensor) -> Tensor:
+        return leaf.clone()
+
+
+_PLACE = _Tracking("cpu")
 
 
 class Reference:
     """What the results of a case, or of a piece of one, should be."""
 
-    def __init__(self, op: Op, case: Case, arrays: Arrays) -> None:
-        self._op, self._case, self._arrays = op, case, arrays
-        run = Branches()
-        self.results = self._evaluate(run)
-        self._compared = run.compared
+    def __init__(
+        self,
+        op: Op,
+        case: Case,
+        arrays: Arrays,
+        steps: Steps = forward_and_backward,
+        *,
+        how: Mode = mode.ORDINARY,
+        offers: Sequence[Array] = (),
+    ) -> None:
+        self._op, self._case, self._arrays, self.steps = op, case, arrays, steps
+        self._mode = how._replace(fused=True) if op.fused else how
+        self._offers = offers
+        self.dtypes: dict[str, str] = {}
+        self._run = Branches()
+        self.results = self._evaluate(self._run)
+
+    def in_mode(self, how: Mode) -> "Reference":
+        """The same results from kernels that round in another way."""
+        return Reference(
+            self._op, self._case, self._arrays, self.steps, how=how, offers=self._offers
+        )
+
+    def following(self, indices: Sequence[Array]) -> "Reference":
+        """The results with each tie settled as in the target's `indices`, where those are valid."""
+        if not (indices and self._run.selected):
+            return self
+        return Reference(
+            self._op, self._case, self._arrays, self.steps, how=self._mode, offers=indices
+        )
 
     @cached_property
     def alternatives(self) -> list[Results]:
         """The results with the comparisons that rounding could flip decided each way."""
-        if not self._compared:
+        if not self._run.compared:
             return []
         first = Branches(earlier=[])
         self._evaluate(first)
@@ -51,52 +98,72 @@ class Reference:
         return results
 
     def _evaluate(self, run: Branches) -> Results:
-        token = branches.current.set(run)
+        run.offers = list(self._offers)
+        branches_token, mode_token = branches.current.set(run), mode.current.set(self._mode)
         try:
             with np.errstate(all="ignore"), torch.enable_grad():
-                return self._differentiate()
-        except UntrackableError as error:
-            raise UsageError(f"op {self._op.name!r}: {error}") from None
-        except RuntimeError as error:
-            raise UsageError(
-                f"op {self._op.name!r}: the reference failed under error tracking: {error}. "
-                "Write it in plain torch operations, without NumPy, .data or .tolist()"
-            ) from error
+                return self._follow_steps()
+        except (UntrackableError, RuntimeError) as error:
+            raise self._explained(error) from error
         finally:
-            branches.current.reset(token)
+            branches.current.reset(branches_token)
+            mode.current.reset(mode_token)
 
-    def _differentiate(self) -> Results:
-        case = self._case
-        leaves = {o.name: self._tensor(o.name, o.dtype, o.requires_grad) for o in case.inputs}
-        overwritten = self._op.overwritten(case.inputs[0].name, case.options)
-        inputs = {name: t.clone() if name in overwritten else t for name, t in leaves.items()}
-        output = call(self._op.reference, inputs, case.options)
-        results: dict[str, Approx | None] = {OUTPUT: _contents(output, case.upstream.dtype)}
-        wanted = [operand for operand in case.inputs if operand.requires_grad]
-        gradients: tuple[Tensor | None, ...] = (None,) * len(wanted)
-        if wanted and output.requires_grad:
-            upstream = self._tensor(UPSTREAM, case.upstream.dtype, False)
-            variables = [leaves[operand.name] for operand in wanted]
-            gradients = torch.autograd.grad(output, variables, upstream, allow_unused=True)
-        for operand, gradient in zip(wanted, gradients, strict=True):
-            contents = None if gradient is None else _contents(gradient, operand.dtype)
-            results[gradient_of(operand.name)] = contents
+    def _explained(self, error: Exception) -> Exception:
+        name = f"op {self._op.name!r}"
+        if self.steps is not forward_and_backward:
+            return NoReferenceError(f"{name}: {error}")
+        if isinstance(error, UntrackableError):
+            return UsageError(f"{name}: {error}")
+        return UsageError(
+            f"{name}: the reference failed under error tracking: {error}. "
+            "Write it in plain torch operations, without NumPy, .data or .tolist()"
+        )
+
+    def _follow_steps(self) -> Results:
+        op, case = self._op, self._case
+        tensors: dict[str, Tensor] = {}
+        for operand in case.operands:
+            array = self._arrays[operand.name]
+            if operand.same_as is not None:
+                tensors[operand.name] = tensors[operand.same_as]
+            elif operand.is_float:
+                dtype = getattr(torch, operand.dtype)
+                tensors[operand.name] = _tracked(array, dtype, operand.requires_grad)
+            else:
+                tensors[operand.name] = torch.from_numpy(np.require(array, requirements="C"))
+        bound = BoundCall(
+            lambda given: call(op.reference, given, case.options),
+            {operand.name: tensors[operand.name] for operand in case.inputs},
+            {name: tensors[operand.name] for name, operand in case.upstreams.items()},
+            _PLACE,
+            op.overwritten(case.inputs[0].name, case.options),
+        )
+        results: dict[str, Approx | None] = {}
+        for named in self.steps(bound):
+            for name, tensor in named.items():
+                results[name] = None if tensor is None else self._read(name, tensor, bound)
         return results
 
-    def _tensor(self, name: str, dtype: str, requires_grad: bool) -> Tensor:
-        array = self._arrays[name]
-        if array.dtype.kind != "f":
-            return torch.from_numpy(np.require(array, requirements="C"))
-        exact = Approx(array.astype(np.float64))
-        return track(Contents(exact, exact), getattr(torch, dtype), requires_grad=requires_grad)
+    def _read(self, name: str, tensor: Tensor, bound: BoundCall) -> Approx:
+        like = bound.upstream.get(name, tensor)
+        if like is not tensor and like.shape != tensor.shape:
+            raise UsageError(
+                f"op {self._op.name!r}: the reference's {name} has shape {tuple(tensor.shape)}, "
+                f"but its upstream gradient has {tuple(like.shape)}"
+            )
+        self.dtypes[name] = dtype_name(like.dtype)
+        if not isinstance(tensor, Tracked):
+            return Approx(plain_array(tensor).copy())
+        result = tensor.contents.result
+        if tensor.dtype != like.dtype or (self._mode.fused and result.error is not None):
+            return held(result, like.dtype).result
+        return result
 
 
-def _contents(tensor: Tensor, dtype: str) -> Approx:
-    if not isinstance(tensor, Tracked):
-        return Approx(tensor.detach().double().numpy())
-    if tensor.dtype == getattr(torch, dtype):
-        return tensor.contents.result
-    return held(tensor.contents.result, getattr(torch, dtype)).result
+def _tracked(array: Array, dtype: torch.dtype, requires_grad: bool = False) -> Tensor:
+    exact = Approx(array.astype(np.float64))
+    return track(Contents(exact, exact), dtype, requires_grad=requires_grad)
 
 
 def windows(op: Op, case: Case) -> Iterator[Window]:

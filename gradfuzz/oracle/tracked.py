@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from gradfuzz.model.dtypes import FLOAT_INFO, rounded
+from gradfuzz.model.dtypes import FLOAT_INFO, Array, rounded
 from gradfuzz.model.errors import UsageError
 from gradfuzz.model.pytorch import Tensor, torch
+from gradfuzz.oracle import choices, mode
 from gradfuzz.oracle.approx import Approx, stored
 from gradfuzz.oracle.movement import ACCUMULATING, MOVEMENTS, VIEWS, move
 from gradfuzz.oracle.rules import RULES
@@ -19,6 +20,7 @@ from gradfuzz.oracle.rules.table import EXACT, FUSED
 
 _NAMES = {getattr(torch, name): name for name in FLOAT_INFO}
 _FILLS = {"zeros": 0.0, "empty": 0.0, "empty_strided": 0.0, "ones": 1.0, "full": None}
+_META = torch.device("meta")
 _WAY_OUT = (
     "Rewrite that step with elementwise arithmetic, comparisons, torch.where, sums or indexing "
     "(docs/own-ops.md lists what is supported)"
@@ -76,6 +78,14 @@ def held(x: Approx, dtype: torch.dtype, roundings: int = FUSED) -> Contents:
     return Contents(x, Approx(x.value, np.where(overflows, np.inf, x.errors)))
 
 
+def plain_array(tensor: Tensor) -> Array:
+    """The values of a tensor that is not tracked, with floats as float64."""
+    if tensor._is_zerotensor():
+        # Forward mode's stand-in for a missing tangent has no memory.
+        return np.zeros(tensor.shape)
+    return (tensor.detach().double() if tensor.is_floating_point() else tensor).numpy()
+
+
 @cache
 def _describe(func: Any) -> tuple[str, bool]:
     """The op's name without its overload, and whether it writes to its first argument."""
@@ -100,9 +110,14 @@ def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if "index_put" in name:
             args = args[:4]
         moved = move(name, kernel, [_unwrap(arg, None) for arg in args], kwargs)
+        if name in ("gather", "scatter", "scatter_add"):
+            moved = choices.routed(moved, [_unwrap(args[2], None)], gathers=name == "gather")
         results = _contents(moved, dtype, FUSED if name in ACCUMULATING else EXACT)
     elif name in ("clone", "_to_copy"):
         dtype = kwargs.get("dtype") or args[0].dtype
+        if kwargs.get("device") == _META:
+            # Autograd asks only what shape a product with its zero tensor has.
+            return torch.empty(args[0].shape, dtype=dtype, device=_META)
         if not dtype.is_floating_point:
             return torch.tensor(_unwrap(args[0], None).value).to(dtype)
         results = _contents(
@@ -110,8 +125,10 @@ def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         )
     elif (fill := name.removeprefix("new_").removesuffix("_like")) in _FILLS and fill != name:
         return _filled(name, _FILLS[fill], args, kwargs)
-    elif name == "is_same_size":
+    elif name in ("is_same_size", "_has_same_storage_numel"):
         return args[0].shape == args[1].shape
+    elif name == "_new_zeros_with_same_feature_meta":
+        return _filled("new_zeros", 0.0, (args[0], args[1].shape), {"dtype": args[1].dtype})
     else:
         return _decomposed(func, args, kwargs)
     if in_place:
@@ -131,7 +148,8 @@ def _apply_rule(name: str, args: Any, kwargs: dict[str, Any], dtype: torch.dtype
         )
     except NotImplementedError as error:
         raise UntrackableError(f"the bound cannot follow {name} {error}. {_WAY_OUT}") from None
-    return _contents(results, dtype, rule.roundings)
+    how = mode.current.get()
+    return _contents(results, dtype, EXACT if how.fused or how.each_step else rule.roundings)
 
 
 def _contents(results: Any, dtype: torch.dtype, roundings: int) -> Any:
@@ -149,7 +167,7 @@ def _wrap(results: Any, dtype: torch.dtype, origin: tuple[Contents, int] | None)
         return tensor
     if isinstance(results, (list, tuple)):
         return type(results)(_wrap(result, dtype, origin) for result in results)
-    return torch.from_numpy(np.array(results))
+    return torch.from_numpy(np.require(results, requirements=["C", "W"]))
 
 
 def _overwrite(name: str, tensor: Tensor, contents: Contents) -> Tensor:
@@ -195,13 +213,18 @@ def _unwrap(arg: Any, dtype: torch.dtype | None) -> Any:
             )
         x = arg.contents.onward
         narrowed = dtype is not None and dtype.itemsize == 2 and arg.dtype != dtype
-        return held(x, dtype).onward if dtype is not None and narrowed else x
+        if dtype is None or not narrowed or mode.current.get().fused:
+            return x
+        return held(x, dtype).onward
     if isinstance(arg, Tensor):
-        return Approx(arg.detach().double().numpy()) if arg.is_floating_point() else arg.numpy()
+        return Approx(plain_array(arg)) if arg.is_floating_point() else arg.numpy()
     if isinstance(arg, list | tuple):
         return [_unwrap(item, dtype) for item in arg]
     if isinstance(arg, float) and dtype is not None and arg != 1:
-        return _scalar(arg, dtype)
+        how = mode.current.get()
+        if how.each_constant:
+            return how.each_constant(Approx(np.array(arg)))
+        return _scalar(arg, torch.float32 if how.fused and not how.lossy else dtype)
     return arg
 
 

@@ -112,7 +112,7 @@ def _labelled(
 ) -> tuple[int, Array, Array, Approx]:
     """The class axis, then per sample: its class, whether it counts, and its weight."""
     axis = min(1, len(x.shape) - 1)
-    target = target.reshape((*x.shape[:axis], 1, *x.shape[axis + 1 :]))
+    target = target.astype(np.int64).reshape((*x.shape[:axis], 1, *x.shape[axis + 1 :]))
     counted = target != ignore_index
     classes = np.where(counted, target, 0)
     return axis, classes, counted, where(counted, 1 if weight is None else weight[classes], 0)

@@ -48,6 +48,8 @@ rule("isinf")(lambda x: np.isinf(x.value))
 rule("reciprocal")(lambda x: 1 / x)
 rule("rsqrt")(lambda x: 1 / fn.sqrt(x))
 rule("mul", roundings=PLAIN)(lambda a, b: lift(a) * b)
+rule("cosh")(lambda x: monotone(np.cosh, abs(x), steps=3))
+rule("sinh")(lambda x: monotone(np.sinh, x, steps=3))
 rule("log2")(lambda x: monotone(np.log2, x))
 rule("exp2")(lambda x: monotone(np.exp2, x))
 
@@ -178,18 +180,6 @@ def _amax(x: Approx, dim: Dims = None, keepdim: bool = False) -> Approx:
 @rule("amin", roundings=EXACT)
 def _amin(x: Approx, dim: Dims = None, keepdim: bool = False) -> Approx:
     return -_amax(-x, dim, keepdim)
-
-
-@rule("max", roundings=EXACT)
-def _max(x: Approx, dim: int | None = None, keepdim: bool = False) -> Any:
-    if dim is None:
-        return _amax(x)
-    return _amax(x, dim, keepdim), np.argmax(x.value, dim if x.shape else None, keepdims=keepdim)
-
-
-@rule("min", roundings=EXACT)
-def _min(x: Approx, dim: int | None = None, keepdim: bool = False) -> Any:
-    return _amin(x) if dim is None else (_amin(x, dim, keepdim), _max(-x, dim, keepdim)[1])
 
 
 @rule("logsumexp")

@@ -1,0 +1,25 @@
+"""How the kernels are taken to round, for one run of a reference."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from gradfuzz.oracle.approx import Approx
+
+Rounding = Callable[["Approx"], "Approx"]
+
+
+class Mode(NamedTuple):
+    # The whole op is one kernel, so nothing is rounded to 16 bits between its aten ops.
+    fused: bool = False
+    # What is done to the result of every arithmetic step, in place of one rounding per kernel.
+    each_step: Rounding | None = None
+    # What is done to every float constant, and to the reciprocal of every divisor.
+    each_constant: Rounding | None = None
+    # Whether kernels may use textbook formulas that lose precision.
+    lossy: bool = False
+
+
+ORDINARY = Mode()
+current: ContextVar[Mode] = ContextVar("mode", default=ORDINARY)

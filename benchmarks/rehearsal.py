@@ -85,7 +85,7 @@ def add_compilation(compiler):
     launcher.Launcher.launch_aclop = compile_and_launch
 
 
-# CANN's steps. Each takes the dtype of its result first, then the emulator kernel's arguments.
+# CANN's steps. Each takes the emulator kernel's arguments, then the dtype of its result.
 # Values are held in float64, so a step is exact enough until it is rounded.
 
 
@@ -99,12 +99,12 @@ def stored(dtype, values):
     return wide(dtypes.decode(dtypes.encode(np.atleast_1d(values), dtype), dtype))
 
 
-def glu(dtype, x, dim):
+def glu(x, dim, dtype):
     value, gate = gated.halves(x, dim)
     return value * stored(dtype, sigmoid(gate))
 
 
-def glu_backward(dtype, grad, x, dim):
+def glu_backward(grad, x, dim, dtype):
     step = single if dtype is dtypes.FLOAT16 else partial(stored, dtype)
     value, gate = gated.halves(x, dim)
     expect_shape(grad, value.shape, "gradient")
@@ -114,35 +114,35 @@ def glu_backward(dtype, grad, x, dim):
     return np.concatenate([value_grad, step(closed_value * value_grad)], dim)
 
 
-def elu(_dtype, x, alpha, scale, input_scale):
+def elu(x, alpha, scale, input_scale, dtype):
     x = wide(x)
     below = single(single(np.exp(single(x * single(input_scale)))) - 1)
     return single(np.where(x > 0, x, single(below * single(alpha))) * single(scale))
 
 
-def selu(dtype, x):
-    return elu(dtype, x, activations.SELU_ALPHA, activations.SELU_SCALE, 1)
+def selu(x, dtype):
+    return elu(x, activations.SELU_ALPHA, activations.SELU_SCALE, 1, dtype)
 
 
-def soft_margin(_dtype, x, target, reduction):
+def soft_margin(x, target, reduction, dtype):
     x, target = pointwise_losses.pair(x, target)
     margin = single(x * target)
     tail = single(np.log(single(1 + single(np.exp(-np.abs(margin))))))
     return reduce_loss(single(np.maximum(-margin, 0) + tail), reduction)
 
 
-def soft_margin_backward(_dtype, grad, x, target, reduction):
+def soft_margin_backward(grad, x, target, reduction, dtype):
     x, target = pointwise_losses.pair(x, target)
     odds = single(np.exp(-single(x * target)))
     slopes = single(-target * single(odds / single(1 + odds)))
     return single(slopes * single(wide(grad) / divisor(x.shape, reduction)))
 
 
-def soft_margin_backward_aclop(dtype, x, target, grad, reduction):
-    return soft_margin_backward(dtype, grad, x, target, reduction)
+def soft_margin_backward_aclop(x, target, grad, reduction, dtype):
+    return soft_margin_backward(grad, x, target, reduction, dtype)
 
 
-def bce(_dtype, x, target, weight, reduction):
+def bce(x, target, weight, reduction, dtype):
     x, target = pointwise_losses.pair(x, target)
 
     def term(probability, share):
@@ -160,11 +160,11 @@ def log_probabilities(x, axis):
     return single(x - single(peak + single(np.log(total))))
 
 
-def cross_entropy(_dtype, *arguments):
+def cross_entropy(*arguments, dtype):
     return class_losses.cross_entropy(*arguments, normalize=log_probabilities)
 
 
-def prelu_backward(_dtype, grad, x, weight):
+def prelu_backward(grad, x, weight, dtype):
     """A real bug: given an empty input, CANN returns before it writes the weight's gradient."""
     return activations.prelu_backward(grad, x, weight) if x.size else (None, None)
 
@@ -187,15 +187,7 @@ def add_steps():
     for steps, names in STEPS.items():
         for name in names:
             table = ACLNN if name in ACLNN else ACLOP
-            table[name] = replace(table[name], function=steps)
-    run = launcher.Launcher.run
-
-    def run_with_dtype(self, kernel, inputs, outputs, attributes):
-        if kernel.function in STEPS:
-            kernel = replace(kernel, function=partial(kernel.function, outputs[0].dtype))
-        run(self, kernel, inputs, outputs, attributes)
-
-    launcher.Launcher.run = run_with_dtype
+            table[name] = replace(table[name], function=steps, takes_dtype=True)
 
 
 def rehearse():

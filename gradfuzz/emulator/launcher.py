@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import math
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -86,13 +87,13 @@ class Launcher:
         kernel = kernels.ACLNN[name]
         inputs, outputs = [], []
         for word, argument in zip(kernel.signature, arguments, strict=True):
-            if word in ("out", "inout"):
-                require(argument is not None, "an output is null")
+            if word in ("out", "inout", "out?"):
+                require(argument is not None or word == "out?", "an output is null")
                 outputs.append(argument)
             if word == "reduction":
                 require(argument in _REDUCTIONS, f"{argument} is not a reduction")
                 inputs.append(_REDUCTIONS[argument])
-            elif word != "out":
+            elif word not in ("out", "out?"):
                 inputs.append(argument)
         if name in refusals.CHECKS:
             refusals.CHECKS[name](self._chip, *inputs)
@@ -111,7 +112,7 @@ class Launcher:
         self,
         kernel: Kernel,
         inputs: Sequence[Any],
-        outputs: Sequence[Operand],
+        outputs: Sequence[Any],
         attributes: dict[str, Any],
     ) -> None:
         for argument in inputs:
@@ -126,25 +127,29 @@ class Launcher:
                 if isinstance(operand, Operand) and operand.dtype is dtypes.BFLOAT16:
                     raise UnsupportedDtype(operand.dtype.name)
 
+        if kernel.takes_dtype:
+            attributes = {**attributes, "dtype": outputs[0].dtype}
         results = kernel.function(*map(_read, inputs), **attributes)
         if not isinstance(results, tuple):
             results = (results,)
         for output, result in zip(outputs, results, strict=True):
-            if result is None:
+            if result is None or output is None:
                 continue
             values = np.asarray(result)
             if computes and self._chip.saturates:
                 values = dtypes.saturate(values, output.dtype)
-            if kernel.sets_length:
-                values = self._announce_length(output, values)
+            if kernel.sets_shape:
+                values = self._announce_shape(output, values)
             output.write(values)
 
-    def _announce_length(self, output: Operand, values: dtypes.Array) -> dtypes.Array:
-        """Tell the host how many values there are, and pad them to the size it allocated."""
-        length = values.size
-        require(len(output.shape) == 1 and length <= output.shape[0], "the output is too short")
-        self._shim.gradfuzz_set_length(ctypes.c_void_p(output.handle), ctypes.c_int64(length))
-        return np.pad(values, (0, output.shape[0] - length))
+    def _announce_shape(self, output: Operand, values: dtypes.Array) -> dtypes.Array:
+        """Tell the host the values' shape, and pad them to the size that it allocated."""
+        spare = math.prod(output.shape) - values.size
+        require(spare >= 0, "the output is too short")
+        sizes = (ctypes.c_int64 * values.ndim)(*values.shape)
+        handle = ctypes.c_void_p(output.handle)
+        self._shim.gradfuzz_set_shape(handle, sizes, ctypes.c_size_t(values.ndim))
+        return np.pad(values.ravel(), (0, spare)).reshape(output.shape)
 
 
 def _decode_object(members: dict[str, Any]) -> Any:

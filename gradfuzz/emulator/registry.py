@@ -22,8 +22,10 @@ class Kernel:
     function: Callable[..., Any]
     kind: Kind
     signature: tuple[str, ...] = ()
-    # The result is a vector whose length only the kernel knows; the output is an upper bound.
-    sets_length: bool = False
+    # Only the kernel knows the shape of its result; the output is an upper bound.
+    sets_shape: bool = False
+    # The function also takes `dtype`, that of its first output, which arrays do not show.
+    takes_dtype: bool = False
 
 
 ACLNN: dict[str, Kernel] = {}
@@ -36,7 +38,7 @@ def aclnn(
     kind: Kind = Kind.COMPUTE,
     *,
     inplace: bool = False,
-    sets_length: bool = False,
+    sets_shape: bool = False,
 ) -> Callable[[Function], Function]:
     """Register aclnn`name`, which receives its arguments by position, less the `out` ones.
 
@@ -46,7 +48,7 @@ def aclnn(
     words = tuple(signature.split())
 
     def register(function: Function) -> Function:
-        ACLNN[f"aclnn{name}"] = Kernel(function, kind, words, sets_length)
+        ACLNN[f"aclnn{name}"] = Kernel(function, kind, words, sets_shape)
         if inplace:
             ACLNN[f"aclnnInplace{name}"] = Kernel(function, kind, ("inout", *words[1:-1]))
         return function
@@ -55,12 +57,12 @@ def aclnn(
 
 
 def aclop(
-    name: str, kind: Kind = Kind.COMPUTE, *, sets_length: bool = False
+    name: str, kind: Kind = Kind.COMPUTE, *, sets_shape: bool = False, takes_dtype: bool = False
 ) -> Callable[[Function], Function]:
     """Register an aclop kernel, which receives inputs by position and attributes by name."""
 
     def register(function: Function) -> Function:
-        ACLOP[name] = Kernel(function, kind, sets_length=sets_length)
+        ACLOP[name] = Kernel(function, kind, sets_shape=sets_shape, takes_dtype=takes_dtype)
         return function
 
     return register

@@ -3,6 +3,6 @@
 from gradfuzz.model.op import declaring_built_ins
 
 with declaring_built_ins():
-    from gradfuzz.strategies.ops import ctc, glu, loss, relu, softmax, unpool
+    from gradfuzz.strategies.ops import ctc, glu, loss, norm, relu, smooth, softmax, unpool
 
-__all__ = ["ctc", "glu", "loss", "relu", "softmax", "unpool"]
+__all__ = ["ctc", "glu", "loss", "norm", "relu", "smooth", "softmax", "unpool"]

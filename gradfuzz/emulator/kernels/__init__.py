@@ -7,9 +7,13 @@ from gradfuzz.emulator.kernels import (  # noqa: F401
     ctc,
     gated,
     indexing,
+    matmul,
     movement,
+    norms,
     pointwise_losses,
+    random,
     reductions,
+    smooth,
     softmax,
 )
 from gradfuzz.emulator.registry import ACLNN, ACLOP

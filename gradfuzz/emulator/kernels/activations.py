@@ -11,6 +11,7 @@ from gradfuzz.emulator.kernels.common import (
     sum_to_shape,
     wide,
 )
+from gradfuzz.emulator.kernels.random import generator
 from gradfuzz.emulator.registry import aclnn, aclop
 
 SELU_ALPHA = 1.6732632423543772
@@ -95,7 +96,7 @@ def rrelu(
     if not training:
         return None, leaky_relu(x, (lower + upper) / 2)
     expect_shape(noise, x.shape, "noise")
-    draws = np.random.default_rng([seed % 2**64, offset % 2**64]).random(x.shape)
+    draws = generator(seed, offset).random(x.shape)
     slopes = np.where(x <= 0, lower + (upper - lower) * draws, 1.0)
     return slopes, x * slopes
 

@@ -33,7 +33,7 @@ def _widening(operation: Callable[[Values], Values]) -> Callable[..., Values]:
 
 
 def _scaled(x: Values, alpha: Values) -> Values:
-    if alpha == 1:
+    if np.all(alpha == 1):
         return x
     return (wide(x) if np.result_type(x, alpha).kind == "f" else x) * alpha
 
@@ -131,6 +131,36 @@ def log_sigmoid_backward(grad: Values, x: Values, _buffer: Values = None) -> Val
     return multiply(grad, sigmoid(-x))
 
 
+@aclnn("SigmoidBackward", "tensor tensor out")
+def sigmoid_backward(grad: Values, y: Values) -> Values:
+    return multiply(grad, (1 - wide(y)) * y)
+
+
+@aclnn("TanhBackward", "tensor tensor out")
+def tanh_backward(grad: Values, y: Values) -> Values:
+    return multiply(grad, 1 - wide(y) * y)
+
+
+aclop("SigmoidGrad")(lambda y, grad: sigmoid_backward(grad, y))
+aclop("TanhGrad")(lambda y, grad: tanh_backward(grad, y))
+
+
+@aclnn("Addcmul", "tensor tensor tensor scalar out", inplace=True)
+@aclop("Addcmul")
+def add_product(x: Values, left: Values, right: Values, factor: Values) -> Values:
+    return add(x, multiply(wide(left), right), factor)
+
+
+@aclnn("Addcdiv", "tensor tensor tensor scalar out", inplace=True)
+def add_quotient(x: Values, left: Values, right: Values, factor: Values) -> Values:
+    return add(x, divide(wide(left), right), factor)
+
+
+@aclnn("Lerps", "tensor tensor scalar out", inplace=True)
+def interpolate(start: Values, end: Values, weight: float) -> Values:
+    return add(start, subtract(wide(end), start), weight)
+
+
 def _comparison(operation: np.ufunc) -> Callable[..., Values]:
     return lambda x, scalar: operation(x, like(scalar, x))
 
@@ -146,9 +176,11 @@ _UNARY: tuple[tuple[str, str, Callable[..., Values]], ...] = (
     ("LogicalNot", "LogicalNot", np.logical_not),
     ("Neg", "Neg", np.negative),
     ("Reciprocal", "Reciprocal", _widening(np.reciprocal)),
+    ("Rsqrt", "Rsqrt", _widening(lambda x: 1 / np.sqrt(x))),
     ("Sigmoid", "Sigmoid", sigmoid),
     ("Sign", "Sign", sign),
     ("Sqrt", "Sqrt", _widening(np.sqrt)),
+    ("Tanh", "Tanh", _widening(np.tanh)),
 )
 _BINARY: tuple[tuple[str, str, Callable[..., Values]], ...] = (
     ("BitwiseAndTensor", "BitwiseAnd", np.bitwise_and),

@@ -94,8 +94,94 @@ def masked_fill(x: Values, mask: Values, value: Values) -> Values:
     return where(mask, value, x)
 
 
-@aclnn("MaskedSelect", "tensor tensor out", Kind.MOVE, sets_length=True)
-@aclop("MaskedSelect", Kind.MOVE, sets_length=True)
+@aclnn("MaskedSelect", "tensor tensor out", Kind.MOVE, sets_shape=True)
+@aclop("MaskedSelect", Kind.MOVE, sets_shape=True)
 def masked_select(x: Values, mask: Values) -> Values:
     shape = joint_shape(x, mask)
     return expand(x, shape)[expand(mask, shape).astype(bool)]
+
+
+@aclnn("Nonzero", "tensor out", Kind.MOVE, sets_shape=True)
+@aclop("NonZero", Kind.MOVE, sets_shape=True)
+def nonzero(x: Values, transpose: bool = False) -> Values:
+    positions = np.argwhere(x)
+    return positions.T if transpose else positions
+
+
+@aclnn("NonzeroV2", "tensor out", Kind.MOVE, sets_shape=True)
+def nonzero_by_dim(x: Values) -> Values:
+    return nonzero(x, transpose=True)
+
+
+def _subscript(x: Values, indices: Sequence[Values]) -> tuple[Values, ...]:
+    """A NumPy subscript. None stands for a dim that is taken whole."""
+    subscript = tuple(slice(None) if index is None else index for index in indices)
+    try:
+        expand(False, x.shape)[subscript]
+    except IndexError as error:
+        raise InconsistentCall(str(error)) from None
+    return subscript
+
+
+def _gaps_as_none(indices: Sequence[Values]) -> list[Values]:
+    """On the aclnn route, an empty vector among other indices marks a dim without one."""
+    if all(index is not None and index.size == 0 for index in indices):
+        return list(indices)
+    return [None if index is None or index.shape == (0,) else index for index in indices]
+
+
+@aclnn("Index", "tensor tensors out", Kind.MOVE)
+def take(x: Values, indices: Sequence[Values]) -> Values:
+    return x[_subscript(x, _gaps_as_none(indices))]
+
+
+def _put(x: Values, indices: Sequence[Values], values: Values, accumulate: bool) -> Values:
+    result, subscript = x.copy(), _subscript(x, indices)
+    values = expand(values.reshape(()) if values.size == 1 else values, x[subscript].shape)
+    if accumulate:
+        np.add.at(result, subscript, values)
+    else:
+        result[subscript] = values
+    return result
+
+
+@aclnn("IndexPutImpl", "inout tensors tensor bool bool", Kind.MOVE)
+def put(
+    x: Values, indices: Sequence[Values], values: Values, accumulate: bool, _unsafe: bool
+) -> Values:
+    return _put(x, _gaps_as_none(indices), values, accumulate)
+
+
+@aclop("IndexPutV2", Kind.MOVE)
+def put_aclop(
+    x: Values, values: Values, indexed: Values, _strides: Values, *indices: Values, accumulate: bool
+) -> Values:
+    """`indexed` says which of the leading dims have an index."""
+    require(np.count_nonzero(indexed) == len(indices), "the indices do not match their dims")
+    given = iter(indices)
+    return _put(x, [next(given) if flag else None for flag in indexed], values, accumulate)
+
+
+@aclnn("IndexSelect", "tensor int tensor out", Kind.MOVE)
+def select(x: Values, dim: int, index: Values) -> Values:
+    x = np.atleast_1d(x)
+    axis = axis_of(dim, x.ndim)
+    expect_indices(index, x.shape[axis])
+    return x.take(index, axis)
+
+
+@aclnn("Embedding", "tensor tensor out", Kind.MOVE)
+def embedding(table: Values, index: Values) -> Values:
+    return select(table, 0, index)
+
+
+@aclnn("EmbeddingDenseBackward", "tensor tensor int int bool out")
+def embedding_backward(
+    grad: Values, index: Values, rows: int, padding_row: int, scale_by_frequency: bool
+) -> Values:
+    if scale_by_frequency:
+        raise NotEmulated("scale_grad_by_freq")
+    expect_indices(index, rows)
+    table = _put(np.zeros((rows, grad.shape[-1])), [index], grad, accumulate=True)
+    table[np.arange(rows) == padding_row] = 0
+    return table

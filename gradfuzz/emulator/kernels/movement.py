@@ -108,6 +108,12 @@ def full(shape: Values, value: Values) -> Values:
     return expand(value, shape.tolist())
 
 
+@aclnn("Arange", "scalar scalar scalar out", Kind.MOVE)
+def arange(start: float, end: float, step: float) -> Values:
+    require(step != 0, "the step is zero")
+    return np.arange(start, end, step)
+
+
 @aclop("ZerosLike", Kind.RAW)
 def zeros_like(x: Operand, out: Operand) -> None:
     out.write(expand(np.zeros((), out.dtype.stored_as), x.shape))

@@ -1,13 +1,13 @@
-"""Sums, means, extremes and truth tests over some or all dims."""
+"""Sums, means, norms, extremes and truth tests over some or all dims."""
 
 import math
 
 import numpy as np
 
 from gradfuzz.emulator.errors import require
-from gradfuzz.emulator.kernels.common import Values, axis_of
+from gradfuzz.emulator.kernels.common import Values, axis_of, wide
 from gradfuzz.emulator.layouts import Shape
-from gradfuzz.emulator.registry import aclnn, aclop
+from gradfuzz.emulator.registry import Kind, aclnn, aclop
 
 
 def _axes(x: Values, dims: Values) -> Shape:
@@ -57,3 +57,27 @@ def all_true(x: Values, dims: Values, keep_dims: bool) -> Values:
 @aclop("ReduceAny")
 def any_true(x: Values, dims: Values, keep_dims: bool) -> Values:
     return x.any(_axes(x, dims), keepdims=keep_dims)
+
+
+@aclnn("ArgMax", "tensor int bool out")
+def position_of_largest(x: Values, dim: int, keep_dims: bool) -> Values:
+    require(x.size, "the input is empty")
+    return np.atleast_1d(x).argmax(axis_of(dim, x.ndim), keepdims=keep_dims)
+
+
+@aclnn("Equal", "tensor tensor out", Kind.MOVE)
+def all_equal(x: Values, y: Values) -> Values:
+    return np.array_equal(x, y)
+
+
+@aclnn("LinalgVectorNorm", "tensor scalar ints bool dtype out")
+@aclnn("Norm", "tensor scalar ints bool out")
+def vector_norm(
+    x: Values, order: float, dims: Values, keep_dims: bool, _dtype: int | None = None
+) -> Values:
+    magnitudes, axes = np.abs(wide(x)), _axes(x, dims)
+    if order == 0:
+        return (magnitudes != 0).sum(axes, keepdims=keep_dims)
+    if math.isinf(order):
+        return (largest if order > 0 else smallest)(magnitudes, dims, keep_dims)
+    return (magnitudes**order).sum(axes, keepdims=keep_dims) ** (1 / order)

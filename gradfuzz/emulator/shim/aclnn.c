@@ -136,6 +136,20 @@ int aclDestroyIntArray(Integers *array) {
     return SUCCESS;
 }
 
+Integers *aclCreateBoolArray(const bool *values, uint64_t count) {
+    Integers *array = allocate_zeroed(sizeof *array);
+    array->values = allocate_zeroed((count + 1) * sizeof *array->values);
+    array->count = count;
+    for (size_t i = 0; i < count; i++) {
+        array->values[i] = values[i];
+    }
+    return array;
+}
+
+int aclDestroyBoolArray(Integers *array) {
+    return aclDestroyIntArray(array);
+}
+
 void put_int_array(Text *text, const Integers *array) {
     if (array == NULL) {
         put(text, "null,");

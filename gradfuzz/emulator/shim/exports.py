@@ -46,10 +46,13 @@ _TENSOR = ("const Tensor *", "put_tensor")
 _PARAMETERS = {
     "tensor": _TENSOR,
     "out": _TENSOR,
+    "out?": _TENSOR,
     "inout": _TENSOR,
     "tensors": ("const TensorList *", "put_tensor_list"),
     "scalar": ("const Text *", "put_scalar"),
     "ints": ("const Integers *", "put_int_array"),
+    "bools": ("const Integers *", "put_int_array"),
+    "byte": ("int8_t", "put_integer"),
     "int": ("int64_t", "put_integer"),
     "reduction": ("int64_t", "put_integer"),
     "dtype": ("int", "put_integer"),

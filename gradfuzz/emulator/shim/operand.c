@@ -28,6 +28,6 @@ void put_description(Text *text, const Description *description) {
 }
 
 /* Lets a kernel such as MaskedSelect tell the host how long its result turned out to be. */
-void gradfuzz_set_length(Description *description, int64_t length) {
-    assign_integers(&description->shape, &length, 1);
+void gradfuzz_set_shape(Description *description, const int64_t *sizes, size_t rank) {
+    assign_integers(&description->shape, sizes, rank);
 }

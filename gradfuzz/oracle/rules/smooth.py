@@ -1,0 +1,50 @@
+"""softplus, mish, hardswish and hardsigmoid, each as one fused kernel."""
+
+from gradfuzz.oracle import functions as fn
+from gradfuzz.oracle.approx import Approx, Number, maximum, minimum, where
+from gradfuzz.oracle.rules.table import rule
+
+
+@rule("softplus")
+def _softplus(x: Approx, beta: Number = 1, threshold: Number = 20) -> Approx:
+    scaled = x * beta
+    return where(scaled > threshold, x, fn.softplus(scaled) / beta)
+
+
+@rule("softplus_backward")
+def _softplus_backward(grad: Approx, x: Approx, beta: Number, threshold: Number) -> Approx:
+    scaled = x * beta
+    return where(scaled > threshold, grad, grad * fn.sigmoid(scaled))
+
+
+@rule("mish")
+def _mish(x: Approx) -> Approx:
+    return x * fn.tanh(fn.softplus(x))
+
+
+@rule("mish_backward")
+def _mish_backward(grad: Approx, x: Approx) -> Approx:
+    gate = fn.tanh(fn.softplus(x))
+    return grad * (gate + x * fn.sigmoid(x) * (1 - gate * gate))
+
+
+@rule("hardsigmoid")
+def _hardsigmoid(x: Approx) -> Approx:
+    # Kernels scale first or shift first. Scaling first errs more, as the sum then cancels.
+    return minimum(maximum(x / 6 + 0.5, 0), 1)
+
+
+@rule("hardsigmoid_backward")
+def _hardsigmoid_backward(grad: Approx, x: Approx) -> Approx:
+    return where(abs(x) < 3, grad / 6, 0)
+
+
+@rule("hardswish")
+def _hardswish(x: Approx) -> Approx:
+    return x * _hardsigmoid(x)
+
+
+@rule("hardswish_backward")
+def _hardswish_backward(grad: Approx, x: Approx) -> Approx:
+    # One comparison for the ramp, so that a NaN may lie on it, as in the CPU's vector code.
+    return where(abs(x) < 3, grad * (x / 3 + 0.5), where(x <= -3, 0, grad))

@@ -119,6 +119,13 @@ def logit(x: Values, eps: float) -> Values:
     return np.log(x / (1 - x))
 
 
+@aclnn("LogitGrad", "tensor tensor double out")
+def logit_backward(x: Values, grad: Values, eps: float) -> Values:
+    margin = max(eps, 0)
+    inside = (x >= like(margin, x)) & (x <= like(1 - margin, x))
+    return np.where(inside, divide(grad, wide(x) * (1 - wide(x))), np.nan if eps < 0 else 0.0)
+
+
 @aclnn("LogSigmoidForward", "tensor out out")
 def log_sigmoid_forward(x: Values) -> tuple[Values, None]:
     """The second output is scratch space that the backward kernel does not need."""
@@ -170,6 +177,7 @@ _UNARY: tuple[tuple[str, str, Callable[..., Values]], ...] = (
     ("Abs", "Abs", np.abs),
     ("BitwiseNot", "Invert", np.invert),
     ("Ceil", "Ceil", np.ceil),
+    ("Cosh", "Cosh", _widening(np.cosh)),
     ("Exp", "Exp", _widening(np.exp)),
     ("IsFinite", "IsFinite", np.isfinite),
     ("Log1p", "Log1p", _widening(np.log1p)),
@@ -179,6 +187,7 @@ _UNARY: tuple[tuple[str, str, Callable[..., Values]], ...] = (
     ("Rsqrt", "Rsqrt", _widening(lambda x: 1 / np.sqrt(x))),
     ("Sigmoid", "Sigmoid", sigmoid),
     ("Sign", "Sign", sign),
+    ("Sinh", "Sinh", _widening(np.sinh)),
     ("Sqrt", "Sqrt", _widening(np.sqrt)),
     ("Tanh", "Tanh", _widening(np.tanh)),
 )

@@ -13,8 +13,21 @@ from gradfuzz.emulator.kernels.common import (
     expect_indices,
     expect_shape,
     joint_shape,
+    wide,
 )
 from gradfuzz.emulator.registry import Kind, aclnn, aclop
+
+# The scatter kernels' codes for what happens to the value that is already there.
+_REPLACE, _ADD, _MULTIPLY = 0, 1, 2
+
+
+def _written(x: Values, where: tuple[Values, ...], values: Values, accumulate: bool) -> Values:
+    result = wide(x).copy() if accumulate and x.dtype.kind == "f" else x.copy()
+    if accumulate:
+        np.add.at(result, where, values)
+    else:
+        result[where] = values
+    return result
 
 
 def _positions(x: Values, dim: int, index: Values) -> tuple[Values, ...]:
@@ -43,14 +56,18 @@ def gather_aclop(x: Values, index: Values, *, dim: int) -> Values:
 
 @aclnn("Scatter", "tensor int tensor tensor int out", inplace=True)
 def scatter(x: Values, dim: int, index: Values, source: Values, reduction: int = 0) -> Values:
-    if reduction:
-        raise NotEmulated("a reduction")
+    if reduction not in (_REPLACE, _ADD):
+        raise NotEmulated("a reduction other than a sum")
     x, index, source = np.atleast_1d(x, index, source)
     if source.ndim != index.ndim or any(np.less(source.shape, index.shape)):
         raise InconsistentCall(f"indices of shape {index.shape} exceed the source {source.shape}")
-    result = x.copy()
-    result[_positions(x, dim, index)] = source[tuple(map(slice, index.shape))]
-    return result
+    used = source[tuple(map(slice, index.shape))]
+    return _written(x, _positions(x, dim, index), used, accumulate=reduction == _ADD)
+
+
+@aclnn("ScatterAdd", "tensor int tensor tensor out")
+def scatter_add(x: Values, dim: int, index: Values, source: Values) -> Values:
+    return scatter(x, dim, index, source, _ADD)
 
 
 @aclnn("ScatterValue", "tensor int tensor scalar int out", inplace=True)
@@ -62,7 +79,9 @@ def scatter_value(x: Values, dim: int, index: Values, value: float, reduction: i
 def scatter_aclop(
     x: Values, index: Values, source: Values, *, axis: int, reduction: str = "none"
 ) -> Values:
-    return scatter(x, axis, index, source, reduction != "none")
+    return scatter(
+        x, axis, index, source, {"none": _REPLACE, "add": _ADD}.get(reduction, _MULTIPLY)
+    )
 
 
 @aclnn("MaxUnpool2d", "tensor tensor ints out")
@@ -136,13 +155,9 @@ def take(x: Values, indices: Sequence[Values]) -> Values:
 
 
 def _put(x: Values, indices: Sequence[Values], values: Values, accumulate: bool) -> Values:
-    result, subscript = x.copy(), _subscript(x, indices)
+    subscript = _subscript(x, indices)
     values = expand(values.reshape(()) if values.size == 1 else values, x[subscript].shape)
-    if accumulate:
-        np.add.at(result, subscript, values)
-    else:
-        result[subscript] = values
-    return result
+    return _written(x, subscript, values, accumulate)
 
 
 @aclnn("IndexPutImpl", "inout tensors tensor bool bool", Kind.MOVE)

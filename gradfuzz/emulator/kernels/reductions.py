@@ -19,6 +19,12 @@ def _axes(x: Values, dims: Values) -> Shape:
     return axes
 
 
+def _filled_axes(x: Values, dims: Values) -> Shape:
+    axes = _axes(x, dims)
+    require(all(x.shape[axis] for axis in axes), "the input is empty")
+    return axes
+
+
 @aclnn("ReduceSum", "tensor ints bool dtype out")
 @aclop("ReduceSum")
 def total(x: Values, dims: Values, keep_dims: bool, _dtype: int | None = None) -> Values:
@@ -33,18 +39,18 @@ def mean(x: Values, dims: Values, keep_dims: bool, _dtype: int | None = None) ->
     return np.true_divide(total(x, dims, keep_dims), count)
 
 
+@aclnn("Amax", "tensor ints bool out")
 @aclnn("Max", "tensor out")
 @aclop("ReduceMax")
 def largest(x: Values, dims: Values = None, keep_dims: bool = False) -> Values:
-    require(x.size, "the input is empty")
-    return x.max(_axes(x, dims), keepdims=keep_dims)
+    return x.max(_filled_axes(x, dims), keepdims=keep_dims)
 
 
+@aclnn("Amin", "tensor ints bool out")
 @aclnn("Min", "tensor out")
 @aclop("ReduceMin")
 def smallest(x: Values, dims: Values = None, keep_dims: bool = False) -> Values:
-    require(x.size, "the input is empty")
-    return x.min(_axes(x, dims), keepdims=keep_dims)
+    return x.min(_filled_axes(x, dims), keepdims=keep_dims)
 
 
 @aclnn("All", "tensor ints bool out")

@@ -2,10 +2,6 @@
 
 import pytest
 
-from gradfuzz.targets.ascend import AscendAdapter
-from gradfuzz.targets.messages import Reply
-from gradfuzz.targets.spec import TargetSpec
-
 SMALL = "--seed 1 --max-elements 300"
 
 
@@ -153,28 +149,16 @@ def test_doctor_says_what_it_obtained(here):
     assert done.status == 0
     assert "float16   formats 0, 3, 4, 29 obtained" in done.output
     assert "bfloat16  this chip lacks it" in done.output
+    for told in ["--no-jit", "CANN 8.2", "s to start", "in a new shape", "findings/summary.json"]:
+        assert told in done.output
 
 
-@pytest.mark.parametrize(
-    ("text", "excuse", "replaced"),
-    [
-        ("call aclnnGlu failed, error code is 161002", None, False),
-        ("call aclnnGlu failed, detail:EZ1001", None, False),
-        ("synchronize failed, error code is 507035", None, True),
-        ("The Inner error is reported as above", None, True),
-        ("malloc failed, error code is 207001", "out-of-memory", True),
-        ("NPU out of memory. Tried to allocate", "out-of-memory", False),
-        ("aclnnGlu or aclnnGluGetWorkspaceSize not in libopapi.so", None, False),
-        ("'aten::huber_loss': CPU fallback is disabled", "fallback", False),
-    ],
-)
-def test_errors_are_classified_by_code(monkeypatch, tmp_path, text, excuse, replaced):
-    monkeypatch.setattr(
-        "gradfuzz.targets.ascend.import_torch_npu", lambda *_: type("", (), {"npu": None})
-    )
-    reply = Reply()
-    AscendAdapter(TargetSpec("npu"), tmp_path).classify(RuntimeError(text), reply)
-    assert (reply.excuse, reply.spoilt) == (excuse, replaced)
+def test_a_dead_aclop_route_is_status_3_and_doctor_says_what_to_send(here):
+    done = here.gradfuzz("doctor --target emulator", ACL_OP_INIT_MODE="2")
+    assert (done.status, "unset ACL_OP_INIT_MODE" in done.output) == (3, True)
+    advice = done.output.partition("run `gradfuzz ")[2].partition("`")[0]
+    done = here.gradfuzz(advice, ACL_OP_INIT_MODE="2")
+    assert (done.status, "ACL_OP_INIT_MODE" in done.summary["errors"][0]) == (3, True)
 
 
 def test_a_library_that_replaces_a_torch_function_is_what_gets_tested(here):

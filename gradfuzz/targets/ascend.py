@@ -1,75 +1,45 @@
 """torch_npu, on a card or on the emulator. Past the import, nothing here tells them apart."""
 
-import importlib
 import importlib.util
-import os
-import re
-from functools import cache
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-from gradfuzz import emulator
 from gradfuzz.model import formats
 from gradfuzz.model.dtypes import FLOATS
 from gradfuzz.model.errors import TargetError
 from gradfuzz.model.op import Op
 from gradfuzz.model.pytorch import Tensor, torch
 from gradfuzz.targets.adapter import NO_FUSED_ADD_RELU, Adapter
+from gradfuzz.targets.ascend_setup import MEND, NO_CARD, SET_ENV, import_torch_npu, redirect_files
 from gradfuzz.targets.cann_errors import CannError
 from gradfuzz.targets.error_text import one_line
+from gradfuzz.targets.fallbacks import Fallbacks, operator_in
 from gradfuzz.targets.messages import Reply
 from gradfuzz.targets.spec import TargetInfo, TargetSpec
 
-_SET_ENV = "source CANN's set_env.sh (usually /usr/local/Ascend/ascend-toolkit/set_env.sh)"
-_MEND = (
-    "Install CANN's Python dependencies (decorator, attrs, scipy, psutil) in this environment "
-    f"and {_SET_ENV}"
-)
-_NO_CARD = "Without a card, use --target emulator"
 # SoC numbers. Names are ambiguous: a bare "Ascend910B" is a 910A.
 _FIRST_A2, _FIRST_950 = 220, 260
 _310B = range(240, 250)
-# Each failed aclop launch leaves an entry on a stack inside torch_npu, and the process is corrupt
-# once that stack has to grow, at 64 entries. One failure can leave several, if launches nest.
-_ACLOP_FAILURES_TOLERATED = 12
+# A failed aclop launch leaves its entry on a stack inside torch_npu. That has room for 32, and
+# growing it can corrupt the process. The rest is left for launches that nest deeper than we count.
+_LEAKED_ENTRIES_TOLERATED = 24
 _ALWAYS_ACLOP = ("npu_softmax_cross_entropy_with_logits",)
 _ACLOP_BEFORE_950 = ("npu_scaled_masked_softmax",)
 
-_FALLBACK = re.compile(r"^.*will fall back to run on the CPU", re.MULTILINE)
-
-
-@cache
-def import_torch_npu(kind: str, chip: str | None) -> Any:
-    # Without this, an error surfaces at a later op, and ops after that are dropped silently.
-    os.environ["ASCEND_LAUNCH_BLOCKING"] = "1"
-    # The compact form has no error code.
-    os.environ.pop("TORCH_NPU_COMPACT_ERROR_OUTPUT", None)
-    if kind == "emulator":
-        try:
-            emulator.start(chip=chip or emulator.CHIPS[0])
-        except emulator.EmulatorError as error:
-            raise TargetError(f"the emulator cannot start: {error}") from None
-    try:
-        return importlib.import_module("torch_npu")
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0][:200]
-        if isinstance(error, ModuleNotFoundError) and error.name == "torch_npu":
-            remedy = f"Install the torch_npu that matches torch {torch.__version__} and your CANN"
-        elif "shared object" in cause:
-            remedy = f"CANN is missing or not on the library path: {_SET_ENV}"
-        else:
-            remedy = "Check that torch (the CPU build), torch_npu and CANN are matching versions"
-        raise TargetError(f"torch_npu cannot be imported: {cause}. {remedy}. {_NO_CARD}") from None
+# Small calls on the aclop route, as (op, dtype, format). Any one that works shows it is alive.
+_ACLOP_TRIALS = (("mul", "float32", 3), ("add", "float16", 29), ("mul", "float16", 4))
 
 
 class AscendAdapter(Adapter):
     def __init__(self, spec: TargetSpec, scratch: Path) -> None:
         super().__init__(spec, scratch)
         self.device = f"npu:{spec.index or 0}"
+        redirect_files(scratch.parent)
         self._torch_npu = import_torch_npu(spec.kind, spec.chip)
         self._npu = self._torch_npu.npu
-        self._aclop_failures = 0
-        self._fallbacks: dict[str, str] = {}
+        self._has_aclop, self._leaked_entries = True, 0
+        self._fallbacks = Fallbacks()
         self._formats: tuple[int, ...] = ()
         self._options: dict[str, str] = {}
 
@@ -79,7 +49,7 @@ class AscendAdapter(Adapter):
         if index >= count:
             raise TargetError(
                 f"{self.device} does not exist: torch_npu sees {count} devices. Check `npu-smi "
-                f"info` and ASCEND_RT_VISIBLE_DEVICES, and use one worker per card. {_NO_CARD}"
+                f"info` and ASCEND_RT_VISIBLE_DEVICES, and use one worker per card. {NO_CARD}"
             )
         try:
             self._npu.set_device(index)
@@ -91,11 +61,12 @@ class AscendAdapter(Adapter):
             self.classify(error, Reply())
             raise TargetError(
                 f"{self.device} did not start: {self.describe(error)}. "
-                f"Check `npu-smi info`, that the card is free, and {_SET_ENV}"
+                f"Check `npu-smi info`, that the card is free, and {SET_ENV}"
             ) from None
 
     def _configure(self, soc: int) -> None:
-        if soc < _FIRST_950:
+        self._has_aclop = soc < _FIRST_950
+        if self._has_aclop:
             # While this is off, a cast to a private format succeeds and returns a base format.
             self._npu.config.allow_internal_format = True
             self._formats = formats.PRIVATE
@@ -137,15 +108,27 @@ class AscendAdapter(Adapter):
 
     def warm_up(self) -> None:
         super().warm_up()
-        if not self._formats:
-            return
-        # The graph compiler starts at the first aclop call, which can take minutes.
-        try:
-            tiled = self.upload(torch.ones(2, 2), self._formats[0])
-            (tiled * tiled).cpu()
-        except RuntimeError as error:
-            # Only a broken installation ends the run here; cases will show any other refusal.
-            self.classify(error, Reply())
+        if self._formats:
+            self._start_compiler()
+
+    def _start_compiler(self) -> None:
+        """It starts at the first aclop call, which can take minutes."""
+        errors = []
+        for op, dtype, format in _ACLOP_TRIALS:
+            try:
+                tiled = self.upload(torch.ones(2, 2, dtype=getattr(torch, dtype)), format)
+                getattr(torch, op)(tiled, tiled).cpu()
+                return
+            except RuntimeError as error:
+                reply = Reply()
+                self.classify(error, reply)
+                # A compiler that turns a call down in words is alive, and cases will show the rest.
+                if reply.refusal == "stated" or "EZ1001" in str(error):
+                    return
+                errors.append(self.describe(error))
+        raise TargetError(
+            f"no call works on the aclop route, which private formats need: {errors[0]}. {MEND}"
+        )
 
     def has_npu_op(self, name: str) -> bool:
         return hasattr(torch.ops.npu, name)
@@ -166,6 +149,15 @@ class AscendAdapter(Adapter):
     def synchronize(self) -> None:
         self._npu.synchronize()
 
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        self._fallbacks.computing = True
+        try:
+            yield
+        finally:
+            self._fallbacks.computing = False
+        self.synchronize()
+
     def memory_in_use(self) -> int | None:
         return int(self._npu.memory_allocated(self.device))
 
@@ -173,18 +165,23 @@ class AscendAdapter(Adapter):
         super().classify(error, reply)
         said = CannError(str(error))
         if said.is_broken_installation:
-            raise TargetError(f"the CANN installation is broken: {self.describe(error)}. {_MEND}")
-        self._aclop_failures += said.is_aclop_failure
+            raise TargetError(f"the CANN installation is broken: {self.describe(error)}. {MEND}")
+        if said.is_aclop_disabled and self._has_aclop:
+            raise TargetError(
+                "the aclop route, which private formats need, is switched off: "
+                "unset ACL_OP_INIT_MODE, or set it to 0 or 1"
+            )
+        self._leaked_entries += said.leaked_entries
         reply.faulted |= said.is_device_fault
         reply.spoilt |= (
-            reply.faulted or said.is_late or self._aclop_failures >= _ACLOP_FAILURES_TOLERATED
+            reply.faulted or said.is_late or self._leaked_entries >= _LEAKED_ENTRIES_TOLERATED
         )
         if said.is_device_fault or said.is_late:
             reply.refusal = None
         elif kernel := said.kernel_not_emulated:
             reply.excuse, reply.detail, reply.refusal = "not-emulated", kernel, None
         elif "CPU fallback is disabled" in said.text:
-            reply.excuse, reply.detail, reply.refusal = "fallback", _operator_in(said.text), None
+            reply.excuse, reply.detail, reply.refusal = "fallback", operator_in(said.text), None
         elif said.is_out_of_memory:
             reply.excuse, reply.spoilt, reply.refusal = "out-of-memory", True, None
         elif said.is_emulators_complaint:
@@ -197,12 +194,4 @@ class AscendAdapter(Adapter):
         return one_line(error, CannError(str(error)).summary)
 
     def fallback(self, op: Op, printed: str) -> str | None:
-        # The notice comes once per process, on native stderr, so it holds for the op's later cases.
-        if notice := _FALLBACK.search(printed):
-            self._fallbacks[op.name] = _operator_in(notice[0])
-        return self._fallbacks.get(op.name)
-
-
-def _operator_in(text: str) -> str:
-    quoted = re.search(r"'(\w+::[\w.]+)'", text) or re.search(r"(aten::[\w.]+)", text)
-    return quoted[1] if quoted else "an operator"
+        return self._fallbacks.after_case(op.name, printed)

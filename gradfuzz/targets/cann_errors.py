@@ -16,6 +16,11 @@ _OUT_OF_MEMORY_CODES = {207001, 207018}
 # The first three digits of the runtime's codes: a core exception, a timeout, a lost device.
 _FAULT_FAMILIES = ("107", "507")
 
+_NO_SUCH_KERNEL = ("EZ3002", "not in libopapi.so", "Acl op is disabled")
+
+# These prepare the operands of another launch, which is abandoned along with them.
+_PREPARING_KERNELS = ("AsStrided", "BroadcastTo", "Cast", "Identity", "Slice", "Transpose")
+
 # CANN tags each of its own lines, as in EZ1001, E40021 and E89999.
 _TAG = re.compile(r"\bE[A-Z\d]\d{4}\b|gradfuzz-emulator")
 # A tagged line that says nothing, and leaves the cause to the lines after it.
@@ -41,6 +46,10 @@ class CannError:
         return _COMPILER_CANNOT_START in self._codes or "cannot open shared object" in self.text
 
     @property
+    def is_aclop_disabled(self) -> bool:
+        return "ACL_OP_INIT_MODE" in self.text
+
+    @property
     def is_device_fault(self) -> bool:
         return any(str(code).startswith(_FAULT_FAMILIES) for code in self._codes)
 
@@ -54,8 +63,12 @@ class CannError:
         return bool(self._codes & _OUT_OF_MEMORY_CODES) or "EL0004" in self.text
 
     @property
-    def is_aclop_failure(self) -> bool:
-        return "OPS function error" in self.text or _ACLOP_FAILED in self._codes
+    def leaked_entries(self) -> int:
+        """How many aclop launches were under way, and so stay on torch_npu's stack."""
+        kernel = re.search(r"OPS function error: *(\w*)", self.text)
+        if kernel is None:
+            return 2 if _ACLOP_FAILED in self._codes else 0
+        return 2 if kernel[1] in _PREPARING_KERNELS else 1
 
     @property
     def kernel_not_emulated(self) -> str | None:
@@ -69,7 +82,7 @@ class CannError:
     @property
     def refusal(self) -> Literal["stated", "implied"] | None:
         cause = _STOCK_ADVICE.sub("", self.text)
-        if says_unsupported(cause) or "EZ3002" in cause or "not in libopapi.so" in cause:
+        if says_unsupported(cause) or any(words in cause for words in _NO_SUCH_KERNEL):
             return "stated"
         return "implied" if self._codes & _REFUSAL_CODES or "EZ1001" in cause else None
 

@@ -23,7 +23,7 @@ from typing import NoReturn
 
 from gradfuzz.catalog import all_ops
 from gradfuzz.model.errors import GradfuzzError
-from gradfuzz.targets.ascend import import_torch_npu
+from gradfuzz.targets.ascend_setup import import_torch_npu
 from gradfuzz.targets.descendants import end_group
 from gradfuzz.targets.memory import keep_freed_memory
 from gradfuzz.targets.messages import receive, send
@@ -84,6 +84,8 @@ class _Parent:
             child.kill()
         while self._is_releasing(_LAST_WAIT_SECONDS):
             self._watch(listen=False)
+        for stuck in self._children:
+            end_group(stuck.pid)
 
     def _is_releasing(self, patience: float) -> bool:
         since = time.monotonic() - patience

@@ -87,17 +87,36 @@ def test_an_exact_kink_must_follow_the_cpu():
     assert kinds(margin, input=[[-0.5, 0.5]]) == WRONG
 
 
-@pytest.mark.parametrize("value", [0.1, nan])
-def test_a_doubtful_kink_takes_either_branch_and_nothing_else(value):
+def test_a_doubtful_kink_takes_either_branch_and_nothing_else():
     options = {"threshold": 0.1, "value": 0.0}
-    case = case_of("threshold", "float16", options, input=[value, value], grad=[4.0, 4.0])
+    case = case_of("threshold", "float16", options, input=[0.1, 0.1], grad=[4.0, 4.0])
+    assert kinds(case, input=[0, 4]) == []
+    assert kinds(case, input=[0, 2]) == WRONG
+
+
+@pytest.mark.parametrize(
+    ("op", "options", "right", "other"),
+    [
+        ("relu", {}, 4, 0),
+        ("threshold", {"threshold": 0.1, "value": 0.0}, 4, 0),
+        ("leaky_relu", {"negative_slope": 0.25}, 1, 4),
+    ],
+)
+def test_nan_takes_the_branch_that_all_of_the_cpu_takes(op, options, right, other):
+    case = case_of(op, "float16", options, input=[nan], grad=[4.0])
+    assert kinds(case, input=[right]) == []
+    assert kinds(case, input=[other]) == WRONG
+
+
+def test_nan_takes_either_branch_where_scalar_and_vector_code_differ():
+    case = case_of("hardtanh", input=[nan, nan], grad=[4.0, 4.0])
     assert kinds(case, input=[0, 4]) == []
     assert kinds(case, input=[0, 2]) == WRONG
 
 
 def test_a_sum_may_mix_branches():
-    operands = {"grad_output": 1.0, "input": [nan] * 3, "grad": [1.0, 1.0, 1.0]}
-    case = case_of("threshold_backward", options={"threshold": 0.0}, **operands)
+    operands = {"grad_output": 1.0, "input": [0.1] * 3, "grad": [1.0, 1.0, 1.0]}
+    case = case_of("threshold_backward", options={"threshold": 0.1}, **operands)
     assert kinds(case, grad_output=2) == []
     assert kinds(case, grad_output=100) == WRONG
 
@@ -157,4 +176,4 @@ def test_pieces_find_one_wrong_element_among_two_million(dim):
 def test_a_probability_rounded_before_the_subtraction_is_caught():
     case = case_of("cross_entropy", "bfloat16", input=[[7.0, 0.0]], target=[0], grad=1.0)
     assert kinds(case, input=[[-9.11e-4, 9.11e-4]]) == []
-    assert kinds(case, input=[[0, 9.11e-4]]) == WRONG
+    assert kinds(case, input=[[0, 9.11e-4]]) == ["imprecise"]

@@ -12,17 +12,22 @@ import numpy as np
 
 from gradfuzz.model.dtypes import FLOAT_INFO, Array
 from gradfuzz.model.pytorch import torch
-from gradfuzz.oracle import branches
+from gradfuzz.oracle import branches, mode
+from gradfuzz.oracle.summation import (
+    LONGEST_SERIAL_SUM,
+    Axes,
+    is_exact_in_any_order,
+    serial_drift,
+    summation_error,
+)
 
 _FP32 = FLOAT_INFO["float32"]
 # One fp32 operation: twice the rounding error, as a safety factor.
 STEP = 2 * _FP32.roundoff
-# A sum may lose a rounding per term, up to 2**-10 of its magnitude, CANN's own limit for fp32.
-_LONGEST_SERIAL_SUM = 2**14
+# In a shorter sum, a dropped term is beyond even the worst case, so exactness is not looked for.
+_LONG_SUM = 1024
 # From this size on, torch's vectorised functions repay their overhead.
 _VECTORISE = 2048
-
-Axes = int | tuple[int, ...] | None
 
 
 class Approx:
@@ -94,7 +99,17 @@ class Approx:
         if carried is not None:
             carried = carried / np.maximum(np.abs(b.value) - b.errors, 0)
         # Two steps, as a kernel may multiply by the reciprocal.
-        return _rounded(value, carried, lambda: _definite(self) & _definite(b), steps=1.5)
+        quotient = _fp32_step(value, carried, lambda: _definite(self) & _definite(b), 1.5)
+        how = mode.current.get()
+        if how.each_step is None or how.each_constant is None:
+            return quotient
+        reciprocal = 1 / b.value
+        factor = how.each_constant(Approx(reciprocal))
+        skew, spread = np.nan_to_num(factor.value / reciprocal, nan=1), factor.errors / reciprocal
+        error = quotient.errors + np.nan_to_num(np.abs(value * spread), posinf=0)
+        # A share of a count is held like a constant.
+        last_step = how.each_constant if isinstance(other, int) else how.each_step
+        return last_step(Approx(value * skew, error))
 
     def __rtruediv__(self, other: "Number") -> "Approx":
         return lift(other) / self
@@ -122,25 +137,37 @@ class Approx:
         terms: Any = self.value.size // max(value.size, 1)
         if terms <= 1:
             return Approx(value, None if self.error is None else total(self.error))
-        magnitudes = np.abs(self.value)
+        count, magnitudes = terms, np.abs(self.value)
         if terms > 8 and not magnitudes.all():
             # Adding zero is exact.
             terms = total(np.sign(magnitudes + self.errors))
-        carried = total(magnitudes) * summation_error(terms)
-        if self.error is not None:
-            carried = carried + total(self.error)
+        magnitude = total(magnitudes)
+        rounding = magnitude * summation_error(terms)
+        if count > LONGEST_SERIAL_SUM and value.size and mode.current.get().lossy:
+            # Doubled, as a safety factor.
+            rounding = np.maximum(rounding, 2 * serial_drift(self.value, axes).reshape(value.shape))
+        inherited: Any = 0 if self.error is None else total(self.error)
         spread = branches.current.get().spread(self.value)
         if spread is not None:
-            carried = carried + np.where(total((spread != 0) * 1.0) > 1, total(spread), 0)
+            inherited = inherited + np.where(total((spread != 0) * 1.0) > 1, total(spread), 0)
 
         def settled() -> Array:
             finite_terms = total(np.where(np.isfinite(magnitudes), magnitudes, 0))
             return np.asarray(np.isfinite(total(self.errors)) & (finite_terms < _FP32.largest))
 
-        # Partial sums of fp32 can overflow even where the whole does not.
-        if not _largest(carried) < STEP / 2 * _FP32.largest:
-            carried = np.where(total(magnitudes) > _FP32.largest, np.inf, carried)
-        return _rounded(value, carried, settled, steps=0.5)
+        def finished(carried: Array) -> "Approx":
+            # Partial sums of fp32 can overflow even where the whole does not.
+            if not _largest(magnitude) <= _FP32.largest:
+                carried = np.where(magnitude > _FP32.largest, np.inf, carried)
+            return _rounded(value, carried, settled, steps=0.5)
+
+        general = finished(rounding + inherited)
+        exact = is_exact_in_any_order(self.value, magnitude, axes) if count >= _LONG_SUM else None
+        if exact is None:
+            return general
+        # The exact partial sums fit fp32, so rounding adds no more than the terms are off by.
+        rounding = np.where(exact, np.minimum(rounding, inherited), rounding)
+        return _ExactSum(finished(rounding + inherited), general)
 
     def mean(self, axes: Axes = None, *, keepdims: bool = False) -> "Approx":
         total = self.sum(axes, keepdims=keepdims)
@@ -150,12 +177,35 @@ class Approx:
 Number = Approx | float | Array
 
 
+class _ExactSum(Approx):
+    """A sum that no order of adding can spoil, unless a kernel scales each term first."""
+
+    __slots__ = ("_general",)
+
+    def __init__(self, exact: Approx, general: Approx) -> None:
+        super().__init__(exact.value, exact.error)
+        self._general = general
+
+    def __mul__(self, other: Number) -> Approx:
+        return Approx.__mul__(self._scaled_by(other), other)
+
+    def __truediv__(self, other: Number) -> Approx:
+        return Approx.__truediv__(self._scaled_by(other), other)
+
+    def _scaled_by(self, factor: Number) -> Approx:
+        is_power_of_two = (np.abs(np.frexp(lift(factor).value)[0]) == 0.5).all()
+        return self if is_power_of_two else self._general
+
+
 def lift(number: Number) -> Approx:
     """Arrays are exact. A Python number is as good as its nearest fp32."""
     if isinstance(number, Approx):
         return number
     if isinstance(number, (np.ndarray, np.generic)):
         return Approx(np.asarray(number, np.float64))
+    each_constant = mode.current.get().each_constant
+    if each_constant and isinstance(number, float):
+        return each_constant(_constant(number))
     return _constant(number)
 
 
@@ -163,13 +213,6 @@ def lift(number: Number) -> Approx:
 def _constant(number: float) -> Approx:
     error = abs(float(np.float32(number)) - number)
     return Approx(np.array(number, np.float64), np.array(error) if error > 0 else None)
-
-
-def summation_error(terms: Any) -> Any:
-    """The worst error of adding this many terms in any order, relative to their magnitudes."""
-    if isinstance(terms, int):
-        return min(max(terms - 1, 0), _LONGEST_SERIAL_SUM) * _FP32.roundoff
-    return np.minimum(np.maximum(terms - 1, 0), _LONGEST_SERIAL_SUM) * _FP32.roundoff
 
 
 def stored(x: Approx, dtype: str, roundings: int) -> tuple[Approx, float]:
@@ -182,7 +225,7 @@ def stored(x: Approx, dtype: str, roundings: int) -> tuple[Approx, float]:
         error = np.where(np.isfinite(x.value), error, 0)
     if x.error is not None:
         error += x.error
-    error = _with_underflow(error, roundings / 2 * info.underflow)
+    error = with_underflow(error, roundings / 2 * info.underflow)
     return Approx(x.value, error), peak + _largest(error)
 
 
@@ -213,7 +256,11 @@ def minimum(a: Number, b: Number) -> Approx:
     return -maximum(-lift(a), -lift(b))
 
 
-def compare(test: np.ufunc, a: Number, b: Number) -> Array:
+def compare(test: np.ufunc, a: Number, b: Number, *, either_at_nan: bool = True) -> Array:
+    """A kernel may test the opposite and swap its branches, which gives NaN the other one.
+
+    `either_at_nan` is off for the ops in which all of PyTorch's code paths take the same branch.
+    """
     a, b = lift(a), lift(b)
     result: Array = test(a.value, b.value)
     run = branches.current.get()
@@ -221,18 +268,24 @@ def compare(test: np.ufunc, a: Number, b: Number) -> Array:
     if run.earlier is None:
         return result
     slack = a.errors + b.errors
-    doubtful = np.isnan(a.value) | np.isnan(b.value)
-    doubtful = doubtful | ((slack != 0) & ~(np.abs(a.value - b.value) > slack))
+    doubtful = np.where(
+        np.isnan(a.value) | np.isnan(b.value),
+        either_at_nan | ~np.isfinite(slack),
+        (slack != 0) & ~(np.abs(a.value - b.value) > slack),
+    )
     run.doubtful |= bool(doubtful.any())
     return result if run.lean is None else np.where(doubtful, test(run.lean, 0), result)
 
 
 def sign(x: Approx) -> Approx:
-    value = (x > 0) * 1.0 - (x < 0)
-    # Besides the CPU's 0, NaN is a right answer for the sign of NaN.
-    if branches.current.get().lean == 0:
-        value = np.where(np.isnan(x.value), np.nan, value)
-    return Approx(value)
+    """0 at NaN, as on all of PyTorch's code paths."""
+    above, below = (compare(test, x, 0, either_at_nan=False) for test in (np.greater, np.less))
+    return Approx(above * 1.0 - below)
+
+
+def distributed(x: Approx) -> Approx:
+    """A product with a sum. Multiplied out, its Inf may be Inf - Inf, so NaN passes too."""
+    return Approx(np.where(np.isinf(x.value), np.nan, x.value), x.error)
 
 
 def exp(x: Approx) -> Approx:
@@ -311,7 +364,14 @@ def _added(value: Array, a: Approx, b: Approx) -> Approx:
 def _rounded(
     value: Array, carried: Array | None, settled: Callable[[], Array], *, steps: float = 1
 ) -> Approx:
-    """One fp32 step. `settled` says where an Inf or NaN result does not depend on rounding."""
+    """One step. `settled` says where an Inf or NaN result does not depend on rounding."""
+    result, each_step = _fp32_step(value, carried, settled, steps), mode.current.get().each_step
+    return result if each_step is None else each_step(result)
+
+
+def _fp32_step(
+    value: Array, carried: Array | None, settled: Callable[[], Array], steps: float
+) -> Approx:
     error = np.abs(value)
     in_range = _largest(error) <= _FP32.largest
     error *= steps * STEP
@@ -321,10 +381,10 @@ def _rounded(
         # No kernel has anything wider than fp32 to hold a step that overflows it.
         error = np.where(np.abs(value) > _FP32.largest, np.inf, error)
         error = np.where(np.isfinite(value), error, np.where(settled(), 0, np.inf))
-    return Approx(value, _with_underflow(error, _FP32.underflow))
+    return Approx(value, with_underflow(error, _FP32.underflow))
 
 
-def _with_underflow(error: Array, floor: float) -> Array:
+def with_underflow(error: Array, floor: float) -> Array:
     """Raises every error to `floor`, except that an exact zero stays exact."""
     if np.minimum.reduce(error, None, initial=np.inf) >= floor * 2**10:
         return error

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,8 @@ __all__ = ["Comparison", "Observed", "compare"]
 
 # CANN's relative tolerance. Beyond the bound but within this, a result is only `imprecise`.
 CANN_TOLERANCE = {"float32": 2.0**-10, "float16": 2.0**-9, "bfloat16": 2.0**-6}
+# Up to here, fp32 holds every whole number.
+_LARGEST_COUNT = 2**24
 _ELEMENTS_KEPT = 8
 # Below this even float64 underflows, so a value has lost its error.
 _SPECK = 1e-290
@@ -38,6 +41,21 @@ class _Mismatches:
     # With whether each is only imprecise, which sorts it last.
     elements: list[tuple[bool, WrongElement]] = field(default_factory=list)
     beyond_tolerance: bool = False
+
+
+class _Piece(NamedTuple):
+    """A part of one result that needs a closer look."""
+
+    window: Window
+    got: Array
+    dtype: str
+    saturates: bool
+    reference: Reference
+    source: str
+
+    def matches(self, options: Iterable[Approx], *, tolerant: bool = False) -> Array:
+        masks = [_accepted(self, option, tolerant) for option in options]
+        return np.asarray(np.any(masks, 0))
 
 
 def compare(
@@ -73,10 +91,8 @@ def compare(
                     found = mismatches.setdefault(
                         name, _Mismatches(np.zeros_like(result.array, bool))
                     )
-                    options = [expected]
-                    if not _accepted(got, expected, result.dtype, saturates).all():
-                        options += [r for run in reference.alternatives if (r := run.get(source))]
-                    worst = _record(found, window, got, options, result.dtype, saturates)
+                    piece = _Piece(window, got, result.dtype, saturates, reference, source)
+                    worst = _record(found, piece, expected)
                 comparison.worst = max(comparison.worst, worst)
     for name in {**observed, **failures}:
         if name in failures:
@@ -107,36 +123,59 @@ def _worst_ratio(got: Array, expected: Approx) -> float:
     return float(distance.max(initial=0))
 
 
-def _accepted(got: Array, expected: Approx, dtype: str, saturates: bool, slack: float = 0) -> Array:
-    if dtype not in FLOAT_INFO:
-        return np.asarray(got == expected.value)
-    value, largest = expected.value, FLOAT_INFO[dtype].largest
-    finite = np.isfinite(value)
-    bound = expected.errors + _SPECK + np.where(finite, slack * np.abs(value), 0)
+def _accepted(piece: _Piece, expected: Approx, tolerant: bool) -> Array:
+    got, value = piece.got, expected.value
+    if piece.dtype not in FLOAT_INFO:
+        return np.asarray(got == value)
+    finite, largest = np.isfinite(value), FLOAT_INFO[piece.dtype].largest
+    bound = expected.errors + _SPECK + (_tolerance(piece, value) if tolerant else 0)
     accepted = (np.abs(got - value) <= bound) | (got == value) | ~np.isfinite(bound)
     # Whether Inf - Inf arises depends on the order of a formula's steps.
     accepted |= np.isnan(value) & ~np.isfinite(got)
-    limit = largest if saturates else np.inf
+    limit = largest if piece.saturates else np.inf
     accepted |= (got == limit) & (value + bound > largest)
     accepted |= (got == -limit) & (value - bound < -largest)
-    return np.asarray(accepted | ~finite if saturates else accepted)
+    return np.asarray(accepted | ~finite if piece.saturates else accepted)
 
 
-def _record(
-    found: _Mismatches, window: Window, got: Array, options: list[Approx], dtype: str, sat: bool
-) -> float:
-    """Notes the elements that match none of `options`; returns the worst ratio of those that do."""
+def _tolerance(piece: _Piece, value: Array) -> Array:
+    size = np.where(np.isfinite(value), np.abs(value), 0)
+    # One whole number in place of another that the dtype holds is a miscount, however close.
+    counts = (size <= _LARGEST_COUNT) & (piece.dtype == "float32")
+    miscounted = counts & (value % 1 == 0) & (piece.got % 1 == 0)
+    return np.where(miscounted, 0, size * CANN_TOLERANCE[piece.dtype])
 
-    def rejected(slack: float) -> Array:
-        return np.asarray(~np.any([_accepted(got, o, dtype, sat, slack) for o in options], 0))
 
-    wrong = rejected(0)
-    ratios = np.asarray(np.abs(got * 1.0 - options[0].value) / options[0].errors)
+def _other_branches(reference: Reference, source: str) -> list[Approx]:
+    return [result for run in reference.alternatives if (result := run.get(source))]
+
+
+def _explained_by_lossy_steps(piece: _Piece) -> Array:
+    """An element that the wider bound knows nothing of is not explained by it."""
+    explained = np.zeros(piece.got.shape, bool)
+    if piece.dtype in FLOAT_INFO and (first := piece.reference.lossy.results.get(piece.source)):
+        for option in (first, *_other_branches(piece.reference.lossy, piece.source)):
+            within = np.abs(piece.got - option.value) <= option.errors
+            explained |= within & np.isfinite(option.errors)
+    return explained
+
+
+def _record(found: _Mismatches, piece: _Piece, expected: Approx) -> float:
+    """Notes the elements that are off; returns the worst ratio of those that are not."""
+    window, got, options = piece.window, piece.got, [expected]
+    wrong = ~piece.matches(options)
+    if wrong.any():
+        options += _other_branches(piece.reference, piece.source)
+        wrong = ~piece.matches(options)
+    ratios = np.asarray(np.abs(got * 1.0 - expected.value) / expected.errors)
     worst = float(np.max(ratios, initial=0, where=ratios <= 1))
     if not wrong.any():
         return worst
     found.mask[window] = wrong
-    gross = rejected(CANN_TOLERANCE.get(dtype, 0))
+    gross = ~piece.matches(options, tolerant=True)
+    # Once a result is wrong, the wider bound of its other pieces would change nothing.
+    if not found.beyond_tolerance and (gross & np.isfinite(got)).any():
+        gross &= ~_explained_by_lossy_steps(piece)
     found.beyond_tolerance |= bool(gross.any())
     positions = np.flatnonzero(gross if gross.any() else wrong)[:_ELEMENTS_KEPT]
     starts = [part.start for part in window] or [0] * got.ndim

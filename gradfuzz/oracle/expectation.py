@@ -5,13 +5,17 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 
+import numpy as np
+
 from gradfuzz.model.case import Case
 from gradfuzz.model.dtypes import Array
+from gradfuzz.model.failure import Failure
 from gradfuzz.model.op import Op
 from gradfuzz.model.steps import Steps, forward_and_backward
 from gradfuzz.model.values import Arrays, arrays_of
 from gradfuzz.oracle.compare import Comparison, Observed, compare
-from gradfuzz.oracle.form import base_name, operands_by_result
+from gradfuzz.oracle.form import base_name, operands_by_result, source_of, wrong_form
+from gradfuzz.oracle.lean import NARROW, Trials, leaning
 from gradfuzz.oracle.reference import Reference, Window, windows
 
 Results = Mapping[str, tuple[str, Array] | None]
@@ -70,6 +74,27 @@ class Expectation:
             self._agreed = results, comparison
         return comparison
 
+    def leans(self, results: Results) -> list[Failure] | None:
+        """The results whose errors lean one way. None if no result has enough elements to tell."""
+        window = self._windows[0] if self._in_pieces(results) else ()
+        reference = self._piece(window) if window else self._reference()
+        indices = [r[1] for r in results.values() if r and r[1].dtype.kind in "iu"]
+        reference = reference.following(indices)
+        trials = {dtype: Trials(reference, dtype, self._pulse) for dtype in NARROW}
+        verdicts = []
+        for name, result in results.items():
+            if result is None or result[0] not in trials:
+                continue
+            observed = Observed(*result)
+            if not wrong_form(name, observed, self._case, reference, is_piece=bool(window)):
+                source = source_of(name, reference)
+                with np.errstate(all="ignore"):
+                    verdicts.append(
+                        leaning(name, observed.array[window], source, trials[observed.dtype])
+                    )
+        told = [verdict for verdict in verdicts if verdict is not None]
+        return [failure for verdict in told for failure in verdict] if told else None
+
     def _reference(self) -> Reference:
         self._whole = self._whole or Reference(self._op, self._case, self.arrays, self._steps)
         return self._whole
@@ -85,8 +110,11 @@ class Expectation:
             self._ahead.extend(map(self._start_piece, self._windows[:_PIECES_AHEAD]))
 
     def _start_piece(self, window: Window) -> Future[Reference]:
-        piece = {name: array[window] for name, array in self.arrays.items()}
-        return _POOL.submit(Reference, self._op, self._case, piece)
+        return _POOL.submit(self._piece, window)
+
+    def _piece(self, window: Window) -> Reference:
+        arrays = {name: array[window] for name, array in self.arrays.items()}
+        return Reference(self._op, self._case, arrays)
 
     def _pieces(self) -> Iterator[tuple[Window, Reference]]:
         self._start_pieces()

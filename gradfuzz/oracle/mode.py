@@ -4,6 +4,8 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, NamedTuple
 
+from gradfuzz.model.dtypes import FloatInfo
+
 if TYPE_CHECKING:
     from gradfuzz.oracle.approx import Approx
 
@@ -17,8 +19,8 @@ class Mode(NamedTuple):
     each_step: Rounding | None = None
     # What is done to every float constant, and to the reciprocal of every divisor.
     each_constant: Rounding | None = None
-    # Whether kernels may use textbook formulas that lose precision.
-    lossy: bool = False
+    # The storage dtype, if kernels may use textbook formulas that lose precision. See lossy.py.
+    lossy: FloatInfo | None = None
 
 
 ORDINARY = Mode()

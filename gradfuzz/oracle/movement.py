@@ -7,7 +7,8 @@ import numpy as np
 
 from gradfuzz.model.dtypes import Array
 from gradfuzz.model.pytorch import Tensor, torch
-from gradfuzz.oracle.approx import Approx, summation_error
+from gradfuzz.oracle.approx import Approx
+from gradfuzz.oracle.summation import summation_error
 
 VIEWS = frozenset(
     {"view", "_unsafe_view", "_reshape_alias", "expand", "permute", "transpose", "t"}

@@ -19,6 +19,7 @@ from gradfuzz.model.values import Arrays
 from gradfuzz.oracle import branches, mode
 from gradfuzz.oracle.approx import Approx
 from gradfuzz.oracle.branches import Branches
+from gradfuzz.oracle.lossy import lossy_mode
 from gradfuzz.oracle.mode import Mode
 from gradfuzz.oracle.tracked import Contents, Tracked, UntrackableError, held, plain_array, track
 
@@ -73,6 +74,11 @@ class Reference:
         return Reference(
             self._op, self._case, self._arrays, self.steps, how=how, offers=self._offers
         )
+
+    @cached_property
+    def lossy(self) -> "Reference":
+        """The same results, with the wider bound."""
+        return self.in_mode(lossy_mode(operand.dtype for operand in self._case.operands))
 
     def following(self, indices: Sequence[Array]) -> "Reference":
         """The results with each tie settled as in the target's `indices`, where those are valid."""

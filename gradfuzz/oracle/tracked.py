@@ -14,6 +14,7 @@ from gradfuzz.model.errors import UsageError
 from gradfuzz.model.pytorch import Tensor, torch
 from gradfuzz.oracle import choices, mode
 from gradfuzz.oracle.approx import Approx, stored
+from gradfuzz.oracle.composites import COMPOSITES
 from gradfuzz.oracle.movement import ACCUMULATING, MOVEMENTS, VIEWS, move
 from gradfuzz.oracle.rules import RULES
 from gradfuzz.oracle.rules.table import EXACT, FUSED
@@ -104,6 +105,12 @@ def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if name in RULES:
         dtype = args[0].dtype if in_place else kwargs.get("dtype") or _promoted(args)
         results = _apply_rule(name, args, kwargs, dtype)
+        position = RULES[name].dtype_of
+        if position is not None and args[position].dtype != dtype:
+            dtype = args[position].dtype
+            results = held(results.result, dtype)
+    elif name in COMPOSITES:
+        return COMPOSITES[name](*args, **kwargs)
     elif name in MOVEMENTS:
         dtype = _promoted(args)
         kernel = getattr(torch.ops.aten, "index_put" if "index_put" in name else name)
@@ -167,6 +174,8 @@ def _wrap(results: Any, dtype: torch.dtype, origin: tuple[Contents, int] | None)
         return tensor
     if isinstance(results, (list, tuple)):
         return type(results)(_wrap(result, dtype, origin) for result in results)
+    if results is None:
+        return None
     return torch.from_numpy(np.require(results, requirements=["C", "W"]))
 
 

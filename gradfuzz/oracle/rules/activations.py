@@ -7,7 +7,8 @@ import numpy as np
 
 from gradfuzz.model.dtypes import Array
 from gradfuzz.oracle import functions as fn
-from gradfuzz.oracle.approx import STEP, Approx, Number, exp, lift, maximum, where
+from gradfuzz.oracle.approx import STEP, Approx, Number, compare, exp, lift, maximum, where
+from gradfuzz.oracle.lossy import or_textbook
 from gradfuzz.oracle.rules.primitives import clamp
 from gradfuzz.oracle.rules.table import EXACT, rule
 
@@ -82,7 +83,11 @@ def _gelu_tanh(x: Approx) -> Approx:
 
 @rule("gelu")
 def _gelu(x: Approx, approximate: str = "none") -> Approx:
-    return 0.5 * x * (1 + (_gelu_tanh(x) if approximate == "tanh" else fn.erf(x * sqrt(0.5))))
+    return (
+        0.5
+        * x
+        * (1 + (_gelu_tanh(x) if approximate == "tanh" else fn.polynomial_erf(x * sqrt(0.5))))
+    )
 
 
 @rule("gelu_backward")
@@ -91,7 +96,7 @@ def _gelu_backward(grad: Approx, x: Approx, approximate: str = "none") -> Approx
         curve = _gelu_tanh(x)
         density = 0.5 * (1 - curve * curve) * sqrt(2 / pi) * (1 + 3 * 0.044715 * (x * x))
     else:
-        curve = fn.erf(x * sqrt(0.5))
+        curve = fn.polynomial_erf(x * sqrt(0.5))
         density = exp(-0.5 * (x * x)) * sqrt(0.5 / pi)
     return grad * (0.5 * (1 + curve) + x * density)
 
@@ -104,17 +109,27 @@ def _log_sigmoid(x: Approx) -> tuple[Approx, Approx]:
 @rule("log_sigmoid_backward")
 def _log_sigmoid_backward(grad: Approx, x: Approx, tail: Approx) -> Approx:
     # The forward kernel hands exp(-|x|) on in the storage dtype.
-    return grad * (where(x.value < 0, 1, tail) / (1 + tail))
+    slope = where(x.value < 0, 1, tail) / (1 + tail)
+    return grad * or_textbook(slope, lambda: fn.sigmoid_of_minus(x))
+
+
+def _is_cut_off(x: Approx, threshold: Number) -> Array:
+    """NaN is not, on any of PyTorch's code paths. They differ for hardtanh and elu."""
+    return compare(np.less_equal, x, threshold, either_at_nan=False)
+
+
+def _is_positive(x: Approx) -> Array:
+    return compare(np.greater, x, 0, either_at_nan=False)
 
 
 @rule("threshold", roundings=EXACT)
 def _threshold(x: Approx, threshold: Number, value: Number) -> Approx:
-    return where(x <= threshold, value, x)
+    return where(_is_cut_off(x, threshold), value, x)
 
 
 @rule("threshold_backward", roundings=EXACT)
 def _threshold_backward(grad: Approx, x: Approx, threshold: Number) -> Approx:
-    return where(x <= threshold, 0, grad)
+    return where(_is_cut_off(x, threshold), 0, grad)
 
 
 @rule("hardtanh", roundings=EXACT)
@@ -129,17 +144,17 @@ def _hardtanh_backward(grad: Approx, x: Approx, min_val: Number, max_val: Number
 
 @rule("leaky_relu", "_prelu_kernel")
 def _leaky_relu(x: Approx, negative_slope: Number = 0.01) -> Approx:
-    return where(x > 0, x, x * negative_slope)
+    return where(_is_positive(x), x, x * negative_slope)
 
 
 @rule("leaky_relu_backward")
 def _leaky_relu_backward(grad: Approx, x: Approx, slope: Number, is_result: bool) -> Approx:
-    return where(x > 0, grad, grad * slope)
+    return where(_is_positive(x), grad, grad * slope)
 
 
 @rule("_prelu_kernel_backward")
 def _prelu_backward(grad: Approx, x: Approx, weight: Approx) -> tuple[Approx, Approx]:
-    positive = x > 0
+    positive = _is_positive(x)
     return where(positive, grad, grad * weight), where(positive, 0, grad * x)
 
 
@@ -161,7 +176,9 @@ def _rrelu(
 def _rrelu_backward(
     grad: Approx, x: Approx, noise: Any, lower: Number, upper: Number, training: bool, result: bool
 ) -> Approx:
-    return _leaky_relu_backward(grad, x, _rrelu_slope(lower, upper, training), result)
+    slope = _rrelu_slope(lower, upper, training)
+    # In training, the slope at NaN is 1 or the drawn one, by how the noise was kept.
+    return where(x > 0 if training else _is_positive(x), grad, grad * slope)
 
 
 @rule("elu")

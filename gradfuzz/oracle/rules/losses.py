@@ -7,6 +7,7 @@ import numpy as np
 from gradfuzz.model.dtypes import Array
 from gradfuzz.oracle import functions as fn
 from gradfuzz.oracle.approx import Approx, Number, lift, maximum, sign, where
+from gradfuzz.oracle.lossy import or_textbook
 from gradfuzz.oracle.rules.primitives import clamp
 from gradfuzz.oracle.rules.table import rule
 
@@ -33,7 +34,7 @@ def _mse(x: Approx, target: Approx, reduction: int = MEAN) -> Approx:
     return _reduced(difference * difference, reduction)
 
 
-@rule("mse_loss_backward")
+@rule("mse_loss_backward", dtype_of=1)
 def _mse_backward(grad: Approx, x: Approx, target: Approx, reduction: int) -> Approx:
     return _chained((x - target) * 2, grad, reduction)
 
@@ -45,7 +46,7 @@ def _smooth_l1(x: Approx, target: Approx, reduction: int = MEAN, beta: Number = 
     return _reduced(where(distance < beta, quadratic, distance - 0.5 * beta), reduction)
 
 
-@rule("smooth_l1_loss_backward")
+@rule("smooth_l1_loss_backward", dtype_of=1)
 def _smooth_l1_backward(
     grad: Approx, x: Approx, target: Approx, reduction: int, beta: Number
 ) -> Approx:
@@ -61,21 +62,21 @@ def _huber(x: Approx, target: Approx, reduction: int = MEAN, delta: Number = 1) 
     return _reduced(where(distance < delta, 0.5 * distance * distance, linear), reduction)
 
 
-@rule("huber_loss_backward")
+@rule("huber_loss_backward", dtype_of=1)
 def _huber_backward(
     grad: Approx, x: Approx, target: Approx, reduction: int, delta: Number
 ) -> Approx:
     return _chained(clamp(x - target, -lift(delta), delta), grad, reduction)
 
 
-@rule("binary_cross_entropy")
+@rule("binary_cross_entropy", dtype_of=0)
 def _bce(x: Approx, target: Approx, weight: Approx | None = None, reduction: int = MEAN) -> Approx:
     # The limit of -100 is part of PyTorch's definition.
     losses = (target - 1) * maximum(fn.log1p(-x), -100) - target * maximum(fn.log(x), -100)
     return _reduced(_weighted(losses, weight), reduction)
 
 
-@rule("binary_cross_entropy_backward")
+@rule("binary_cross_entropy_backward", dtype_of=1)
 def _bce_backward(
     grad: Approx, x: Approx, target: Approx, weight: Approx | None = None, reduction: int = MEAN
 ) -> Approx:
@@ -102,9 +103,9 @@ def _soft_margin(x: Approx, target: Approx, reduction: int = MEAN) -> Approx:
     return _reduced(fn.softplus(-(x * target)), reduction)
 
 
-@rule("soft_margin_loss_backward")
+@rule("soft_margin_loss_backward", dtype_of=1)
 def _soft_margin_backward(grad: Approx, x: Approx, target: Approx, reduction: int) -> Approx:
-    return _chained(-target * fn.sigmoid(-(x * target)), grad, reduction)
+    return _chained(-target * fn.sigmoid_of_minus(x * target), grad, reduction)
 
 
 def _labelled(
@@ -143,14 +144,17 @@ def _nll_backward(
 ) -> Approx:
     axis, classes, counted, weights = _labelled(x, target, weight, ignore_index)
     grad = grad.reshape(classes.shape) if reduction == NONE else grad
-    shares = weights / total_weight if reduction == MEAN else weights
+    slopes = grad * (weights / total_weight if reduction == MEAN else weights)
+    if reduction == MEAN and weight is not None:
+        # In this order the quotient can underflow, though the result does not.
+        slopes = or_textbook(slopes, lambda: grad / total_weight * weights)
 
     def scatter(picked: Array) -> Array:
         result = np.zeros(x.shape)
         np.put_along_axis(result, classes, picked, axis)
         return result
 
-    return where(counted, -(grad * shares), 0).moved(scatter)
+    return where(counted, -slopes, 0).moved(scatter)
 
 
 def _rows(x: Approx) -> Approx:

@@ -19,10 +19,10 @@ from gradfuzz.oracle.approx import (
     minimum,
     monotone,
     sign,
-    summation_error,
     where,
 )
 from gradfuzz.oracle.rules.table import EXACT, PLAIN, rule
+from gradfuzz.oracle.summation import summation_error
 
 Dims = int | Sequence[int] | None
 

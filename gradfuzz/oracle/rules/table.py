@@ -15,14 +15,18 @@ EXACT, PLAIN, FUSED = 0, 2, 4
 class Rule(NamedTuple):
     apply: Callable[..., Any]
     roundings: int
+    # The argument whose dtype the result has, for an op that does not promote.
+    dtype_of: int | None
 
 
 RULES: dict[str, Rule] = {}
 
 
-def rule(*names: str, roundings: int = FUSED) -> Callable[[RuleFunction], RuleFunction]:
+def rule(
+    *names: str, roundings: int = FUSED, dtype_of: int | None = None
+) -> Callable[[RuleFunction], RuleFunction]:
     def register(function: RuleFunction) -> RuleFunction:
-        RULES.update(dict.fromkeys(names, Rule(function, roundings)))
+        RULES.update(dict.fromkeys(names, Rule(function, roundings, dtype_of)))
         return function
 
     return register

@@ -1,0 +1,59 @@
+"""What adding up many terms in fp32 can cost."""
+
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from gradfuzz.model.dtypes import FLOAT_INFO, Array
+
+Axes = int | tuple[int, ...] | None
+
+# A sum may lose a rounding per term, up to 2**-10 of its magnitude, CANN's own limit for fp32.
+LONGEST_SERIAL_SUM = 2**14
+_ROUNDOFF = FLOAT_INFO["float32"].roundoff
+_SIGNIFICAND_BITS = 24
+# A look at this many terms turns most sums away.
+_GLANCE = 8
+# How many running totals a scalar loop, AVX2, AVX-512 and an NPU's vector unit keep.
+_LANES = (1, 8, 16, 64)
+
+
+def summation_error(terms: Any) -> Any:
+    """The worst error of adding this many terms in any order, relative to their magnitudes."""
+    if isinstance(terms, int):
+        return min(max(terms - 1, 0), LONGEST_SERIAL_SUM) * _ROUNDOFF
+    return np.minimum(np.maximum(terms - 1, 0), LONGEST_SERIAL_SUM) * _ROUNDOFF
+
+
+def is_exact_in_any_order(terms: Array, magnitude: Array, axes: Axes) -> Array | None:
+    """By sum: whether its terms are multiples of a power of two that leaves every partial sum
+    within 24 bits. `magnitude` is the sum of their sizes. None if the first terms say no."""
+    unit = np.ldexp(1.0, np.frexp(magnitude)[1] - _SIGNIFICAND_BITS)
+    if np.fmod(terms.flat[:_GLANCE], unit.min(initial=np.inf)).any():
+        return None
+    if axes is not None and unit.ndim < terms.ndim:
+        unit = np.expand_dims(unit, axes)
+    units = terms / unit
+    exact = (units == np.rint(units)).all(axes).reshape(np.shape(magnitude))
+    return np.asarray(exact & np.isfinite(magnitude))
+
+
+def serial_drift(terms: Array, axes: Axes) -> Array:
+    """By sum, flattened: how far a loop in fp32 really strays on these terms.
+
+    Like terms all round the same way, so the error can far exceed the limit above. The worst case
+    for a million terms is 6%, which would excuse a dropped tail, so the loop is tried instead.
+    """
+    summed = tuple(range(terms.ndim)) if axes is None else tuple(np.atleast_1d(axes))
+    count = prod(terms.shape[axis] for axis in summed)
+    rows = np.moveaxis(terms, summed, range(-len(summed), 0)).reshape(-1, count)
+    drift = np.zeros(len(rows))
+    # A mean may scale its terms before it adds them.
+    for scale in (1, count):
+        single = np.pad(rows / scale, ((0, 0), (0, -count % max(_LANES)))).astype(np.float32)
+        exact = single.sum(1, dtype=np.float64)
+        for lanes in _LANES:
+            totals = np.cumsum(single.reshape(len(rows), -1, lanes), 1)[:, -1]
+            drift = np.fmax(drift, np.abs(totals.sum(1, dtype=np.float64) - exact) * scale)
+    return drift

@@ -1,10 +1,12 @@
-"""The public building blocks for an op's `arguments` strategy.
+"""Hypothesis strategies: `cases` of any op, and the building blocks for an op's `arguments`.
 
-A strategy describes a call: shapes, options and what values are valid. gradfuzz then runs each
-call in several dtypes, formats, strides and sets of values.
+An op's strategy describes a call: shapes, options and what values are valid. `cases` adds dtypes,
+formats, strides and values to it.
 """
 
-from gradfuzz.strategies.shapes import broadcastable_shapes, dims, shapes
+from gradfuzz.strategies.axes import broadcastable_shapes, dims
+from gradfuzz.strategies.cases import cases
+from gradfuzz.strategies.shapes import shapes
 from gradfuzz.strategies.specs import TensorSpec, labels, tensor
 
-__all__ = ["TensorSpec", "broadcastable_shapes", "dims", "labels", "shapes", "tensor"]
+__all__ = ["TensorSpec", "broadcastable_shapes", "cases", "dims", "labels", "shapes", "tensor"]

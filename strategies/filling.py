@@ -3,14 +3,22 @@
 import math
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Literal
 
 from gradfuzz.model.dtypes import FLOAT_INFO
-from gradfuzz.model.recipes import Recipe
+from gradfuzz.model.recipes import Recipe, Run
 from gradfuzz.strategies.specs import TensorSpec
 from gradfuzz.strategies.styles import ValueStyle
 
 # Just inside the ends of a bounded range, where logarithms and quotients are delicate.
 _NEAR_LIMIT = (2.0**-7, 2.0**-11, 2.0**-24, 2.0**-60)
+# The kinds of special value that come in runs.
+_RUNS: dict[str, Literal["leading", "causal", "blocks"]] = {
+    "left-padded": "leading",
+    "causal": "causal",
+    "blocks": "blocks",
+}
+_BLOCK_LENGTHS = (16, 32, 64, 128)
 
 
 def fill(
@@ -22,9 +30,11 @@ def fill(
         return style.exact
     if spec.choices:
         return Recipe("choice", style.seed, specials=spec.choices)
+    recipe = _bulk(spec, style, dtype) if spec.is_float else _labels(spec, style)
+    if style.specials and style.specials[0] in _RUNS:
+        return _with_run(recipe, spec, style)
     if not spec.is_float:
-        return _labels(spec, style)
-    recipe = _bulk(spec, style, dtype)
+        return recipe
     specials = tuple(
         value
         for kind in style.specials
@@ -44,6 +54,21 @@ def fill(
     placed = tuple(entry for entry in placed if spec.admits(entry[1]))
     scattered = specials if style.rate else ()
     return replace(recipe, specials=scattered, rate=style.rate, placed=placed)
+
+
+def _with_run(recipe: Recipe, spec: TensorSpec, style: ValueStyle) -> Recipe:
+    pattern = _RUNS[style.specials[0]]
+    if spec.is_float:
+        value = 0.0 if pattern == "blocks" else -math.inf
+    else:
+        # The label to ignore, where there is one. In a mask, True.
+        value = spec.kinks[0] if spec.kinks else spec.high or 0
+    if not spec.admits(value):
+        return recipe
+    if spec.dtype == "bool":
+        recipe = Recipe("choice", style.seed, specials=(0,))
+    length = _BLOCK_LENGTHS[style.seed % len(_BLOCK_LENGTHS)]
+    return replace(recipe, run=Run(pattern, value, length))
 
 
 def _labels(spec: TensorSpec, style: ValueStyle) -> Recipe:

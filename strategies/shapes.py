@@ -1,81 +1,104 @@
-"""Shapes and dims.
+"""Shapes.
 
 Every size is looked up in a sorted table whose repeats set the odds, so a smaller choice always
 gives a smaller tensor and Hypothesis shrinks it well.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from contextvars import ContextVar
 from functools import cache
 from math import prod
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from hypothesis import strategies as st
 
+from gradfuzz.model import formats
 from gradfuzz.model.errors import UsageError
+from gradfuzz.strategies.tables import weighted
 
-T = TypeVar("T")
+__all__ = ["ANY_SIZE", "LARGE", "Shape", "Wanted", "shapes", "wanted", "weighted"]
+
 Shape = tuple[int, ...]
 
 MAX_RANK = 8
 # Kernels switch code paths above this size. Such cases are costly, so the engine schedules them.
 LARGE = 2**21
-_SMALL = 2048
 
 
 class Wanted(NamedTuple):
+    """What `shapes()` is asked for. An op's strategy need not know, so it is told by context."""
+
     most_elements: int = 2**30
     # Makes shapes above LARGE the rule. Smaller ones stay possible, so that they can shrink.
     large: bool = False
+    # The private format whose ranks and tiles to aim for.
+    format: int = formats.NO_CAST
+    # The one shape to give.
+    shape: Shape | None = None
 
 
 ANY_SIZE = Wanted()
-# Set by the engine, so that few draws are wasted on shapes that it would not run.
 wanted: ContextVar[Wanted] = ContextVar("wanted", default=ANY_SIZE)
 
 
-def weighted(odds: Mapping[T, int]) -> st.SearchStrategy[T]:
-    """Picks keys in proportion to their values, and shrinks toward the first."""
-    return st.sampled_from([value for value, weight in odds.items() for _ in range(weight)])
-
-
 def _around_powers_of_two(exponents: range, weight: int) -> dict[int, int]:
-    sizes = (s for e in exponents for s in (2**e - 1, 2**e, 2**e + 1, 3 * 2 ** (e - 1)))
-    return dict.fromkeys(sizes, weight)
+    odds = {}
+    for power in (2**exponent for exponent in exponents):
+        # One past is where a second tile or pass begins, with the shortest tail.
+        odds |= {power - 1: weight, power: weight, power + 1: 2 * weight, power * 3 // 2: weight}
+    return odds
 
 
-_RANK_ODDS = {0: 2, 1: 10, 2: 20, 3: 14, 4: 14, 5: 5, 6: 2, 7: 2, 8: 2}
+_RANK_ODDS = {0: 2, 1: 13, 2: 20, 3: 13, 4: 14, 5: 4, 6: 2, 7: 2, 8: 2}
+# Formats 3 and 4 were made for four axes.
+_CONVOLUTION_RANK_ODDS = {1: 2, 2: 3, 3: 3, 4: 13}
+# In the order in which they shrink. `_draw_sizes` says what each is.
+_KINDS = weighted({"small": 34, "empty": 9, "tiled": 7, "long": 39, "model": 5, "bulky": 6})
+_KINDS_FOR_A_FORMAT = weighted(
+    {"small": 10, "empty": 6, "tiled": 53, "long": 23, "model": 4, "bulky": 4}
+)
+_KINDS_FOR_LARGE = weighted({"small": 1, "bulky": 40, "long and bulky": 20})
+
 _SIZES = weighted(
     {1: 7, 2: 13, 3: 12, 4: 6, 5: 5, 6: 2, 7: 3, 8: 3, 9: 2, 12: 1, 15: 2, 16: 4, 17: 5, 18: 1}
     | {24: 1, 31: 1, 32: 2, 33: 2}
 )
-# The length of one long axis, on both sides of vector, tile and buffer limits. 0 is no such axis.
+# Whole tiles of 16, and a little more.
+_TILED_SIZES = weighted(
+    {1: 1, 2: 1, 15: 1, 16: 8, 17: 14, 18: 3, 24: 3, 31: 4, 32: 10, 33: 9, 40: 2, 48: 4, 49: 2}
+    | {64: 1, 65: 1}
+)
+# On both sides of vector, tile and buffer limits.
 _LENGTHS = weighted(
-    {0: 150, 2: 1, 3: 1, 5: 1, 9: 1, 12: 1}
-    | _around_powers_of_two(range(4, 11), 2)
+    {2: 1, 3: 1, 5: 1, 9: 1, 12: 1}
+    | _around_powers_of_two(range(4, 7), 1)
+    | _around_powers_of_two(range(7, 11), 4)
     | _around_powers_of_two(range(11, 16), 1)
     | {65535: 1, 65536: 1, 65537: 5, 70000: 3, 98304: 1, 131073: 1}
 )
-_JITTER = st.sampled_from([0] * 24 + list(range(1, 32)))
-# The number of elements to reach by stretching a second axis. 0 leaves the shape alone.
-_MIDDLING = {2**e + 1: 1 for e in range(5, 21)}
-_ABOVE_LARGE = {LARGE + 1: 5, LARGE + 2**16 + 3: 3, LARGE + 2**19: 1}
-_VOLUMES = weighted({0: 168} | _MIDDLING | _ABOVE_LARGE)
-_LARGE_VOLUMES = weighted({0: 1} | _MIDDLING | {v: 20 * odds for v, odds in _ABOVE_LARGE.items()})
-_EMPTY = weighted({False: 40, True: 1})
+_JITTER = st.sampled_from([0] * 40 + list(range(1, 32)))
+# A card splits rows among its 20 to 48 cores.
+_ROWS = weighted(dict.fromkeys(range(1, 50), 1) | dict.fromkeys([20, 24, 25, 32, 40, 41, 48], 8))
+_HIDDEN_SIZES = {64: 3, 128: 4, 256: 3, 512: 2, 768: 3, 1024: 3, 2048: 1, 4096: 2, 5120: 1}
+_VOCABULARIES = {32000: 3, 50257: 3, 151936: 2}
+_WIDTHS = weighted(_HIDDEN_SIZES | _VOCABULARIES)
+# The number of elements to reach by stretching one axis.
+_MIDDLING = {2**exponent + 1: 1 for exponent in range(5, 21)}
+_VOLUMES = weighted(_MIDDLING)
+_LARGE_VOLUMES = weighted(_MIDDLING | {LARGE + 1: 100, LARGE + 2**16 + 3: 60, LARGE + 2**19: 20})
 
-
-@cache
-def _axes(rank: int) -> st.SearchStrategy[int]:
-    # Counted from the end, so that an axis stays itself when shrinking drops a leading one.
-    return st.sampled_from([-1, *range(-1, -rank - 1, -1)])
+# What keeps the average case cheap: the most elements in each kind of shape.
+_MOST_IN_SMALL, _MOST_IN_TILED, _MOST_IN_LONG, _MOST_IN_MODEL = 2**11, 2**14, 2**15, 2**18
+_FEWEST_LONG_ROWS, _MOST_LONG_ROWS = 3, 128
+# Beside a given shape, which may be huge, an op's other shapes stay this small.
+_MOST_BESIDE_GIVEN = 64
 
 
 @cache
 def shapes(
     *, min_rank: int = 0, max_rank: int = MAX_RANK, min_size: int = 0, scale: int = 1
 ) -> st.SearchStrategy[Shape]:
-    """Shapes that are mostly small, sometimes empty, long on one axis, or above 2**21 elements.
+    """Shapes that are small, empty, past a tile, long on one axis, as in models, or bulky.
 
     Args:
         min_size: 1 rules out empty tensors.
@@ -85,38 +108,90 @@ def shapes(
         raise UsageError(f"shapes({min_rank=}, {max_rank=}): ranks must rise from 0 to {MAX_RANK}")
     if min_size not in (0, 1) or scale < 1:
         raise UsageError(f"shapes({min_size=}, {scale=}): min_size is 0 or 1, and scale at least 1")
-    ranks = weighted({r: odds for r, odds in _RANK_ODDS.items() if min_rank <= r <= max_rank})
-    return _shapes(ranks, min_size, scale)
+    return _shapes(min_rank, max_rank, min_size, scale)
 
 
 @st.composite
-def _shapes(draw: st.DrawFn, ranks: st.SearchStrategy[int], min_size: int, scale: int) -> Shape:
-    rank = draw(ranks)
-    if rank == 0:
-        return ()
-    most_elements, large = wanted.get()
-    volumes = _LARGE_VOLUMES if large else _VOLUMES
-    # Drawn before the sizes, so that lowering the rank does not shift these choices.
-    length, volume, empty = draw(_LENGTHS), draw(volumes), min_size == 0 and draw(_EMPTY)
-    long_axis, other_axis = draw(_axes(rank)), draw(_axes(rank))
-    if length:
-        length += draw(_JITTER)
-    sizes = [draw(_SIZES) for _ in range(rank)][::-1]
-    limit = max(1, most_elements // scale)
-    length, volume = _halved(length, limit), _halved(volume, limit * scale)
-    if length:
-        sizes[long_axis] = 1
-    _fit(
-        sizes, min(max(3, 2**15 // length), 128, limit // length) if length else min(_SMALL, limit)
+def _shapes(draw: st.DrawFn, min_rank: int, max_rank: int, min_size: int, scale: int) -> Shape:
+    wish = wanted.get()
+    # Drawn even where a shape is given, so that the same choices give the same options after it.
+    rank = draw(_ranks(min_rank, max_rank, wish.format))
+    sizes = _draw_sizes(draw, rank, wish, scale) if rank else []
+    given = wish.shape
+    if given is not None and min_rank <= len(given) <= max_rank and prod(given) >= min_size:
+        wanted.set(Wanted(_MOST_BESIDE_GIVEN))
+        return given
+    return tuple(max(size, min_size) for size in sizes)
+
+
+@cache
+def _ranks(lowest: int, highest: int, format: int) -> st.SearchStrategy[int]:
+    allowed = {rank: odds for rank, odds in _RANK_ODDS.items() if lowest <= rank <= highest}
+    odds = _CONVOLUTION_RANK_ODDS if format in (3, 4) else _RANK_ODDS
+    suited = {rank: odds[rank] for rank in allowed if formats.takes_rank(format, rank)}
+    if not suited:
+        return weighted(allowed)
+    # The lower ranks stay possible, so that a case that does not need the format can shrink.
+    return weighted(
+        {rank: 1 for rank in allowed if rank < min(suited)}
+        | {rank: 4 * odds for rank, odds in suited.items()}
     )
-    if length:
-        sizes[long_axis] = length
-    if volume:
-        rest = prod(sizes) // sizes[other_axis]
-        sizes[other_axis] = max(sizes[other_axis], min(-(-volume // (rest * scale)), limit // rest))
-    if empty:
-        sizes[other_axis] = 0
-    return tuple(sizes)
+
+
+@cache
+def _axes(rank: int, favoured: tuple[int, ...] = (-1,)) -> st.SearchStrategy[int]:
+    # Counted from the end, so that an axis stays itself when shrinking drops a leading one.
+    return st.sampled_from([*range(-1, -rank - 1, -1), *favoured])
+
+
+def _draw_sizes(draw: st.DrawFn, rank: int, wish: Wanted, scale: int) -> list[int]:
+    tiled_axes = formats.tiled_axes(wish.format, rank)
+    kind = draw(_KINDS_FOR_LARGE if wish.large else _KINDS_FOR_A_FORMAT if tiled_axes else _KINDS)
+    limit = max(1, wish.most_elements // scale)
+    if kind == "tiled":
+        # Without a format, the last two or three axes are all past a tile.
+        return _draw_tiled(draw, rank, tiled_axes or (-3, -2, -1)[-rank:], limit)
+    if kind == "model":
+        return _draw_as_in_models(draw, rank, limit)
+    if kind in ("long", "long and bulky"):
+        sizes = _draw_long(draw, rank, draw(_axes(rank, 2 * tiled_axes or (-1,))), limit)
+    else:
+        sizes = _fitted(_draw_each(draw, rank), min(_MOST_IN_SMALL, limit))
+    if kind == "empty":
+        sizes[draw(_axes(rank, (-rank,)))] = 0
+    if kind in ("bulky", "long and bulky"):
+        volume = _halved(draw(_LARGE_VOLUMES if wish.large else _VOLUMES), wish.most_elements)
+        axis = draw(_axes(rank))
+        rest = prod(sizes) // sizes[axis]
+        sizes[axis] = max(sizes[axis], min(-(-volume // (rest * scale)), limit // rest))
+    return sizes
+
+
+def _draw_each(draw: st.DrawFn, rank: int) -> list[int]:
+    # The last axis first, so that lowering the rank drops leading ones.
+    return [draw(_SIZES) for _ in range(rank)][::-1]
+
+
+def _draw_tiled(draw: st.DrawFn, rank: int, axes: tuple[int, ...], limit: int) -> list[int]:
+    tables = (_TILED_SIZES if axis in axes else _SIZES for axis in range(-1, -rank - 1, -1))
+    sizes = [draw(table) for table in tables][::-1]
+    return _fitted(sizes, min(_MOST_IN_TILED, limit), sparing=axes, most=limit)
+
+
+def _draw_long(draw: st.DrawFn, rank: int, axis: int, limit: int) -> list[int]:
+    length = _halved(draw(_LENGTHS) + draw(_JITTER), limit)
+    rows = min(max(_FEWEST_LONG_ROWS, _MOST_IN_LONG // length), _MOST_LONG_ROWS, limit // length)
+    sizes = _fitted(_draw_each(draw, rank - 1), rows)
+    sizes.insert(rank + axis, length)
+    return sizes
+
+
+def _draw_as_in_models(draw: st.DrawFn, rank: int, limit: int) -> list[int]:
+    """Rows of a hidden size or a vocabulary. More axes split the rows into a batch and steps."""
+    width = _halved(draw(_WIDTHS), limit)
+    rows = _halved(draw(_ROWS), max(1, min(max(_MOST_IN_MODEL, 2 * width), limit) // width))
+    batch = 2 if rank > 2 and rows % 2 == 0 else 1
+    return [*[1] * rank, batch, rows // batch, width][-rank:]
 
 
 def _halved(size: int, limit: int) -> int:
@@ -126,45 +201,11 @@ def _halved(size: int, limit: int) -> int:
     return size
 
 
-def _fit(sizes: list[int], limit: int) -> None:
-    while prod(sizes) > limit:
-        largest = sizes.index(max(sizes))
-        sizes[largest] = (sizes[largest] + 1) // 2
-
-
-def dims(shape: Shape) -> st.SearchStrategy[int]:
-    """An axis of `shape`, as a positive or a negative number. Long axes are favoured."""
-    # An axis of length 1 makes most gradients zero, which proves little.
-    odds = [1 if size < 2 else 16 if size == max(shape) else 8 for size in shape or (1,)]
-    return _dims(tuple(odds))
-
-
-@cache
-def _dims(odds: tuple[int, ...]) -> st.SearchStrategy[int]:
-    rank = len(odds)
-    every = [dim for axis in range(rank) for dim in (-1 - axis, rank - 1 - axis)]
-    # Each dim keeps its place whatever the sizes, so that it stays put while they shrink.
-    return st.sampled_from(every + [dim for dim in every for _ in range(odds[dim] - 1)])
-
-
-def broadcastable_shapes(shape: Shape) -> st.SearchStrategy[Shape]:
-    """Shapes that broadcast to `shape`; most often `shape` itself."""
-    return _broadcastable(shape) if shape else st.just(shape)
-
-
-_BROADCAST = weighted({"same": 12, "ones": 4, "shorter": 3, "scalar": 1})
-
-
-@st.composite
-def _broadcastable(draw: st.DrawFn, shape: Shape) -> Shape:
-    # Ranges start at 0: the last Hypothesis for Python 3.10 draws only part of any other range.
-    how = draw(_BROADCAST)
-    if how == "same":
-        return shape
-    if how == "scalar":
-        return ()
-    # Axes are counted from the end, so that the choice holds when shrinking drops a leading one.
-    if how == "shorter":
-        return shape[len(shape) - draw(st.integers(0, len(shape) - 1)) :]
-    ones = 1 + draw(st.integers(0, 2 ** len(shape) - 2))
-    return tuple(1 if ones >> axis & 1 else size for axis, size in enumerate(shape[::-1]))[::-1]
+def _fitted(sizes: list[int], limit: int, sparing: Iterable[int] = (), most: int = 0) -> list[int]:
+    """Halves the longest axis until the shape fits. Spared axes give way only to fit in `most`."""
+    spared = {axis % len(sizes) for axis in sparing}
+    others = [axis for axis in range(len(sizes)) if axis not in spared]
+    while prod(sizes) > limit and any(sizes[axis] > 1 for axis in others):
+        longest = max(others, key=sizes.__getitem__)
+        sizes[longest] = (sizes[longest] + 1) // 2
+    return _fitted(sizes, most) if spared else sizes

@@ -1,14 +1,19 @@
 """Descriptions of tensor arguments: a shape, and which values are valid."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from gradfuzz.model.dtypes import FLOATS, INTEGERS, dtype_name
+import numpy as np
+
+from gradfuzz.model.dtypes import FLOATS, INTEGERS, parse_dtype
 from gradfuzz.model.errors import UsageError
 
 if TYPE_CHECKING:
     from gradfuzz.model.recipes import Pooling
+
+_RANGES = {name: (np.iinfo(name).min, np.iinfo(name).max) for name in INTEGERS if name != "bool"}
+_RANGES["bool"] = (0, 1)
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,10 @@ class TensorSpec:
             return not self.finite
         return (self.low is None or value >= self.low) and (self.high is None or value <= self.high)
 
+    def can_take(self, other: "TensorSpec") -> bool:
+        """Whether any tensor made for `other` would do here too."""
+        return self.is_float and self == replace(other, kinks=self.kinks, cutoff=self.cutoff)
+
 
 def tensor(
     shape: Iterable[int],
@@ -63,14 +72,14 @@ def tensor(
         differentiable: whether its gradient is checked.
         dtype: a fixed dtype, where it does not follow the case's.
     """
-    name = None if dtype is None else dtype_name(dtype)
+    name = None if dtype is None else parse_dtype(dtype)
     if name not in (None, *FLOATS):
         raise UsageError(f"tensor(dtype={dtype!r}): use one of {FLOATS}, or labels() for integers")
     if low is not None and high is not None and low > high:
         raise UsageError(f"tensor(low={low}, high={high}): low must not be above high")
     finite = finite or low is not None or high is not None
     return TensorSpec(
-        _sizes(shape), name, low, high, tuple(choices), tuple(kinks), finite, differentiable
+        as_shape(shape), name, low, high, tuple(choices), tuple(kinks), finite, differentiable
     )
 
 
@@ -78,18 +87,24 @@ def labels(
     shape: Iterable[int], *, classes: int, also: Iterable[int] = (), dtype: object = "int64"
 ) -> TensorSpec:
     """An integer or bool argument with values in `range(classes)`, and sometimes from `also`."""
-    if dtype_name(dtype) not in INTEGERS:
+    if (name := parse_dtype(dtype)) not in INTEGERS:
         raise UsageError(f"labels(dtype={dtype!r}): use one of {INTEGERS}")
     if classes < 1:
         raise UsageError(
             f"labels(classes={classes}): there must be a class; try shapes(min_size=1)"
         )
-    return TensorSpec(
-        _sizes(shape), dtype_name(dtype), 0, classes - 1, (), tuple(also), True, False
-    )
+    also = tuple(also)
+    if unfit := [value for value in (classes - 1, *also) if not holds(name, value)]:
+        raise UsageError(f"labels(dtype={dtype!r}) cannot hold {unfit[0]}: use a wider dtype")
+    return TensorSpec(as_shape(shape), name, 0, classes - 1, (), also, True, False)
 
 
-def _sizes(shape: Iterable[int]) -> tuple[int, ...]:
+def holds(integer_dtype: str, value: int) -> bool:
+    low, high = _RANGES[integer_dtype]
+    return low <= value <= high
+
+
+def as_shape(shape: Iterable[int]) -> tuple[int, ...]:
     sizes = tuple(shape) if isinstance(shape, Iterable) else (None,)
     if not all(isinstance(size, int) and size >= 0 for size in sizes):
         raise UsageError(f"{shape!r} is not a shape: give a tuple of sizes, as draw(shapes()) does")

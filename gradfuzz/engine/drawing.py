@@ -1,82 +1,81 @@
-"""The two things that Hypothesis does here: draw a call from a seed, and shrink that call.
-
-Draws go through `fuzz_one_input`. Hypothesis's own generator follows each example with about five
-mutations of it, which would leave a sixth as many different shapes and options in a run.
-"""
+"""The two things that Hypothesis does for the engine: draw from a seed, and shrink a call."""
 
 import contextlib
 from collections.abc import Callable, Iterator
-from random import Random
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
 
-from hypothesis import HealthCheck, Phase, Verbosity, core, given, seed, settings
+from hypothesis import Phase, core, given, seed
+from hypothesis import strategies as st
 from hypothesis.database import InMemoryExampleDatabase
 from hypothesis.errors import Flaky
 
-from gradfuzz.model.errors import GradfuzzError, UsageError
-from gradfuzz.model.op import Arguments, Op
+from gradfuzz.model.op import Op
 from gradfuzz.strategies.calls import Call
-from gradfuzz.strategies.shapes import ANY_SIZE, Wanted, wanted
+from gradfuzz.strategies.cases import draw_call, support_for
+from gradfuzz.strategies.seeded import Seeded, choices_for, quiet_settings
+from gradfuzz.strategies.shapes import ANY_SIZE, Wanted
+from gradfuzz.strategies.styles import Support
 
-_BYTES_PER_DRAW = 2048
+T = TypeVar("T")
 
 
 class Origin(NamedTuple):
-    """All that a draw depends on."""
+    """All that a drawer's call depends on."""
 
     seed: int
     size: Wanted = ANY_SIZE
 
-    @contextlib.contextmanager
-    def choices(self) -> Iterator[bytes]:
-        token = wanted.set(self.size)
-        try:
-            yield Random(self.seed).randbytes(_BYTES_PER_DRAW)
-        finally:
-            wanted.reset(token)
-
 
 class Drawer:
-    def __init__(self, op: Op) -> None:
+    def __init__(self, op: Op, support: Support | None = None) -> None:
+        """Without `support`, shapes suit no format in particular."""
         self.op = op
-        self._drawn: list[Arguments] = []
-        self._fuzz_one_input = _as_test(op, self._drawn.append, None).hypothesis.fuzz_one_input
+        self._support = support or replace(support_for(op), formats=(), base=True)
+        self.run = Seeded().run
 
     def draw(self, origin: Origin) -> Call | None:
         """None where the strategy filters the draw out."""
-        try:
-            with origin.choices() as choices:
-                self._fuzz_one_input(choices)
-        except GradfuzzError:
-            raise
-        except Exception as error:
-            cause = f"{type(error).__name__}: {error}"
-            raise UsageError(f"op {self.op.name!r}: its strategy raised {cause}") from error
-        return Call(self.op, self._drawn.pop()) if self._drawn else None
+        return self.draw_then(origin, lambda draw, call, format: call)
+
+    def draw_then(self, origin: Origin, then: Callable[[st.DrawFn, Call, int], T]) -> T | None:
+        """Draws the call and the format that it suits, and goes on in the same example."""
+        return self.run(lambda draw: then(draw, *self._call(draw, origin)), origin.seed)
+
+    def _call(self, draw: st.DrawFn, origin: Origin) -> tuple[Call, int]:
+        return draw_call(draw, self.op, self._support, origin.size)
 
     def shrink(self, origin: Origin, fails: Callable[[Call], bool]) -> None:
         """Offers `fails` ever simpler calls, starting from the one drawn from `origin`."""
-        start: list[Arguments] = []
+        start: list[Call] = []
 
-        def test(arguments: Arguments) -> None:
+        @st.composite
+        def calls(draw: st.DrawFn) -> Call:
+            return self._call(draw, origin)[0]
+
+        @quiet_settings(phases=[Phase.reuse, Phase.shrink], database=InMemoryExampleDatabase())
+        # Shrinking makes random choices, and --seed promises the same findings.
+        @seed(0)
+        @given(calls())
+        def test(call: Call) -> None:
             if not start:
-                start.append(arguments)
+                start.append(call)
             try:
-                failed = arguments == start[0] or fails(Call(self.op, arguments))
+                failed = call.arguments == start[0].arguments or fails(call)
             except Exception as error:
                 # Hypothesis would take an ordinary exception for another failure to shrink.
                 raise _Escape from error
             if failed:
                 raise _StillFailsError
 
-        run = _as_test(self.op, test, InMemoryExampleDatabase())
         try:
             # The first call stores the failing draw; the second takes it up and shrinks it.
-            with origin.choices() as choices, _without_forced_seed():
+            with _without_forced_seed():
                 with contextlib.suppress(_StillFailsError):
-                    run.hypothesis.fuzz_one_input(choices)
+                    test.hypothesis.fuzz_one_input(choices_for(origin.seed))  # type: ignore[attr-defined]
                 with contextlib.suppress(_StillFailsError, Flaky):
-                    run()
+                    if start:
+                        test()
         except _Escape as escape:
             raise escape.__cause__ or escape from None
 
@@ -89,26 +88,6 @@ def _without_forced_seed() -> Iterator[None]:
         yield
     finally:
         core.global_force_seed = forced
-
-
-def _as_test(op: Op, test: Callable[[Arguments], None], database: Any) -> Any:
-    # Nothing is inherited from the active profile, which under CI is derandomized.
-    @settings(
-        settings.get_profile("default"),
-        phases=[Phase.reuse, Phase.shrink],
-        database=database,
-        deadline=None,
-        report_multiple_bugs=False,
-        suppress_health_check=list(HealthCheck),
-        verbosity=Verbosity.quiet,
-    )
-    # Shrinking makes random choices, and --seed promises the same findings.
-    @seed(0)
-    @given(op.arguments)
-    def run(arguments: Arguments) -> None:
-        test(arguments)
-
-    return run
 
 
 class _StillFailsError(Exception):

@@ -1,141 +1,253 @@
-"""Deciding what to run next: ordinary cases by chance, large ones by schedule."""
+"""Deciding what to run next: ordinary cases by chance, large ones by schedule.
+
+Every case is drawn by the strategies that `cases()` is made of. Only their seeds are chosen here.
+"""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import cached_property
 from itertools import islice
+from math import inf, prod
 from random import Random
+from typing import TypeVar
+
+from hypothesis import strategies as st
 
 from gradfuzz.engine.drawing import Drawer, Origin
+from gradfuzz.engine.plain import plain_in, plain_samples
 from gradfuzz.engine.sample import Sample
-from gradfuzz.model import formats
+from gradfuzz.model import formats as storage_formats
 from gradfuzz.model.case import Option
+from gradfuzz.model.errors import UsageError
 from gradfuzz.model.op import Op
 from gradfuzz.strategies.calls import Call
-from gradfuzz.strategies.shapes import LARGE, Wanted
-from gradfuzz.strategies.styles import Support, random_layout, random_style, with_other_values
+from gradfuzz.strategies.cases import check_drawable, draw_style, support_for
+from gradfuzz.strategies.layouts import draw_layout
+from gradfuzz.strategies.shapes import ANY_SIZE, LARGE, Wanted
+from gradfuzz.strategies.styles import Style, Support
+from gradfuzz.strategies.values import draw_values
 from gradfuzz.targets.spec import ASCEND, TargetInfo
 
-_VALUE_SETS_PER_CALL = 2
+T = TypeVar("T")
+
 # Above this a case costs tens of milliseconds, so its call gets a single style.
 _COSTLY = 2**19
 # The memory budget: the reference of a whole case holds a few dozen float64 copies.
 _MOST_ELEMENTS = 2**22 + 2**20
 _DRAWS_BEFORE_GIVING_UP = 1500
+_DRAWS_BEFORE_TAKING_LARGE = 100
 _LARGE_CANDIDATES = 4
+# A result is never this many times the size of the inputs.
+_MOST_GROWTH = 100
+# The most that a format may multiply a large tensor's storage by.
+_MODEST_PADDING = 6
+# Large cases are too few to leave to chance, so these take turns.
 _LARGE_STRIDES = [("permuted",), ("stepped",), ("permuted", "offset"), ("expanded",), ("offset",)]
-_OPTION_VALUES_KEPT = 12
+_LARGE_SPECIALS = [
+    (),
+    ("kink",),
+    (),
+    ("non-finite",),
+    ("large", "tiny"),
+    (),
+    ("masked",),
+    ("zero",),
+]
+_DRAWS_FOR_ALTERNATIVES, _OPTION_VALUES_KEPT = 80, 12
 
 
-def support_of(op: Op, target: TargetInfo) -> Support:
-    return Support(
-        tuple(dtype for dtype in op.dtypes if dtype in target.dtypes),
-        tuple(format for format in target.formats if format in op.formats),
+def support_of(
+    op: Op,
+    target: TargetInfo,
+    dtypes: Iterable[object] | None = None,
+    formats: Iterable[object] | None = None,
+    shapes: Iterable[Iterable[int]] | None = None,
+) -> Support:
+    """What the op and the target both take, among what was asked for. It may be empty."""
+    whole = support_for(op)
+    return replace(
+        whole,
+        dtypes=tuple(dtype for dtype in whole.dtypes if dtype in target.dtypes),
+        formats=tuple(format for format in whole.formats if format in target.formats),
         labelled=target.kind in ASCEND,
-        strided=op.strided,
-        mixed_dtypes=op.mixed_dtypes,
         non_finite=not target.saturates,
-    )
+    ).narrowed(dtypes, formats, shapes)
 
 
 class Sampler:
     def __init__(self, op: Op, support: Support, seed: str, max_elements: int | None) -> None:
-        self.drawer, self.support = Drawer(op), support
+        """Raises a `UsageError` if the op cannot take one of the support's shapes."""
+        self.drawer, self.support = Drawer(op, support), support
         self.draws = self.large_turns = 0
         self._rng = Random(seed)
+        self._max_elements = max_elements
         self._cap = min(max_elements or _MOST_ELEMENTS, _MOST_ELEMENTS)
-        self.has_large = self._cap > LARGE
+        self.has_large = self._cap > LARGE and not support.shapes and not support.is_empty
+        self._has_only_large = False
         self._large_traits: Counter[object] = Counter()
         self._large_formats = self._rng.sample(support.formats, len(support.formats))
         # The first dtype is not bf16, which not every fused kernel is built for.
-        self._large_dtypes = tuple(
-            sorted(support.dtypes, key=lambda dtype: (dtype == "bfloat16", self._rng.random()))
+        self._large_dtypes = sorted(
+            support.dtypes, key=lambda dtype: (dtype == "bfloat16", self._rng.random())
         )
+        for shape in () if support.is_empty else support.shapes:
+            check_drawable(op, support, Wanted(LARGE, shape=shape), max_elements)
 
     def ordinary(self) -> list[Sample]:
-        """One call in a few styles; none if the strategy has nothing within the size limit.
+        """One call in a few styles; none if the support or `max_elements` leaves nothing."""
+        if self.support.is_empty:
+            return []
+        shapes = self.support.shapes
+        shape = shapes[self.draws % len(shapes)] if shapes else None
+        size, smallest = Wanted(min(self._cap, LARGE), shape=shape), inf
 
-        Each set of values runs in two layouts, which share one reference.
-        """
-        for first in self._within(0, min(self._cap, LARGE)):
-            if first.case.elements > _COSTLY:
-                return [first]
-            samples = []
-            for turn in range(_VALUE_SETS_PER_CALL):
-                sample = self._styled(first.call, first.origin) if turn else first
-                samples += [sample, self._relaid(sample)]
-            return samples
+        def styled_if_within(draw: st.DrawFn, call: Call, format: int) -> tuple[Call, list[Style]]:
+            if call.input_elements > limit or call.elements > limit:
+                return call, []
+            return call, self._draw_styles(draw, call, format)
+
+        for attempt in range(_DRAWS_BEFORE_GIVING_UP):
+            self._has_only_large |= attempt == _DRAWS_BEFORE_TAKING_LARGE and smallest > LARGE
+            limit = self._cap if self._has_only_large else size.most_elements
+            limit = self._max_elements or inf if shapes else limit
+            origin = self._new_origin(size)
+            if drawn := self.drawer.draw_then(origin, styled_if_within):
+                call, styles = drawn
+                if styles:
+                    self.draws += 1
+                    return self._distinct([Sample(call, style, origin) for style in styles])
+                too_large = call.input_elements > limit
+                smallest = min(smallest, call.input_elements if too_large else call.elements)
+        if smallest < inf and smallest <= (self._max_elements or inf):
+            raise UsageError(
+                f"op {self.drawer.op.name!r}: its smallest call has {smallest:,} elements, and the "
+                f"limit for a drawn shape is {self._cap:,}. Ask for that shape with --shape"
+            )
         return []
 
-    def _relaid(self, sample: Sample) -> Sample:
-        """In another layout or, where that makes no difference, with other values."""
-        layouts = [(o.format, o.strides) for o in sample.case.operands]
-        strided = not any(strides for _, strides in layouts) and not self.support.formats
-        style = random_layout(self._rng, sample.style, self.support, strided=strided or None)
-        other = sample.styled(style)
-        changed = [(o.format, o.strides) for o in other.case.operands] != layouts
-        return other if changed else self._styled(sample.call, sample.origin)
+    def _draw_styles(self, draw: st.DrawFn, call: Call, format: int) -> list[Style]:
+        """Two sets of dtypes and values, each in two layouts, which share one reference."""
+        support = self.support
+        if call.elements > _COSTLY:
+            return [draw_layout(draw, draw_style(draw, call, support), support, format)]
+        styles = []
+        is_empty = prod(call.shape) == 0
+        for _ in range(1 if is_empty else 2):
+            style = draw_style(draw, call, support)
+            first = draw_layout(draw, style, support, format, private=False)
+            # The second is in a private format, or else strided.
+            private = True if format in support.formats else None
+            strided = None if support.formats else True
+            if is_empty:
+                # It has no values to share a reference over.
+                style = draw_style(draw, call, support)
+            second = draw_layout(draw, style, support, format, private=private, strided=strided)
+            styles += [first, second]
+        return styles
+
+    def _distinct(self, samples: list[Sample]) -> list[Sample]:
+        """Where another layout makes no difference, other values take its place."""
+        for index in range(1, len(samples), 2):
+            if samples[index].case == samples[index - 1].case:
+                samples[index] = self.with_new_values(samples[index])
+        return samples
 
     def with_new_values(self, sample: Sample) -> Sample:
         """The same shapes, dtypes and layout, which a device that compiles has ready."""
-        return sample.styled(with_other_values(self._rng, sample.style, self.support))
+        style, non_finite = sample.style, self.support.non_finite
+        values = self._drawn(lambda draw: draw_values(draw, sample.call, non_finite=non_finite))
+        operands = {name: replace(style.of(name), values=own) for name, own in values.items()}
+        return sample.styled(Style(style.dtype, operands))
+
+    def draw_extra(self, strategy: st.SearchStrategy[T]) -> T:
+        """One seeded value from any strategy."""
+        return self._drawn(lambda draw: draw(strategy))
+
+    def _drawn(self, function: Callable[[st.DrawFn], T]) -> T:
+        for _ in range(_DRAWS_BEFORE_GIVING_UP):
+            # In a list, since None may be what was drawn.
+            if drawn := self.drawer.run(lambda draw: [function(draw)], self._new_origin().seed):
+                return drawn[0]
+        raise UsageError(
+            f"op {self.drawer.op.name!r}: a strategy gave no value in {_DRAWS_BEFORE_GIVING_UP} "
+            "draws: its filters reject too much, or its values are too large"
+        )
+
+    def _new_origin(self, size: Wanted = ANY_SIZE) -> Origin:
+        return Origin(self._rng.getrandbits(48), size)
 
     def large(self) -> list[Sample]:
         """One large call: plain, then in a private format, then with strides."""
         turn, support = self.large_turns, self.support
-        cycle = self._large_formats or [formats.NO_CAST]
+        cycle = self._large_formats or [storage_formats.NO_CAST]
         format = cycle[(turn + turn // 3) % len(cycle)]
-        drawn = list(islice(self._within(LARGE + 1, self._cap, format), _LARGE_CANDIDATES))
-        drawn = drawn or list(islice(self._within(LARGE + 1, self._cap), _LARGE_CANDIDATES))
+        drawn = list(islice(self._large_calls(format), _LARGE_CANDIDATES))
+        if not drawn and support.base:
+            drawn = list(islice(self._large_calls(storage_formats.NO_CAST), _LARGE_CANDIDATES))
         if not drawn:
             self.has_large = False
             return []
-        chosen = max(drawn, key=self._novelty)
-        self._large_traits.update(_traits(chosen.call))
+        call, origin = max(drawn, key=lambda candidate: self._novelty(candidate[0]))
+        self._large_traits.update(_traits(call))
         self.large_turns += 1
-        taking_turns = replace(support, dtypes=self._large_dtypes)
-        style = random_style(self._rng, list(chosen.call.specs), taking_turns, turn=turn)
-        plain = chosen.styled(style).changing(format=formats.NO_CAST, strides=())
-        samples = [plain, plain.changing(format=format)]
+        self.draws += 1
+        specials = _LARGE_SPECIALS[turn % len(_LARGE_SPECIALS)]
+        style = self._drawn(lambda draw: draw_style(draw, call, support, specials=specials))
+        style = replace(style, dtype=self._large_dtypes[turn % len(self._large_dtypes)])
+        # One tensor passed twice, or a first input without a gradient, would waste the turn.
+        style = style.changing(call.specs, same_as=None)
+        plain = Sample(call, style.changing(list(call.specs)[:1], requires_grad=True), origin)
+        tiled = plain.changing(format=format)
+        first = plain if support.base else tiled
+        others = [tiled]
         if support.strided:
-            samples.append(plain.changing(strides=_LARGE_STRIDES[turn % len(_LARGE_STRIDES)]))
-        return [plain, *(sample for sample in samples[1:] if sample.case != plain.case)]
+            others.append(first.changing(strides=_LARGE_STRIDES[turn % len(_LARGE_STRIDES)]))
+        return [first, *(sample for sample in others if sample.case != first.case)]
 
-    def _novelty(self, sample: Sample) -> float:
-        return sum(4.0 ** -self._large_traits[trait] for trait in _traits(sample.call))
+    def _novelty(self, call: Call) -> float:
+        return sum(4.0 ** -self._large_traits[trait] for trait in _traits(call))
 
-    def _within(self, least: int, cap: int, format: int = formats.NO_CAST) -> Iterator[Sample]:
-        """Calls whose largest tensor is in that range, and whose first fits memory in `format`."""
-        for _ in range(_DRAWS_BEFORE_GIVING_UP):
-            origin = Origin(self._rng.getrandbits(48), Wanted(cap, large=least > LARGE))
+    def _large_calls(self, format: int) -> Iterator[tuple[Call, Origin]]:
+        """Those whose first tensor takes `format` at a modest cost in padding."""
+        for _ in range(0 if self.support.is_empty else _DRAWS_BEFORE_GIVING_UP):
+            origin = self._new_origin(Wanted(self._cap, large=True))
             call = self.drawer.draw(origin)
-            # Learning the result's size means computing it, and it is never 100 times an input's.
-            if call is None or not least // 100 <= call.input_elements <= cap:
+            if call is None or not LARGE // _MOST_GROWTH <= call.input_elements <= self._cap:
                 continue
-            if call.fits(format) and least <= call.elements <= cap:
-                self.draws += 1
-                yield self._styled(call, origin)
+            if not storage_formats.can_hold(format, call.shape):
+                continue
+            stored = storage_formats.stored_elements(call.shape, format)
+            if stored <= _MODEST_PADDING * prod(call.shape) and LARGE < call.elements <= self._cap:
+                yield call, origin
 
-    def _styled(self, call: Call, origin: Origin) -> Sample:
-        return Sample(call, random_style(self._rng, list(call.specs), self.support), origin)
+    def plain(self, dtype: str, format: int) -> list[Sample]:
+        """Up to three small, ordinary samples in that cell. Every cell gets the same calls."""
+        return plain_in(self._plain, dtype, format)
+
+    @cached_property
+    def _plain(self) -> list[Sample]:
+        if self.support.is_empty:
+            return []
+        limit = (self._max_elements or inf) if self.support.shapes else self._cap
+        return plain_samples(self.drawer, self.support.shapes, limit)
 
     def alternatives(self) -> dict[str, list[Option]]:
         """Other values that each argument takes; None where it can be left out."""
         seen: dict[str, dict[Option, None]] = {}
-        for seed in range(80):
-            call = self.drawer.draw(Origin(seed))
-            for name in call.arguments if call else ():
-                if (
-                    call
-                    and name not in call.specs
-                    and not isinstance(call.options.get(name), tuple)
-                ):
+        for call in filter(
+            None, map(self.drawer.draw, map(Origin, range(_DRAWS_FOR_ALTERNATIVES)))
+        ):
+            for name, value in call.arguments.items():
+                is_option = name in call.options and not isinstance(call.options[name], tuple)
+                if is_option or value is None:
                     seen.setdefault(name, {})[call.options.get(name)] = None
         return {name: list(values)[:_OPTION_VALUES_KEPT] for name, values in seen.items()}
 
 
 def _traits(call: Call) -> list[object]:
-    shape = next(iter(call.specs.values())).shape
+    """What large calls should differ in. Switches count twice."""
+    shape = call.shape
     longest = shape.index(max(shape)) - len(shape) if shape else 0
     switches = [(k, v) for k, v in call.options.items() if isinstance(v, bool | str)]
     dim = call.options.get("dim")

@@ -4,18 +4,16 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
-from random import Random
 
 from gradfuzz.engine.drawing import Origin
 from gradfuzz.engine.reproducer import Hit, Reproducer
 from gradfuzz.engine.sample import Sample
 from gradfuzz.engine.sampler import Sampler
 from gradfuzz.model import formats
-from gradfuzz.model.case import UPSTREAM
 from gradfuzz.model.values import EXACT_ELEMENTS, arrays_of
 from gradfuzz.strategies.calls import Call
 from gradfuzz.strategies.shapes import Shape, Wanted
-from gradfuzz.strategies.styles import Style, ValueStyle, with_other_values
+from gradfuzz.strategies.styles import Style, ValueStyle
 
 _CHEAP_ELEMENTS = 2**12
 _TINY_ELEMENTS, _STYLES_FOR_TINY = 4, 16
@@ -49,6 +47,8 @@ class Shrinker:
             self._simplify_layout()
 
     def _adopt(self, sample: Sample) -> bool:
+        if not self._support.allows(sample.case):
+            return False
         key = repr(sample.case)
         if key not in self._tried:
             same = sample.case == self.best.sample.case
@@ -83,9 +83,12 @@ class Shrinker:
             count = 2 if call.input_elements <= _CHEAP_ELEMENTS * 32 else 1
         styles: Iterable[Style] = self._styles()
         if luck:
-            other = with_other_values(Random(origin.seed), self.best.sample.style, self._support)
+            other = self._rerolled(luck + 1)
             styles = [self._rerolled(luck), other]
-        return any(self._adopt(Sample(call, style, origin)) for style in islice(styles, count))
+        return any(
+            self._adopt(replace(self.best.sample, call=call, style=style, origin=origin))
+            for style in islice(styles, count)
+        )
 
     def _styles(self) -> Iterator[Style]:
         """Another shape moves the values about, so a failure that needs some gets a few chances."""
@@ -178,7 +181,7 @@ class Shrinker:
 
     def _simplify_values(self) -> None:
         # The upstream gradient goes first, while the inputs still give it something to act on.
-        for name in (UPSTREAM, *self.best.sample.call.specs):
+        for name in (*self.best.sample.call.upstreams, *self.best.sample.call.specs):
             current = self.best.sample.style.of(name).values
             plain = [ValueStyle(exact=pattern) for pattern in _PATTERNS]
             plain += [ValueStyle(seed=seed) for seed in range(3)]

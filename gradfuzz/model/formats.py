@@ -14,6 +14,7 @@ NAMES = {BASE: "NCHW", 3: "NC1HWC0", 4: "FRACTAL_Z", 29: "FRACTAL_NZ"}
 # NCHW, NHWC, ND, NCDHW and NCL: labels for the same plain, strided memory.
 _BASE_LABELS = frozenset({NO_CAST, 0, 1, 2, 30, 47})
 TILE = 16
+_ALWAYS_AFFORDABLE, _MOST_PADDED = 2**21, 2**25
 _SPELLINGS = {
     **{str(format): format for format in ALL},
     **{name: format for format, name in NAMES.items()},
@@ -44,6 +45,29 @@ def takes_rank(format: int, rank: int) -> bool:
     if format in (3, 4):
         return 1 <= rank <= 4
     return rank >= 2 if format == 29 else True
+
+
+def tiled_axes(format: int, rank: int) -> tuple[int, ...]:
+    """The axes that `format` cuts into tiles, counted from the end."""
+    if format not in PRIVATE or not takes_rank(format, rank):
+        return ()
+    if format == 29:
+        return (-2, -1)
+    # With fewer than four axes, the first is the channels.
+    return (-rank,) if rank < 4 else (-3,) if format == 3 else (-4, -3)
+
+
+def storage_budget(elements: int) -> int:
+    """The most storage to spend on a tensor. Padding and steps can multiply it by hundreds."""
+    modest = min(max(_ALWAYS_AFFORDABLE, (TILE + 1) * elements), _MOST_PADDED)
+    return max(modest, 3 * elements)
+
+
+def can_hold(format: int, shape: tuple[int, ...]) -> bool:
+    """Whether a tensor can take `format`, by its rank and by the memory that padding costs."""
+    if not takes_rank(format, len(shape)):
+        return False
+    return stored_elements(shape, format) <= storage_budget(prod(shape))
 
 
 def stored_elements(shape: tuple[int, ...], format: int) -> int:

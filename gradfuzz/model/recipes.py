@@ -5,7 +5,7 @@ and only exactly rounded arithmetic follows, which keeps NumPy's version out of 
 """
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from math import prod
 from typing import Literal
 
@@ -31,6 +31,20 @@ class Pooling:
 
 
 @dataclass(frozen=True)
+class Run:
+    """Stretches of one value, as padding and masks give.
+
+    "leading" starts each row of the last axis with some, and never fills a row. "causal" puts them
+    after the diagonal of the last two axes. "blocks" fills about half of the blocks of `length`
+    elements, or of a shorter length if the tensor would not hold two.
+    """
+
+    pattern: Literal["leading", "causal", "blocks"]
+    value: float
+    length: int = 16
+
+
+@dataclass(frozen=True, repr=False)
 class Recipe:
     """`offset + scale * noise`, clipped to the limits, with special values on top."""
 
@@ -46,6 +60,12 @@ class Recipe:
     # (flat index, value); the index wraps around, so -1 is the last element of any shape.
     placed: tuple[tuple[int, float], ...] = ()
     pooling: Pooling | None = None
+    run: Run | None = None
+
+    def __repr__(self) -> str:
+        # Stored cases' file names are hashed from this, and the older ones had no `run`.
+        shown = [f.name for f in fields(self) if f.name != "run" or self.run]
+        return f"Recipe({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
 
 
 def expand(recipe: Recipe, shape: tuple[int, ...], dtype: str) -> Array:
@@ -56,6 +76,8 @@ def expand(recipe: Recipe, shape: tuple[int, ...], dtype: str) -> Array:
         return _pooled_indices(recipe.pooling, recipe.seed, shape).astype(dtype, copy=False)
     period = min(count, _PERIODS[recipe.seed % len(_PERIODS)])
     flat = repeated(rounded(_pattern(recipe, period), dtype), count)
+    if recipe.run is not None:
+        _write_run(flat, recipe.run, recipe.seed, shape, dtype)
     for index, value in recipe.placed:
         flat[index % count] = rounded(np.array([value]), dtype)[0]
     return flat.reshape(shape)
@@ -94,6 +116,29 @@ def _pattern(recipe: Recipe, count: int) -> Array:
         specials = _picked(recipe.specials, _noise(recipe.seed, 3, count))
         values = np.where(_noise(recipe.seed, 4, count) < recipe.rate, specials, values)
     return np.asarray(values)
+
+
+def _write_run(flat: Array, run: Run, seed: int, shape: tuple[int, ...], dtype: str) -> None:
+    value = rounded(np.array([run.value]), dtype)[0]
+    if run.pattern == "blocks":
+        length = max(1, min(run.length, len(flat) // 2))
+        blocks = flat[: len(flat) // length * length].reshape(-1, length)
+        blocks[_repeating_noise(seed, len(blocks)) < 0.5] = value
+        return
+    rows = flat.reshape(-1, shape[-1] if shape else 1)
+    columns = np.arange(rows.shape[1])
+    if run.pattern == "leading":
+        covered = columns < np.floor(_repeating_noise(seed, len(rows)) * len(columns))[:, None]
+    else:
+        height = shape[-2] if len(shape) > 1 else 1
+        # The last row sees every column, as with cached keys. Every row sees the first.
+        last_seen = np.arange(len(rows)) % height + max(0, len(columns) - height)
+        covered = columns > last_seen[:, None]
+    rows[covered] = value
+
+
+def _repeating_noise(seed: int, count: int) -> Array:
+    return repeated(_noise(seed, 5, min(count, _PERIODS[0])), count)
 
 
 def _picked(choices: tuple[float, ...], noise: Array) -> Array:

@@ -5,19 +5,29 @@ from hypothesis import strategies as st
 from gradfuzz.model.op import Arguments, define
 from gradfuzz.model.pytorch import F, Tensor, torch
 from gradfuzz.strategies import dims, shapes, tensor
-from gradfuzz.strategies.shapes import Shape
+from gradfuzz.strategies.shapes import Shape, wanted
 
 
 @st.composite
-def _halves(draw: st.DrawFn, min_size: int) -> tuple[Shape, Shape, int]:
+def _halves(draw: st.DrawFn, min_size: int, whole_is_first: bool) -> tuple[Shape, Shape, int]:
+    given = wanted.get().shape
     half = draw(shapes(min_rank=1, min_size=min_size, scale=2))
+    if whole_is_first and half == given and any(size % 2 == 0 for size in half):
+        whole = half
+        dim = draw(dims(whole))
+        # An odd axis cannot be split, so the last even one takes its place.
+        dim = max(a for a in range(-len(whole), 0) if whole[a] % 2 == 0) if whole[dim] % 2 else dim
+        return whole, _resized(whole, dim, whole[dim] // 2), dim
     dim = draw(dims(half))
-    whole = list(half)
-    whole[dim] *= 2
-    return tuple(whole), half, dim
+    return _resized(half, dim, 2 * half[dim]), half, dim
 
 
-_ANY_HALVES, _NON_EMPTY_HALVES = _halves(0), _halves(1)
+def _resized(shape: Shape, dim: int, size: int) -> Shape:
+    return tuple(size if axis == dim % len(shape) else old for axis, old in enumerate(shape))
+
+
+_ANY_HALVES, _NON_EMPTY_HALVES = _halves(0, whole_is_first=True), _halves(1, whole_is_first=True)
+_HALVES_OF_BACKWARD = _halves(0, whole_is_first=False)
 
 
 def _gated(halves: tuple[Shape, Shape, int]) -> Arguments:
@@ -32,7 +42,7 @@ define(
 
 @st.composite
 def _backward_operands(draw: st.DrawFn) -> Arguments:
-    whole, half, dim = draw(_ANY_HALVES)
+    whole, half, dim = draw(_HALVES_OF_BACKWARD)
     return {"grad_output": tensor(half), "input": tensor(whole), "dim": dim}
 
 

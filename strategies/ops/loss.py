@@ -10,8 +10,11 @@ from hypothesis import strategies as st
 from gradfuzz.model.dtypes import Array
 from gradfuzz.model.op import Arguments, define
 from gradfuzz.model.pytorch import F, Tensor, torch
-from gradfuzz.strategies import TensorSpec, broadcastable_shapes, labels, shapes, tensor
-from gradfuzz.strategies.shapes import Shape, weighted
+from gradfuzz.strategies import TensorSpec, labels, shapes, tensor
+from gradfuzz.strategies.axes import draw_broadcastable
+from gradfuzz.strategies.shapes import Shape
+from gradfuzz.strategies.specs import holds
+from gradfuzz.strategies.tables import below, weighted
 
 REDUCTIONS = st.sampled_from(["none", "mean", "sum"])
 _SOMETIMES = weighted({False: 3, True: 1})
@@ -20,6 +23,9 @@ _FEWEST_CLASSES = weighted({1: 1, 2: 6})
 _LEAST_RANK = weighted({0: 1, 1: 2})
 _MARGINS = weighted({1.0: 6, 2.0: 4, 0.5: 2, 3.3: 3, 10.0: 4, 0.0: 1, -0.5: 1})
 _WIDTHS = [1.0, 0.5, 2.0, 0.1, 1e-3, 3.7, 1000.0]
+_LABEL_DTYPES = weighted({"int64": 5, "uint8": 1})
+# The documented limit of npu_cross_entropy_loss.
+_MOST_NPU_ROWS = 200_000
 _SMOOTHING = weighted({0.0: 6, 0.5: 1, 0.1: 3, 1.0: 1})
 
 
@@ -29,7 +35,7 @@ def _weights(draw: st.DrawFn, shape: Shape, *, differentiable: bool = False) -> 
 
 def _broadcast_pair(draw: st.DrawFn) -> tuple[Shape, Shape]:
     shape = draw(shapes())
-    other = draw(broadcastable_shapes(shape))
+    other = draw_broadcastable(draw, shape)
     return (other, shape) if other != shape and draw(_SOMETIMES) else (shape, other)
 
 
@@ -50,7 +56,7 @@ def _binary_cross_entropy(draw: st.DrawFn) -> Arguments:
     return {
         "input": tensor(shape, low=0.0, high=1.0),
         "target": tensor(shape, low=0.0, high=1.0),
-        "weight": _weights(draw, draw(broadcastable_shapes(shape))),
+        "weight": _weights(draw, draw_broadcastable(draw, shape)),
         "reduction": reduction,
     }
 
@@ -61,8 +67,8 @@ def _binary_cross_entropy_with_logits(draw: st.DrawFn) -> Arguments:
     return {
         "input": tensor(shape),
         "target": tensor(shape, low=0.0, high=1.0),
-        "weight": _weights(draw, draw(broadcastable_shapes(shape))),
-        "pos_weight": _weights(draw, draw(broadcastable_shapes(shape))),
+        "weight": _weights(draw, draw_broadcastable(draw, shape)),
+        "pos_weight": _weights(draw, draw_broadcastable(draw, shape)),
         "reduction": reduction,
     }
 
@@ -99,12 +105,17 @@ def _ignore_indices(classes: int) -> list[int]:
 
 @st.composite
 def _class_indices(draw: st.DrawFn) -> Arguments:
-    reduction, choice = draw(REDUCTIONS), draw(st.integers(0, len(_ignore_indices(1)) - 1))
+    reduction, choice = draw(REDUCTIONS), draw(below(len(_ignore_indices(1))))
+    label_dtype = draw(_LABEL_DTYPES)
     shape, label_shape, classes = _scores(draw)
     ignore_index = _ignore_indices(classes)[choice]
+    # The CPU takes uint8 labels, but not for images.
+    if len(shape) > 2 or not holds(label_dtype, classes - 1):
+        label_dtype = "int64"
+    ignored = [ignore_index] if holds(label_dtype, ignore_index) else []
     return {
         "input": tensor(shape),
-        "target": labels(label_shape, classes=classes, also=[ignore_index]),
+        "target": labels(label_shape, classes=classes, also=ignored, dtype=label_dtype),
         "weight": _weights(draw, (classes,)),
         "ignore_index": ignore_index,
         "reduction": reduction,
@@ -118,6 +129,9 @@ _CLASS_INDICES = _class_indices()
 def _cross_entropy(draw: st.DrawFn) -> Arguments:
     probabilities, smoothing = draw(_SOMETIMES), draw(_SMOOTHING)
     arguments = {**draw(_CLASS_INDICES), "label_smoothing": smoothing}
+    if smoothing and arguments["weight"]:
+        # That path gathers the weights, which takes int64.
+        arguments["target"] = replace(arguments["target"], dtype="int64")
     if probabilities:
         arguments["target"] = tensor(arguments["input"].shape, low=0.0, high=1.0)
         arguments["ignore_index"] = -100
@@ -174,7 +188,7 @@ def _multilabel_soft_margin(draw: st.DrawFn) -> Arguments:
     return {
         "input": tensor(shape),
         "target": tensor(shape, low=0.0, high=1.0),
-        "weight": _weights(draw, draw(broadcastable_shapes(shape)), differentiable=True),
+        "weight": _weights(draw, draw_broadcastable(draw, shape), differentiable=True),
         "reduction": reduction,
     }
 
@@ -209,7 +223,7 @@ for _name, _strategy in _STRATEGIES.items():
 def _npu_cross_entropy_arguments(draw: st.DrawFn) -> Arguments:
     reduction, ignored = draw(REDUCTIONS), draw(st.integers(0, 3))
     (rows, _), classes = _rows_of_scores(draw, min_rank=2, min_size=1)
-    rows = min(rows, 200_000)
+    rows = min(rows, _MOST_NPU_ROWS)
     # With gradients, the kernel documents no smoothing, and under mean no weight or ignore_index.
     plain = reduction == "mean"
     ignore_index = -100 if plain else [-100, 0, classes - 1, -1][ignored]

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from gradfuzz.model.op import Arguments, define
 from gradfuzz.model.pytorch import F, Tensor, torch
-from gradfuzz.strategies import broadcastable_shapes, shapes, tensor
-from gradfuzz.strategies.shapes import weighted
+from gradfuzz.strategies import shapes, tensor
+from gradfuzz.strategies.axes import draw_broadcastable
+from gradfuzz.strategies.tables import weighted
 
 _SOMETIMES = weighted({False: 3, True: 1})
 # Several of these have no exact fp16 or bf16 value.
@@ -126,7 +127,7 @@ define(
 @st.composite
 def _threshold_backward_operands(draw: st.DrawFn) -> Arguments:
     threshold, shape = draw(_LEVELS), draw(shapes())
-    pair = [shape, draw(broadcastable_shapes(shape))]
+    pair = [shape, draw_broadcastable(draw, shape)]
     grad_shape, input_shape = pair if draw(_SOMETIMES) else pair[::-1]
     values = replace(tensor(input_shape), cutoff=threshold)
     return {"grad_output": tensor(grad_shape), "input": values, "threshold": threshold}

@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 from gradfuzz.model.op import Arguments, define
 from gradfuzz.model.pytorch import F, Tensor, torch
 from gradfuzz.strategies import dims, labels, shapes, tensor
-from gradfuzz.strategies.shapes import weighted
+from gradfuzz.strategies.shapes import Shape, wanted
+from gradfuzz.strategies.tables import weighted
 
 _RESULT_DTYPES = weighted({None: 8, torch.float32: 1})
 
@@ -49,15 +50,30 @@ for _kernel in (softmax_backward, log_softmax_backward):
         coupled_axes=["dim"],
     )
 
+_ALIGNMENT, _LONGEST = 32, 4096
 _ATTENTION_SIZES = weighted({32: 24, 64: 8, 96: 3, 128: 3, 288: 1, 1056: 1, 2080: 1, 4096: 1})
 _BATCH_SIZES = weighted({1: 6, 2: 3, 3: 2, 17: 1})
 
 
+def _is_documented(shape: Shape) -> bool:
+    """The kernel takes 4-D input whose last two sizes are multiples of 32, up to 4096."""
+    aligned = all(size % _ALIGNMENT == 0 and size <= _LONGEST for size in shape[2:])
+    return len(shape) == 4 and aligned and 0 not in shape
+
+
 @st.composite
 def _attention_scores(draw: st.DrawFn) -> Arguments:
-    # The kernel is documented for 4-D input whose last two sizes are multiples of 32.
     batch, heads = draw(_BATCH_SIZES), draw(_BATCH_SIZES)
     rows, columns = draw(_ATTENTION_SIZES), draw(_ATTENTION_SIZES)
+    wish = wanted.get()
+    while batch * heads * rows * columns > wish.most_elements and max(rows, columns) > _ALIGNMENT:
+        rows, columns = (
+            max(_ALIGNMENT, s // (2 * _ALIGNMENT) * _ALIGNMENT) for s in (rows, columns)
+        )
+    if batch * heads * rows * columns > wish.most_elements:
+        batch = heads = 1
+    if wish.shape is not None and _is_documented(wish.shape):
+        batch, heads, rows, columns = wish.shape
     mask = (batch if draw(st.booleans()) else 1, heads if draw(st.booleans()) else 1, rows, columns)
     return {
         "x": tensor((batch, heads, rows, columns)),

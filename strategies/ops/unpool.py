@@ -11,7 +11,7 @@ from gradfuzz.model.op import Arguments, define
 from gradfuzz.model.pytorch import F
 from gradfuzz.model.recipes import Pooling
 from gradfuzz.strategies import labels, shapes, tensor
-from gradfuzz.strategies.shapes import weighted
+from gradfuzz.strategies.tables import weighted
 
 _WINDOW_SIZES = weighted({1: 3, 2: 5, 3: 3, 4: 1})
 _OUTPUT_SIZES = weighted({"inferred": 3, "given": 2, "with batch": 1})

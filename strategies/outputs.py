@@ -102,13 +102,14 @@ def _computed(
             if spec.is_float and spec.differentiable:
                 tensors[name] = tensors[name].fill_(_plain_value(spec)).requires_grad_().clone()
         outputs = reference_outputs(op, tensors, options)
-    if not any(output.requires_grad for output in outputs):
-        raise UsageError(f"op {op.name!r}: none of the reference's outputs has a gradient")
+    live = [index for index, output in enumerate(outputs) if output.requires_grad]
+    # Every case has an upstream gradient, even that of an op with no derivative.
+    live = live or [next(i for i, output in enumerate(outputs) if output.is_floating_point())]
     return tuple(
         Output(
             tuple(output.shape),
             dtype_name(output.dtype),
-            f"{UPSTREAM}{index or ''}" if output.requires_grad else None,
+            f"{UPSTREAM}{index or ''}" if index in live else None,
         )
         for index, output in enumerate(outputs)
     )

@@ -56,19 +56,26 @@ def eager(case, dtype):
     op = find_op(case.op)
     tensors = {name: torch.tensor(array) for name, array in arrays_of(op, case).items()}
     tensors = {name: t.to(dtype) if t.is_floating_point() else t for name, t in tensors.items()}
-    leaves = {o.name: tensors[o.name].requires_grad_() for o in case.inputs if o.requires_grad}
+    wanted = [o.name for o in case.inputs if o.requires_grad and not o.same_as]
+    leaves = {name: tensors[name].requires_grad_() for name in wanted}
     options = {name: value for name, value in case.options.items() if name != "dtype"}
+    inputs = {o.name: tensors[o.same_as or o.name].clone() for o in case.inputs}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        output = call(op.reference, {o.name: tensors[o.name].clone() for o in case.inputs}, options)
-    gradients = torch.autograd.grad(output, list(leaves.values()), tensors[UPSTREAM])
-    named = {OUTPUT: output, **dict(zip(map(gradient_of, leaves), gradients, strict=True))}
+        returned = call(op.reference, inputs, options)
+    outputs = returned if isinstance(returned, tuple) else (returned,)
+    named = {f"{OUTPUT}{index or ''}": output for index, output in enumerate(outputs)}
+    if leaves:
+        roots = [named[name] for name in case.upstreams]
+        weights = [tensors[upstream.name] for upstream in case.upstreams.values()]
+        gradients = torch.autograd.grad(roots, list(leaves.values()), weights)
+        named |= zip(map(gradient_of, leaves), gradients, strict=True)
     return {name: tensor.detach().double().numpy() for name, tensor in named.items()}
 
 
-def sampler_of(name, max_elements=None, target=ASCEND):
+def sampler_of(name, max_elements=None, target=ASCEND, **narrowed):
     op = find_op(name)
-    return Sampler(op, support_of(op, target), "tests", max_elements)
+    return Sampler(op, support_of(op, target, **narrowed), "tests", max_elements)
 
 
 @cache

@@ -19,7 +19,7 @@ class _Lattice(NamedTuple):
 
 
 def _lattice(log_probs: Approx, targets: Array, steps: Any, counts: Any, blank: int) -> _Lattice:
-    steps, counts = np.asarray(steps).reshape(-1), np.asarray(counts).reshape(-1)
+    steps, counts = (np.asarray(lengths, np.int64).reshape(-1) for lengths in (steps, counts))
     position = np.arange(counts.max())
     listed = position < counts[:, None]
     if targets.ndim == 1:

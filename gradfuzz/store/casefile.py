@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -110,8 +111,13 @@ class CaseFile(StoredCase):
                 case = with_exact_values(op, case)
             if any(isinstance(operand.values, Recipe) for operand in case.operands):
                 digest = checksum(arrays_of(op, case))
+        return cls.as_it_is(case, checksum=digest, **fields)
+
+    @classmethod
+    def as_it_is(cls, case: Case, **fields: Any) -> "CaseFile":
+        """Without building the values, so with its recipes and with no checksum."""
         large = case.elements > LARGE_ELEMENTS or total_elements(case) > MOST_ELEMENTS
-        file = cls(**_fields_of(case), large=large, checksum=digest, **fields)
+        file = cls(**_fields_of(case), large=large, **fields)
         file.format = file._data()["format"]
         return file
 
@@ -197,7 +203,7 @@ def _spelt_out(operand: dict[str, Any], earlier: list[Any]) -> dict[str, Any]:
         if (first := next(named, None)) is None:
             raise ValueError(f"same_as must name an earlier input, not {first_name!r:.80}")
         operand = {**first, **operand}
-    spellings = {"dtype": parse_dtype, "format": parse_format}
+    spellings: dict[str, Callable[[str], object]] = {"dtype": parse_dtype, "format": parse_format}
     spelt = dict(operand)
     for key, parse in spellings.items():
         # An unknown word is reported later, with the operand's name.

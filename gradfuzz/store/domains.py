@@ -12,6 +12,7 @@ import numpy as np
 from gradfuzz.model.case import Case
 from gradfuzz.model.dtypes import Array
 from gradfuzz.model.op import Op
+from gradfuzz.model.values import array_of
 
 # The arrays of a case's integer operands.
 Integers = Mapping[str, Array]
@@ -22,8 +23,9 @@ DEFAULT_IGNORE_INDEX = -100
 END_OF_LABELS = -1
 
 
-def check_domains(op: Op, case: Case, integers: Integers) -> None:
+def check_domains(op: Op, case: Case) -> None:
     if check := _CHECKS.get(kernel_of(op)):
+        integers = {o.name: array_of(o) for o in case.inputs if not o.is_float}
         check(case, {operand.name: operand.shape for operand in case.inputs}, integers)
 
 

@@ -144,11 +144,11 @@ def _check_recipe(recipe: Recipe, operand: Operand) -> None:
     needs = {"choice": recipe.specials, "pooled": recipe.pooling}
     if not needs.get(recipe.distribution, True):
         raise ValueError("its recipe has nothing to choose from")
-    if recipe.pooling and not _pools_to(recipe.pooling, operand.shape):
+    if recipe.pooling and not pools_to(recipe.pooling, operand.shape):
         raise ValueError(f"its recipe's pooling does not give shape {list(operand.shape)}")
 
 
-def _pools_to(pooling: Pooling, shape: tuple[int, ...]) -> bool:
+def pools_to(pooling: Pooling, shape: tuple[int, ...]) -> bool:
     rank = len(pooling.source)
     columns = (pooling.source, pooling.kernel, pooling.stride, pooling.padding, shape[-rank:])
     if not 1 <= rank <= _MOST_POOLED_AXES or any(len(column) != rank for column in columns):

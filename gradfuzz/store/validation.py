@@ -26,7 +26,7 @@ from gradfuzz.model.errors import UsageError
 from gradfuzz.model.op import Op
 from gradfuzz.model.pytorch import Tensor, torch
 from gradfuzz.model.steps import BoundCall, Place
-from gradfuzz.model.values import Arrays, array_of, arrays_of, checksum
+from gradfuzz.model.values import Arrays, arrays_of, checksum
 from gradfuzz.store.casefile import LARGE_ELEMENTS, MOST_ELEMENTS_BUILT, CaseFile
 from gradfuzz.store.domains import check_domains
 from gradfuzz.store.structure import total_elements
@@ -60,19 +60,20 @@ def check_file(path: Path, file: CaseFile) -> None:
         raise UsageError(f"{path}: its values do not match its checksum; remove that after an edit")
 
 
-def check_case(op: Op, case: Case) -> None:
-    """Raises `UsageError` unless the op takes the case. A large one is not computed."""
-    _check(op, case, build=False)
+def check_case(op: Op, case: Case, *, most_computed: int = LARGE_ELEMENTS) -> None:
+    """Raises `UsageError` unless the op takes the case. A larger one only has its shapes tried."""
+    _check(op, case, build=False, most_computed=most_computed)
 
 
-def _check(op: Op, case: Case, *, build: bool) -> Arrays | None:
+def _check(
+    op: Op, case: Case, *, build: bool, most_computed: int = LARGE_ELEMENTS
+) -> Arrays | None:
     _check_names(op, case)
     if not {operand.dtype for operand in case.inputs} & set(op.dtypes):
         raise UsageError(f"{op.name} needs an input of {' or '.join(op.dtypes)}")
-    small = total_elements(case.plain) <= LARGE_ELEMENTS
+    small = total_elements(case.plain) <= most_computed
     with _as_mistakes(op):
-        integers = {o.name: array_of(o) for o in case.inputs if not o.is_float}
-        check_domains(op, case, integers)
+        check_domains(op, case)
         # Only asked where it must be: its first use costs a second of imports.
         estimate = outputs_without_computing(op, case) if not small or _may_grow(case) else None
         if estimate is not None and _is_absurd(estimate, case):
@@ -164,7 +165,8 @@ def _may_grow(case: Case) -> bool:
     product = prod(max(operand.elements, 1) for operand in case.inputs)
     sizes = [
         abs(size)
-        for value in case.options.values()
+        for name, value in case.options.items()
+        if name != "ignore_index"
         for size in (value if isinstance(value, tuple) else (value,))
         if isinstance(size, int) and size
     ]
@@ -214,7 +216,7 @@ def _check_on_cpu(op: Op, case: Case, arrays: Arrays) -> None:
         outputs = _forward(op, case, tensors(widened=False))
     except Exception as error:
         # The CPU lacks some 16-bit kernels that a device has, and mixes dtypes less than autocast.
-        mixed_by_mistake = len(dtypes) > 1 and case.claim == GRADIENTS and op.source is None
+        mixed_by_mistake = len(dtypes) > 1 and case.claim == GRADIENTS and op.built_in
         if dtypes == {"float32"} or (mixed_by_mistake and "not implemented" not in str(error)):
             raise
         _check_upstreams(case, _forward(op, case, tensors(widened=True)), dtypes)

@@ -1,0 +1,68 @@
+"""The process in which `gradfuzz record` runs a script: `python -m` this, then a JSON request."""
+
+import atexit
+import contextlib
+import importlib
+import json
+import os
+import runpy
+import sys
+from pathlib import Path
+
+from gradfuzz import emulator
+from gradfuzz.model.errors import GradfuzzError, TargetError, UsageError
+
+
+def main() -> None:
+    request = json.loads(sys.argv[1])
+    try:
+        _start_target(request["target"], request["chip"])
+        # Imported late, since the emulator must start before torch does.
+        from gradfuzz.catalog import load_op_files
+        from gradfuzz.recording.interception import intercepting
+        from gradfuzz.recording.journal import Journal
+        from gradfuzz.recording.observer import Observer
+
+        load_op_files(map(Path, request["op_files"]))
+    except GradfuzzError as error:
+        print(f"gradfuzz: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 3)
+    # That the journal exists tells the parent that the script was started.
+    Path(request["journal"]).touch()
+    observer = Observer(Journal(Path(request["journal"])).write)
+    atexit.register(observer.close)
+    with intercepting(observer):
+        _run(*request["command"])
+
+
+def _start_target(kind: str, chip: str | None) -> None:
+    """Importing torch_npu stands in for autoload: a script gets `torch.npu` from torch alone."""
+    try:
+        if kind == "emulator":
+            emulator.start(chip=chip or emulator.CHIPS[0])
+        importlib.import_module("gradfuzz.model.pytorch")
+        if kind in ("npu", "emulator"):
+            # It may print a notice, which is no part of the script's output.
+            with contextlib.redirect_stdout(sys.stderr):
+                importlib.import_module("torch_npu")
+    except Exception as error:
+        raise TargetError(f"{kind} cannot start: {error}. See `gradfuzz doctor`") from None
+
+
+def _run(script: str, *args: str) -> None:
+    sys.argv = [script, *args]
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path[0] = os.path.dirname(os.path.realpath(script))
+    try:
+        runpy.run_path(script, run_name="__main__")
+    except Exception as error:
+        # From the script's first frame on, as the interpreter would report it.
+        frames = error.__traceback__
+        while frames is not None and frames.tb_frame.f_code.co_filename != script:
+            frames = frames.tb_next
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        raise SystemExit(1) from None
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+"""A recording on disk: ordinary case files, and an index of what they leave out."""
+
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict
+
+from gradfuzz.catalog import find_op
+from gradfuzz.model.case import Case
+from gradfuzz.model.errors import UsageError
+from gradfuzz.recording.cases import MOST_ELEMENTS_COMPUTED
+from gradfuzz.recording.collector import LeftOut, Recording
+from gradfuzz.store.casefile import CaseFile
+from gradfuzz.store.files import OLDEST_FORMAT, read_json, write_atomically
+from gradfuzz.store.validation import check_case
+
+# It holds JSON, but every *.json file in a folder is taken for a case.
+INDEX_FILE = "recording.index"
+
+
+class _Index(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    format: int = OLDEST_FORMAT
+    # The names of the case files, in the order of the calls.
+    cases: list[str]
+    left_out: list[LeftOut] = []
+    notes: list[str] = []
+
+
+def prepare_folder(folder: Path) -> None:
+    """Fails now rather than after a long script, and never mixes a recording with other files."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if (folder / INDEX_FILE).exists():
+            read_json(folder / INDEX_FILE, _Index)
+            write_atomically(folder / INDEX_FILE, (folder / INDEX_FILE).read_text("utf-8"))
+        elif any(folder.iterdir()):
+            raise UsageError(f"--out {folder}: it holds other files; give a new or empty folder")
+        else:
+            _write_index(folder, _Index(cases=[]))
+    except OSError as error:
+        raise UsageError(f"--out {folder}: {error.strerror}") from None
+
+
+def write_recording(recording: Recording, folder: Path, note: str) -> None:
+    """In place of the recording that the folder holds, if any."""
+    index = folder / INDEX_FILE
+    earlier = set(read_json(index, _Index).cases) if index.exists() else set()
+    names = []
+    for case in recording.cases:
+        file = CaseFile.as_it_is(case, note=note)
+        names.append(f"{file.stem}.json")
+        write_atomically(folder / names[-1], file.text())
+    left_out, notes = list(recording.left_out), list(recording.notes)
+    _write_index(folder, _Index(cases=names, left_out=left_out, notes=notes))
+    for path in folder.glob("*.json"):
+        if path.name in earlier.difference(names):
+            path.unlink()
+
+
+def _write_index(folder: Path, index: _Index) -> None:
+    write_atomically(folder / INDEX_FILE, index.model_dump_json(indent=2) + "\n")
+
+
+def read_recording(folder: Path) -> Recording:
+    """The files that are there count, so that a user can add cases or take some away."""
+    index = read_json(folder / INDEX_FILE, _Index)
+    order = {name: position for position, name in enumerate(index.cases)}
+    paths = sorted(folder.glob("*.json"), key=lambda p: (order.get(p.name, len(order)), p.name))
+    return Recording(tuple(map(read_case, paths)), tuple(index.left_out), tuple(index.notes))
+
+
+def read_case(path: Path) -> Case:
+    case = CaseFile.read(path).case.plain
+    try:
+        check_case(find_op(case.op), case, most_computed=MOST_ELEMENTS_COMPUTED)
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+    return case

@@ -1,0 +1,57 @@
+"""What `--like` reads: msprobe's dumps, recordings and case files."""
+
+import contextlib
+import json
+from pathlib import Path
+
+from gradfuzz.model.errors import UsageError
+from gradfuzz.recording.collector import Collector, Recording, tallied
+from gradfuzz.recording.folder import INDEX_FILE, read_case, read_recording
+from gradfuzz.recording.msprobe import DUMP_FILE, read_dump
+from gradfuzz.store.files import read_text
+
+# A larger file can only be a dump.
+_LARGEST_CASE_FILE = 2**22
+
+
+def read_calls(*paths: Path) -> Recording:
+    """Each path is a dump, a recording, a case file, or a folder with dumps or recordings in it.
+
+    Raises `UsageError` for what cannot be read. A recording without cases is no error here.
+    """
+    collector, parts = Collector(), []
+    for path in (file for path in paths for file in _files_at(path)):
+        if path.name == INDEX_FILE:
+            parts.append(read_recording(path.parent))
+        elif _is_case_file(path):
+            parts.append(Recording((read_case(path),)))
+        else:
+            read_dump(path, collector)
+    parts.append(collector.recording())
+    cases = {
+        repr((case, [operand.same_as for operand in case.operands])): case
+        for part in parts
+        for case in part.cases
+    }
+    left_out = tallied(entry for part in parts for entry in part.left_out)
+    notes = dict.fromkeys(note for part in parts for note in part.notes)
+    return Recording(tuple(cases.values()), left_out, tuple(notes))
+
+
+def _files_at(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path]
+    if not path.is_dir():
+        raise UsageError(f"{path}: no such file or folder")
+    found = sorted(p for name in (DUMP_FILE, INDEX_FILE) for p in path.rglob(name) if p.is_file())
+    if not found:
+        raise UsageError(f"{path}: it holds no {DUMP_FILE} of msprobe's, and no recording")
+    return found
+
+
+def _is_case_file(path: Path) -> bool:
+    if path.name != DUMP_FILE and path.stat().st_size <= _LARGEST_CASE_FILE:
+        with contextlib.suppress(ValueError, RecursionError):
+            data = json.loads(read_text(path))
+            return isinstance(data, dict) and "operands" in data
+    return False

@@ -141,6 +141,22 @@ def emulate(chip: str | None, script: str, args: tuple[str, ...]) -> None:
         raise TargetError(f"the emulator cannot start: {error}") from None
 
 
+@_commands.command(context_settings={"allow_interspersed_args": False})
+@click.option("--out", type=_PATH, default="recording", metavar="DIR", help="default: recording")
+@click.option("--target", default="auto", metavar="NAME", help="auto (default), npu, emulator, cpu")
+@_with({"chip": options.TARGET["chip"], "op-file": options.COMMON["op-file"]})
+@click.argument("script")
+@click.argument("args", nargs=-1, type=click.UNPROCESSED)
+def record(script: str, args: tuple[str, ...], out: Path, **given: Any) -> None:
+    """Run any Python script, and save its distinct calls of known ops as cases."""
+    from gradfuzz.commands.record import record
+    from gradfuzz.targets.spec import TargetSpec
+
+    op_files = tuple(map(Path, given["op_file"]))
+    target = TargetSpec(given["target"], given["chip"], op_files=op_files)
+    sys.exit(record([script, *args], out, target))
+
+
 def main() -> None:
     # A log in the C locale must not turn a report's "±" into a traceback.
     if hasattr(sys.stdout, "reconfigure"):

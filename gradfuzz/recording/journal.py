@@ -6,7 +6,7 @@ Only `gradfuzz record` writes and reads these files, within one run.
 import os
 import pickle
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -66,7 +66,7 @@ class Journal:
                     return
 
 
-def recording_of(events: Iterator[Event]) -> Recording:
+def recording_of(events: Iterable[Event]) -> Recording:
     collector = Collector()
     kept: dict[int, SeenCall] = {}
     skipped: dict[tuple[str, str], int] = {}

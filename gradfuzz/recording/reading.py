@@ -20,7 +20,7 @@ def read_calls(*paths: Path) -> Recording:
     Raises `UsageError` for what cannot be read. A recording without cases is no error here.
     """
     collector, parts = Collector(), []
-    for path in (file for path in paths for file in _files_at(path)):
+    for path in [file for given in paths for file in _files_at(given)]:
         if path.name == INDEX_FILE:
             parts.append(read_recording(path.parent))
         elif _is_case_file(path):

@@ -58,7 +58,7 @@ class _Mode(torch.overrides.TorchFunctionMode):
 
     def step_aside(self, module: torch.nn.Module, args: Any) -> None:
         has_fast_path = isinstance(module, _WITH_FAST_PATHS) and not module.training
-        if has_fast_path and torch.overrides._get_current_function_mode() is self:  # type: ignore[no-untyped-call]
+        if has_fast_path and torch.overrides._get_current_function_mode() is self:
             self._aside_for = module
             self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
 

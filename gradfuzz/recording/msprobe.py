@@ -114,8 +114,9 @@ def _statistics(tensor: dict[str, Any], shape: list[int]) -> Statistics:
     masked = mean is not None and is_mask(low, high)
     specials = tuple(end for end in {low, high} if math.isinf(end) or (masked and end == low))
     if specials:
-        ends = (None if end in specials else end for end in (low, high))
-        return Statistics(*ends, specials=tuple(sorted(specials)), rate=1 if low == high else None)
+        least, most = (None if end in specials else end for end in (low, high))
+        rate = 1.0 if low == high else None
+        return Statistics(least, most, specials=tuple(sorted(specials)), rate=rate)
     if mean is None or norm is None or not (math.isfinite(mean) and math.isfinite(norm)):
         return Statistics(low, high)
     variance = norm * norm / _count(shape) - mean * mean

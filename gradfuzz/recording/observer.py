@@ -114,7 +114,8 @@ def _described(value: Any, seen: dict[int, SeenTensor], *, read: bool) -> Any:
     if value is None or isinstance(value, bool):
         return value
     # As plain types: NumPy's numbers and the script's own enums count too.
-    for kind, plain in ((numbers.Integral, int), (numbers.Real, float), (str | torch.dtype, str)):
-        if isinstance(value, kind):
-            return plain(value)
-    return Opaque(type(value).__name__)
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, numbers.Real):
+        return float(value)
+    return str(value) if isinstance(value, str | torch.dtype) else Opaque(type(value).__name__)

@@ -288,6 +288,11 @@ def distributed(x: Approx) -> Approx:
     return Approx(np.where(np.isinf(x.value), np.nan, x.value), x.error)
 
 
+def one_more_step(x: Approx) -> Approx:
+    """Ends a rule that worked out its own error: adds a rounding, overflow and underflow."""
+    return _rounded(x.value, x.error, lambda: np.isfinite(x.errors))
+
+
 def exp(x: Approx) -> Approx:
     value = vectorised(np.exp, torch.exp, x.value)
     if x.error is None:

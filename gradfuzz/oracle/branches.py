@@ -31,6 +31,8 @@ class Branches:
     terms: list[Array] = field(default_factory=list)
     compared: bool = False
     doubtful: bool = False
+    # Whether a mask of -Inf has been applied.
+    masked: bool = False
     # The target's integer outputs that no selection has taken up yet. See choices.py.
     offers: list[Array] = field(default_factory=list)
     selected: bool = False

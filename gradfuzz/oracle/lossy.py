@@ -1,7 +1,7 @@
 """The second, wider bound, which tells lost precision from a wrong answer.
 
 It is the bound of a kernel that follows the textbook formula, such as exp(x) - 1, and rounds every
-step to the storage dtype. Sums still run in fp32, and no step may overflow.
+step to the storage dtype. Long sums still run in fp32, and no step may overflow.
 """
 
 from collections.abc import Callable, Iterable

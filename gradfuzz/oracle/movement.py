@@ -53,6 +53,11 @@ def move(name: str, kernel: Callable[..., Any], args: list[Any], kwargs: dict[st
     return Approx(value, error)
 
 
+def on_arrays(kernel: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Array:
+    """One of PyTorch's kernels, on NumPy arrays."""
+    return kernel(*_tensors(args, lambda x: x.value), **kwargs).numpy()
+
+
 def _inexact(args: Any) -> bool:
     if isinstance(args, Approx):
         return args.error is not None

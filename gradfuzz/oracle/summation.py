@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from gradfuzz.model.dtypes import FLOAT_INFO, Array
+from gradfuzz.oracle import mode
 
 Axes = int | tuple[int, ...] | None
 
@@ -15,15 +16,25 @@ _ROUNDOFF = FLOAT_INFO["float32"].roundoff
 _SIGNIFICAND_BITS = 24
 # A look at this many terms turns most sums away.
 _GLANCE = 8
+# What the roundings of a short running total come to. Most of them cancel.
+_NARROW_TOTAL_ROUNDINGS = 2
 # How many running totals a scalar loop, AVX2, AVX-512 and an NPU's vector unit keep.
 _LANES = (1, 8, 16, 64)
 
 
 def summation_error(terms: Any) -> Any:
     """The worst error of adding this many terms in any order, relative to their magnitudes."""
-    if isinstance(terms, int):
+    storage = mode.current.get().lossy
+    if isinstance(terms, int) and storage is None:
         return min(max(terms - 1, 0), LONGEST_SERIAL_SUM) * _ROUNDOFF
-    return np.minimum(np.maximum(terms - 1, 0), LONGEST_SERIAL_SUM) * _ROUNDOFF
+    additions = np.maximum(terms - 1, 0)
+    error = np.minimum(additions, LONGEST_SERIAL_SUM) * _ROUNDOFF
+    if storage is None:
+        return error
+    # Under the wider bound a running total may be kept in 16 bits, but only in a sum so short that
+    # a dropped term costs twice as much.
+    narrow = np.minimum(additions, _NARROW_TOTAL_ROUNDINGS) * storage.roundoff
+    return np.where(2 * narrow * terms <= 1, np.maximum(error, narrow), error)
 
 
 def is_exact_in_any_order(terms: Array, magnitude: Array, axes: Axes) -> Array | None:

@@ -118,7 +118,7 @@ def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             args = args[:4]
         moved = move(name, kernel, [_unwrap(arg, None) for arg in args], kwargs)
         if name in ("gather", "scatter", "scatter_add"):
-            moved = choices.routed(moved, [_unwrap(args[2], None)], gathers=name == "gather")
+            moved = choices.routed(moved, args[2].numpy(), gathers=name == "gather")
         results = _contents(moved, dtype, FUSED if name in ACCUMULATING else EXACT)
     elif name in ("clone", "_to_copy"):
         dtype = kwargs.get("dtype") or args[0].dtype
@@ -148,10 +148,11 @@ def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _apply_rule(name: str, args: Any, kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
     rule = RULES[name]
+    working = None if rule.exact_options else dtype
     try:
         results = rule.apply(
-            *(_unwrap(arg, dtype) for arg in args),
-            **{key: _unwrap(arg, dtype) for key, arg in kwargs.items()},
+            *(_unwrap(arg, working) for arg in args),
+            **{key: _unwrap(arg, working) for key, arg in kwargs.items()},
         )
     except NotImplementedError as error:
         raise UntrackableError(f"the bound cannot follow {name} {error}. {_WAY_OUT}") from None

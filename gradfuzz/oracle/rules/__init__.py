@@ -1,6 +1,29 @@
 """How error passes through each aten op. Importing a module fills the table."""
 
-from gradfuzz.oracle.rules import activations, ctc, losses, norms, primitives, selection, smooth
+from gradfuzz.oracle.rules import (
+    activations,
+    ctc,
+    losses,
+    norms,
+    pooling,
+    primitives,
+    products,
+    sampling,
+    selection,
+    smooth,
+)
 from gradfuzz.oracle.rules.table import RULES
 
-__all__ = ["RULES", "activations", "ctc", "losses", "norms", "primitives", "selection", "smooth"]
+__all__ = [
+    "RULES",
+    "activations",
+    "ctc",
+    "losses",
+    "norms",
+    "pooling",
+    "primitives",
+    "products",
+    "sampling",
+    "selection",
+    "smooth",
+]

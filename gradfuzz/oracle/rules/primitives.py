@@ -1,12 +1,13 @@
 """Arithmetic, comparisons and reductions: what PyTorch's decompositions come down to."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from gradfuzz.model.dtypes import Array
+from gradfuzz.oracle import branches
 from gradfuzz.oracle import functions as fn
 from gradfuzz.oracle.approx import (
     STEP,
@@ -18,6 +19,7 @@ from gradfuzz.oracle.approx import (
     maximum,
     minimum,
     monotone,
+    one_more_step,
     sign,
     where,
 )
@@ -40,7 +42,6 @@ for _name, _test in {
 rule("abs", roundings=EXACT)(abs)
 rule("neg", roundings=EXACT)(Approx.__neg__)
 rule("sign", "sgn", roundings=EXACT)(sign)
-rule("where", roundings=EXACT)(where)
 rule("maximum", "clamp_min", roundings=EXACT)(maximum)
 rule("minimum", "clamp_max", roundings=EXACT)(minimum)
 rule("isnan")(lambda x: np.isnan(x.value))
@@ -50,6 +51,7 @@ rule("rsqrt")(lambda x: 1 / fn.sqrt(x))
 rule("mul", roundings=PLAIN)(lambda a, b: lift(a) * b)
 rule("cosh")(lambda x: monotone(np.cosh, abs(x), steps=3))
 rule("sinh")(lambda x: monotone(np.sinh, x, steps=3))
+rule("atan")(lambda x: monotone(np.arctan, x, steps=2))
 rule("log2")(lambda x: monotone(np.log2, x))
 rule("exp2")(lambda x: monotone(np.exp2, x))
 
@@ -116,9 +118,56 @@ def clamp(x: Approx, min: Number | None = None, max: Number | None = None) -> Ap
     return x if max is None else minimum(x, max)
 
 
+@rule("where", roundings=EXACT)
+def _where(condition: Array, a: Number, b: Number) -> Approx:
+    return (
+        _masked_fill(lift(a), ~condition.astype(bool), b)
+        if not lift(b).shape
+        else _masked_fill(lift(b), condition, a)
+    )
+
+
 @rule("masked_fill", roundings=EXACT)
 def _masked_fill(x: Approx, mask: Array, value: Number) -> Approx:
-    return where(mask, value, x)
+    """A kernel may apply a mask of -Inf by adding it. It then hides no NaN, forward or backward."""
+    result, fill, run = where(mask, value, x), lift(value), branches.current.get()
+    run.masked |= not fill.shape and bool(fill.value == -np.inf)
+    if not run.masked or fill.shape:
+        return result
+    hidden = mask & ~np.isfinite(x.errors + np.where(x.value == fill.value, 0, x.value))
+    return Approx(result.value, np.where(hidden, np.inf, result.errors)) if hidden.any() else result
+
+
+def _stepped(exact: Callable[[Array], Array], x: Approx, offset: float = 0) -> Approx:
+    """A function that is constant between its jumps, which are at whole numbers plus `offset`."""
+    jump = np.rint(x.value - offset) + offset
+    side = sign(Approx(x.value - jump, x.error)).value
+    value = np.where(np.isfinite(x.value), exact(jump + side / 4), x.value)
+    # An error that reaches over several jumps is no choice between two branches.
+    far = ~(x.errors < 0.5)
+    return Approx(value, np.where(far, x.errors + 1, 0) if far.any() else None)
+
+
+floor = rule("floor", roundings=EXACT)(partial(_stepped, np.floor))
+rule("ceil", roundings=EXACT)(partial(_stepped, np.ceil))
+rule("trunc", roundings=EXACT)(partial(_stepped, np.trunc))
+
+
+@rule("round", roundings=EXACT)
+def _round(x: Approx, decimals: int = 0) -> Approx:
+    if decimals:
+        raise NotImplementedError("with decimals")
+    return _stepped(np.rint, x, 0.5)
+
+
+@rule("atan2")
+def _atan2(y: Approx, x: Approx) -> Approx:
+    value, shift = np.arctan2(y.value, x.value), y.errors + x.errors
+    turn = np.where(shift == 0, 0, shift / np.maximum(np.hypot(y.value, x.value) - shift, 0))
+    # The angle jumps from pi to -pi where y changes its sign to the left of the origin.
+    at_cut = (x.value < 0) & (y.errors > 0) & (np.abs(y.value) <= y.errors)
+    rounding = np.nan_to_num(2 * STEP * np.abs(value))
+    return one_more_step(Approx(value, np.where(at_cut, np.inf, turn + rounding)))
 
 
 @rule("fill", "copy", roundings=EXACT)
@@ -196,12 +245,3 @@ def _cumsum(x: Approx, dim: int, dtype: Any = None) -> Approx:
         return x
     rounding = np.cumsum(np.abs(x.value), dim) * summation_error(x.shape[dim] + 1)
     return Approx(np.cumsum(x.value, dim), np.cumsum(x.errors, dim) + rounding)
-
-
-@rule("mm", "bmm", "mv", "dot")
-def _matmul(a: Approx, b: Approx) -> Approx:
-    size_a, size_b = np.abs(a.value), np.abs(b.value)
-    carried = a.errors @ (size_b + b.errors) + size_a @ b.errors
-    rounding = size_a @ size_b * (summation_error(a.shape[-1]) + STEP)
-    # The product adds the floor for underflow, and settles Inf and NaN.
-    return Approx(a.value @ b.value, carried + rounding) * np.array(1.0)

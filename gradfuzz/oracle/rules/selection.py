@@ -10,9 +10,8 @@ from gradfuzz.oracle.approx import Approx
 from gradfuzz.oracle.rules.table import EXACT, rule
 
 
-@rule("topk", roundings=EXACT)
-def _topk(
-    x: Approx, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+def _pick(
+    x: Approx, k: int, dim: int, largest: bool, *, nan_first: bool, ordered: bool = True
 ) -> tuple[Approx, Array]:
     if not x.shape:
         return x, np.zeros((), np.int64)
@@ -20,21 +19,26 @@ def _topk(
     def last(array: Array) -> Array:
         return np.swapaxes(array, dim, -1)
 
-    rows, shape = (x if largest else -x).moved(last), list(x.shape)
+    ranking, shape = choices.Ranking((x if largest else -x).moved(last), nan_first), list(x.shape)
     shape[dim] = k
     offer = choices.offered(tuple(shape))
-    values, picked = choices.largest(
-        rows, k, None if offer is None else last(offer), ordered=sorted
-    )
+    values, picked = ranking.first(k, None if offer is None else last(offer), ordered)
     indices = np.ascontiguousarray(last(picked))
 
     def ties() -> tuple[Array, Array]:
-        elements, picks = choices.tied(rows, picked)
+        elements, picks = ranking.tied(picked)
         return last(elements), last(picks)
 
     if offer is None:
         choices.note_ties(indices, ties)
     return (values if largest else -values).moved(last), indices
+
+
+@rule("topk", roundings=EXACT)
+def _topk(
+    x: Approx, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> tuple[Approx, Array]:
+    return _pick(x, k, dim, largest, nan_first=largest, ordered=sorted)
 
 
 @rule("sort", roundings=EXACT)
@@ -50,7 +54,8 @@ def _sort(
 
 
 def _extreme(x: Approx, dim: int | None, keepdim: bool, largest: bool) -> tuple[Approx, Array]:
-    values, indices = _topk(x.reshape((-1,)) if dim is None else x, 1, dim or 0, largest)
+    rows = x.reshape((-1,)) if dim is None else x
+    values, indices = _pick(rows, 1, dim or 0, largest, nan_first=True)
     if dim is None or not x.shape:
         shape = (1,) * len(x.shape) if keepdim else ()
     else:

@@ -17,16 +17,18 @@ class Rule(NamedTuple):
     roundings: int
     # The argument whose dtype the result has, for an op that does not promote.
     dtype_of: int | None
+    # Whether float options describe a shape, and so arrive as they are.
+    exact_options: bool
 
 
 RULES: dict[str, Rule] = {}
 
 
 def rule(
-    *names: str, roundings: int = FUSED, dtype_of: int | None = None
+    *names: str, roundings: int = FUSED, dtype_of: int | None = None, exact_options: bool = False
 ) -> Callable[[RuleFunction], RuleFunction]:
     def register(function: RuleFunction) -> RuleFunction:
-        RULES.update(dict.fromkeys(names, Rule(function, roundings, dtype_of)))
+        RULES.update(dict.fromkeys(names, Rule(function, roundings, dtype_of, exact_options)))
         return function
 
     return register

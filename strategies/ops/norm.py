@@ -56,7 +56,9 @@ def _rms_norm(input: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tuple[Tens
 @st.composite
 def _npu_rms_norm_arguments(draw: st.DrawFn) -> Arguments:
     epsilon, (shape, row) = draw(_EPSILONS), draw(_rows(min_rank=2))
-    return {"input": tensor(shape), "gamma": tensor(row), "epsilon": epsilon}
+    # At an Inf, CANN documents another result than the formula gives.
+    values, gamma = tensor(shape, finite=True), tensor(row, finite=True)
+    return {"input": values, "gamma": gamma, "epsilon": epsilon}
 
 
 def _first(input: Tensor, gamma: Tensor, epsilon: float) -> Tensor:
@@ -86,7 +88,7 @@ def _add_rms_norm(
 
 
 def _constant(shape: Shape) -> TensorSpec:
-    return tensor(shape, differentiable=False)
+    return tensor(shape, finite=True, differentiable=False)
 
 
 @st.composite

@@ -10,7 +10,7 @@ from gradfuzz.model.dtypes import Array
 from gradfuzz.model.failure import Failure
 from gradfuzz.model.steps import forward_and_backward
 from gradfuzz.oracle.approx import Approx
-from gradfuzz.oracle.reference import OUTPUT_NAME, Reference
+from gradfuzz.oracle.reference import OUTPUT_NAME, TANGENT, Reference
 
 
 class Observed(NamedTuple):
@@ -65,7 +65,9 @@ def wrong_form(
         return None
     if result.array.shape != shape:
         return Failure("wrong-shape", name, f"shape is {result.array.shape}, expected {shape}")
-    if result.dtype != dtype:
+    # Some of PyTorch's formulas promote a tangent only on tensor subclasses such as the oracle's.
+    primal = case.upstreams.get(source.removesuffix(TANGENT))
+    if result.dtype != dtype and not (primal and result.dtype == primal.dtype):
         return Failure("wrong-dtype", name, f"dtype is {result.dtype}, expected {dtype}")
     return None
 

@@ -39,6 +39,8 @@ class _Sample(NamedTuple):
     positions: Array
     value: Array
     dtype: str
+    # The mean bound, in ULP, of the fp32 arithmetic alone. All of it might lean one way.
+    fp32_error: float
 
     def errors(self, result: Array) -> Array:
         """In ULP from the correctly rounded value, and positive toward zero."""
@@ -56,7 +58,7 @@ class Trials:
         self.reference, self.dtype, self._pulse = reference, dtype, pulse
         self._made: list[Results] = []
 
-    def of(self, name: str) -> Iterator[Array]:
+    def of(self, name: str) -> Iterator[Approx]:
         for number in range(_TRIALS + 1):
             if number == len(self._made):
                 self._pulse()
@@ -64,7 +66,7 @@ class Trials:
                 step = partial(_nearest if number == 1 else partial(_nudged, number), self.dtype)
                 self._made.append(self.reference.in_mode(Mode(False, step, step)).results)
             if result := self._made[number].get(name):
-                yield np.asarray(result.value)
+                yield result
 
 
 def leaning(name: str, got: Array, source: str, trials: Trials) -> list[Failure] | None:
@@ -74,9 +76,10 @@ def leaning(name: str, got: Array, source: str, trials: Trials) -> list[Failure]
         return None
     errors = sample.errors(got)
     lean = float(errors.mean())
-    allowance = noise = _LEAST_ALLOWANCE + _STANDARD_ERRORS * errors.std() / errors.size**0.5
+    standard_error = errors.std() / errors.size**0.5
+    allowance = noise = _LEAST_ALLOWANCE + sample.fp32_error + _STANDARD_ERRORS * standard_error
     for trial in trials.of(source):
-        allowance = max(allowance, noise + _TRIAL_FACTOR * abs(sample.errors(trial).mean()))
+        allowance = max(allowance, noise + _TRIAL_FACTOR * abs(sample.errors(trial.value).mean()))
         if abs(lean) <= allowance:
             return []
     message = (
@@ -99,19 +102,24 @@ def _sample(source: str, trials: Trials) -> _Sample | None:
     usable &= np.fmod(size, ulp / 2) != 0
     if usable.sum() < _FEWEST_ELEMENTS:
         return None
-    usable &= np.abs(next(trials.of(source)).flat[positions] - value) <= _FURTHEST_ULPS * ulp
+    trial = next(trials.of(source))
+    fp32_error = trial.errors.flat[positions] / ulp
+    usable &= (np.abs(trial.value.flat[positions] - value) <= _FURTHEST_ULPS * ulp) & (
+        fp32_error <= 1
+    )
     distinct, first = np.unique(value[usable], return_index=True)
     if distinct.size < _FEWEST_ELEMENTS:
         return None
-    return _Sample(positions[usable][first], distinct, dtype)
+    return _Sample(positions[usable][first], distinct, dtype, fp32_error[usable][first].mean())
 
 
 def _ulp(value: Array, dtype: str) -> Array:
-    return np.asarray(np.ldexp(FLOAT_INFO[dtype].roundoff, np.frexp(value)[1]))
+    size = np.maximum(np.abs(value), _SMALLEST_NORMAL[dtype])
+    return np.asarray(np.ldexp(FLOAT_INFO[dtype].roundoff, np.frexp(size)[1]))
 
 
 def _nearest(dtype: str, x: Approx) -> Approx:
-    """Rounds to the dtype's precision, whatever its range."""
+    """Rounds to the dtype's precision, but never overflows."""
     ulp = _ulp(x.value, dtype)
     return Approx(np.asarray(np.rint(x.value / ulp) * ulp), x.error)
 
@@ -123,5 +131,8 @@ def _nudged(seed: int, dtype: str, x: Approx) -> Approx:
         bits = (bits + np.uint64(seed)) * mixer
         bits ^= bits >> np.uint64(31)
     direction = np.where(bits.view(np.int64) < 0, -1, 1).reshape(x.shape)
-    nudged = x.value * (1 + direction * FLOAT_INFO[dtype].roundoff)
-    return Approx(np.where(_nearest(dtype, x).value == x.value, x.value, nudged), x.error)
+    size = np.abs(x.value)
+    most = np.maximum(size, _SMALLEST_NORMAL[dtype]) * FLOAT_INFO[dtype].roundoff
+    nudged = x.value + direction * np.sign(x.value) * np.minimum(most, size)
+    is_settled = (_nearest(dtype, x).value == x.value) | ~np.isfinite(size)
+    return Approx(np.where(is_settled, x.value, nudged), x.error)

@@ -28,6 +28,7 @@ Results = Mapping[str, Approx | None]
 Window = tuple[slice, ...]
 
 OUTPUT_NAME = re.compile(rf"{OUTPUT}\d*")
+TANGENT = ".tangent"
 # Small enough for a piece and its temporaries to stay in cache.
 _PIECE_ELEMENTS = 2**16
 
@@ -162,8 +163,9 @@ class Reference:
         if not isinstance(tensor, Tracked):
             return Approx(plain_array(tensor).copy())
         result = tensor.contents.result
-        if tensor.dtype != like.dtype or (self._mode.fused and result.error is not None):
-            return held(result, like.dtype).result
+        storage = bound.upstream.get(name.removesuffix(TANGENT), tensor).dtype
+        if tensor.dtype != storage or (self._mode.fused and result.error is not None):
+            return held(result, storage).result
         return result
 
 

@@ -71,6 +71,9 @@ def held(x: Approx, dtype: torch.dtype, roundings: int = FUSED) -> Contents:
     name = _NAMES.get(dtype, "float32")
     if name == "float32" or roundings == EXACT:
         return Contents(x, x)
+    if each_step := mode.current.get().each_step:
+        x = each_step(x)
+        return Contents(x, x)
     x, peak = stored(x, name, roundings)
     if peak <= FLOAT_INFO[name].largest:
         return Contents(x, x)

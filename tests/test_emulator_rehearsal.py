@@ -47,6 +47,11 @@ def seen(tmp_path_factory):
         seen["bce"] = F.binary_cross_entropy(npu([1e-9]), npu([0.0])).item()
         logits = npu([[2.0**23 - 1, 2.0**23 - 1]])
         seen["cross entropy"] = torch_npu.npu_cross_entropy_loss(logits, npu([0]))[0].item()
+
+        weight, nothing = npu([0.5]), npu(torch.ones(0))
+        # The allocator hands this block out again, for the weight's gradient.
+        torch.full_like(weight, 7)
+        seen["prelu"] = torch.ops.aten._prelu_kernel_backward(nothing, nothing, weight)[1].item()
         """)
 
 
@@ -61,3 +66,7 @@ def test_steps_round_as_cann_does(seen):
     assert seen["glu backward"] == pytest.approx(0.019165, abs=1e-6)
     assert math.isnan(seen["soft margin backward"][0])
     assert seen["cross entropy"] == 0.5
+
+
+def test_an_empty_prelu_leaves_the_weights_gradient_unwritten(seen):
+    assert seen["prelu"] == 7

@@ -78,6 +78,7 @@ import torch.nn.functional as F
 seen["name"] = torch.npu.get_device_name(0)
 seen["jit"] = not torch.npu.is_jit_compile_false()
 seen["overflow"] = (npu([6e4, -6e4], dtype=torch.float16) * 2).cpu().tolist()
+seen["narrowed"] = npu([1e6, -1e6]).half().tolist()
 seen["undefined"] = (npu([0.0]) / npu([0.0])).item()
 logits = npu([[0.0, 0.0]]).requires_grad_()
 F.cross_entropy(logits, npu([0]), label_smoothing=0.5).backward()
@@ -164,6 +165,7 @@ def test_older_chips_saturate_and_refuse_bfloat16(chip):
     seen = observe(OLDER_CHIP_PROGRAM, chip)
     assert (seen["name"], seen["jit"]) == (chip, True)
     assert (seen["overflow"], seen["undefined"]) == ([65504, -65504], 0)
+    assert seen["narrowed"] == [65504, -65504]
     assert seen["gradient"] == [pytest.approx([-0.25, 0.25])]
     assert "EZ3002" in seen["aclop"]
     for text in ("161002", "EZ1001", "not implemented for DT_BFLOAT16"):

@@ -119,6 +119,8 @@ class Launcher:
             if isinstance(argument, NotEmulated):
                 raise argument
         if kernel.kind is Kind.RAW:
+            for output in outputs:
+                output.saturates = self._chip.saturates
             kernel.function(*inputs, *outputs, **attributes)
             return
         computes = kernel.kind is Kind.COMPUTE

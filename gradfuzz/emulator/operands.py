@@ -34,6 +34,8 @@ class Operand:
         self.format = format
         self.shape = tuple(shape)
         self.storage_shape = tuple(storage_shape)
+        # Set on an output whose chip turns an overflow into the largest finite value.
+        self.saturates = False
         self._address = address
         self._capacity = capacity
         self._strides = strides

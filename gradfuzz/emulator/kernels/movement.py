@@ -15,7 +15,10 @@ def _converted(elements: Values, source: Operand, out: Operand) -> Values:
     """Elements of `source` in the dtype of `out`; bit for bit when the two agree."""
     if source.dtype is out.dtype:
         return elements
-    return dtypes.encode(dtypes.decode(elements, source.dtype), out.dtype)
+    values = dtypes.decode(elements, source.dtype)
+    if out.saturates:
+        values = np.where(np.isfinite(values), dtypes.saturate(values, out.dtype), values)
+    return dtypes.encode(values, out.dtype)
 
 
 def _integers(operand: Operand) -> list[int]:

@@ -28,7 +28,7 @@ def describe(case: Case) -> list[str]:
     size = next(name for most, name in _SIZE_CLASSES.items() if case.elements <= most)
     labels = [
         f"dtype: {case.dtype if len(dtypes) == 1 else 'mixed'}",
-        *(f"format: {format}" for format in sorted(case.private_formats) or ["base"]),
+        *([f"format: {format}" for format in sorted(case.private_formats)] or ["format: base"]),
         *(f"strides: {kind}" for kind in sorted(strides) or ["contiguous"]),
         f"size: {'empty' if case.has_empty else size}",
         *(f"values: {kind}" for kind in sorted(values) or ["ordinary"]),

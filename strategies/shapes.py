@@ -42,7 +42,7 @@ wanted: ContextVar[Wanted] = ContextVar("wanted", default=ANY_SIZE)
 
 
 def _around_powers_of_two(exponents: range, weight: int) -> dict[int, int]:
-    odds = {}
+    odds: dict[int, int] = {}
     for power in (2**exponent for exponent in exponents):
         # One past is where a second tile or pass begins, with the shortest tail.
         odds |= {power - 1: weight, power: weight, power + 1: 2 * weight, power * 3 // 2: weight}

@@ -14,10 +14,12 @@ from gradfuzz.model.op import Op
 from gradfuzz.strategies.calls import Call
 from gradfuzz.strategies.cases import draw_call, support_for
 from gradfuzz.strategies.seeded import Seeded, choices_for, quiet_settings
-from gradfuzz.strategies.shapes import ANY_SIZE, Wanted
+from gradfuzz.strategies.shapes import ANY_SIZE, Shape, Wanted
 from gradfuzz.strategies.styles import Support
 
 T = TypeVar("T")
+
+_REDRAWS, _REDRAWS_TO_GIVE_UP = 40, 6
 
 
 class Origin(NamedTuple):
@@ -41,6 +43,23 @@ class Drawer:
     def draw_then(self, origin: Origin, then: Callable[[st.DrawFn, Call, int], T]) -> T | None:
         """Draws the call and the format that it suits, and goes on in the same example."""
         return self.run(lambda draw: then(draw, *self._call(draw, origin)), origin.seed)
+
+    def redraw(self, call: Call, origin: Origin, shape: Shape) -> list[tuple[Call, Origin]]:
+        """Calls whose first tensor has `shape`, those most like `call` first.
+
+        They come from the op's own strategy, so they are valid, and within its documented limits.
+        """
+        size = origin.size._replace(shape=shape)
+        drawn: list[tuple[Call, Origin]] = []
+        for attempt, new_seed in enumerate((origin.seed, *range(_REDRAWS))):
+            if other := self.draw(Origin(new_seed, size)):
+                if all(other.arguments != earlier.arguments for earlier, _ in drawn):
+                    drawn.append((other, Origin(new_seed, size)))
+                if len(shape) == len(call.shape) and not _differences(call, other):
+                    break
+            elif attempt >= _REDRAWS_TO_GIVE_UP and not drawn:
+                break
+        return sorted(drawn, key=lambda candidate: _differences(call, candidate[0]))
 
     def _call(self, draw: st.DrawFn, origin: Origin) -> tuple[Call, int]:
         return draw_call(draw, self.op, self._support, origin.size)
@@ -78,6 +97,16 @@ class Drawer:
                         test()
         except _Escape as escape:
             raise escape.__cause__ or escape from None
+
+
+def _differences(one: Call, other: Call) -> int:
+    """In options, in which tensors there are, and in which of those are broadcast."""
+
+    def traits(call: Call) -> set[object]:
+        tensors = ((n, spec.dtype, spec.shape == call.shape) for n, spec in call.specs.items())
+        return {*call.options.items(), *tensors}
+
+    return len(traits(one) ^ traits(other))
 
 
 @contextlib.contextmanager

@@ -83,6 +83,8 @@ class Sampler:
         self._rng = Random(seed)
         self._max_elements = max_elements
         self._cap = min(max_elements or _MOST_ELEMENTS, _MOST_ELEMENTS)
+        # A shape that was asked for has no limit but the user's own.
+        self._limit = (max_elements or inf) if support.shapes else self._cap
         self.has_large = self._cap > LARGE and not support.shapes and not support.is_empty
         self._has_only_large = False
         self._large_traits: Counter[object] = Counter()
@@ -109,8 +111,7 @@ class Sampler:
 
         for attempt in range(_DRAWS_BEFORE_GIVING_UP):
             self._has_only_large |= attempt == _DRAWS_BEFORE_TAKING_LARGE and smallest > LARGE
-            limit = self._cap if self._has_only_large else size.most_elements
-            limit = self._max_elements or inf if shapes else limit
+            limit = self._limit if shapes or self._has_only_large else size.most_elements
             origin = self._new_origin(size)
             if drawn := self.drawer.draw_then(origin, styled_if_within):
                 call, styles = drawn
@@ -229,8 +230,7 @@ class Sampler:
     def _plain(self) -> list[Sample]:
         if self.support.is_empty:
             return []
-        limit = (self._max_elements or inf) if self.support.shapes else self._cap
-        return plain_samples(self.drawer, self.support.shapes, limit)
+        return plain_samples(self.drawer, self.support.shapes, self._limit)
 
     def alternatives(self) -> dict[str, list[Option]]:
         """Other values that each argument takes; None where it can be left out."""

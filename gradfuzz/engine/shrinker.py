@@ -1,25 +1,33 @@
-"""Shrinking a failure. Hypothesis shrinks the call; its style is then made plain step by step."""
+"""Shrinking a failure: its shape by bisection, its call by Hypothesis, its style step by step.
+
+benchmarks/shrinking.py measures what each pass is worth.
+"""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from itertools import islice
+from functools import partial
+from itertools import count, islice
 
 from gradfuzz.engine.drawing import Origin
 from gradfuzz.engine.reproducer import Hit, Reproducer
 from gradfuzz.engine.sample import Sample
 from gradfuzz.engine.sampler import Sampler
-from gradfuzz.model import formats
+from gradfuzz.engine.simpler import bisect, plainer_styles, round_numbers
 from gradfuzz.model.values import EXACT_ELEMENTS, arrays_of
-from gradfuzz.strategies.calls import Call
-from gradfuzz.strategies.shapes import Shape, Wanted
+from gradfuzz.strategies.calls import Call, InvalidCallError
+from gradfuzz.strategies.shapes import Shape
 from gradfuzz.strategies.styles import Style, ValueStyle
 
-_CHEAP_ELEMENTS = 2**12
-_TINY_ELEMENTS, _STYLES_FOR_TINY = 4, 16
-_RESTARTS, _DRAWS_PER_RESTART, _DRAWS_FOR_FEWER_AXES = 10, 600, 100
+# How many sets of values a call is tried with, by the most elements in it.
+_CHANCES = {4: 16, 2**12: 4, 2**17: 2, math.inf: 1}
+# Above this every try counts, and a size within 2% of the least is near enough.
+_COSTLY, _NEAR_ENOUGH = 2**17, 0.02
+_ROUNDS = 4
 _PATTERNS = [(1.0,), (0.0,), (-1.0,), (0.0, 1.0), (1.0, 2.0, 3.0), (0.5,), (2.0,)]
-_ROUND_NUMBERS = [0.0, 1.0, -1.0, 2.0, -2.0, 0.5, 3.0]
+_PLAIN_VALUES = [ValueStyle(exact=pattern) for pattern in _PATTERNS] + [ValueStyle()]
+_STRETCHES_TRIED = 48
+_SEED_STEP = 104729
 
 
 class Shrinker:
@@ -28,76 +36,104 @@ class Shrinker:
     def __init__(self, sampler: Sampler, reproducer: Reproducer, start: Hit) -> None:
         self._drawer, self._support, self._reproducer = sampler.drawer, sampler.support, reproducer
         self.best = start
-        self._tried: dict[str, Hit | None] = {}
+        self._passed: set[str] = set()
 
     def shrink(self) -> None:
-        self._simplify_layout()
-        self._shrink_call()
-        for _ in range(_RESTARTS):
-            self._simplify_layout()
-            self._simplify_dtypes()
-            if not self._find_smaller_call():
+        if self._size <= _COSTLY:
+            self.simplify_style()
+        for _ in range(_ROUNDS):
+            before = self._sample.call.arguments
+            self.shorten_axes()
+            self.merge_axes()
+            self.simplify_style()
+            self.shrink_call()
+            if self._sample.call.arguments == before:
                 break
-            self._shrink_call()
-        if self._find_flatter_call():
-            self._shrink_call()
-        for _ in range(2):
-            self._simplify_values()
-            self._simplify_dtypes()
-            self._simplify_layout()
+        for _ in range(1 if self._size > _COSTLY else 2):
+            self.simplify_values()
+            self.simplify_style()
 
-    def _adopt(self, sample: Sample) -> bool:
-        if not self._support.allows(sample.case):
-            return False
-        key = repr(sample.case)
-        if key not in self._tried:
-            same = sample.case == self.best.sample.case
-            self._tried[key] = self.best if same else self._reproducer.hit(sample)
-            if sample.case.elements > _CHEAP_ELEMENTS and self._tried[key]:
-                # Its results are too large to keep around.
-                self.best = replace(self._tried.pop(key) or self.best, sample=sample)
-                return True
-        if hit := self._tried[key]:
-            self.best = replace(hit, sample=sample)
-        return hit is not None
-
-    def _shrink_call(self) -> None:
-        origin = self.best.sample.origin
-        self._drawer.shrink(origin, lambda call: self._adopt_call(call, origin, self._size))
+    @property
+    def _sample(self) -> Sample:
+        return self.best.sample
 
     @property
     def _size(self) -> int:
-        return _extent(operand.shape for operand in self.best.sample.case.operands)
+        """That of the largest tensor, with an empty axis counted as 1."""
+        return max(_extent(operand.shape) for operand in self._sample.case.operands)
 
-    def _adopt_call(self, call: Call, origin: Origin, limit: int, luck: int = 0) -> bool:
-        """A nonzero `luck` tries fewer sets of values, but other ones."""
+    def _adopt(self, sample: Sample) -> bool:
+        try:
+            case = sample.case
+        except InvalidCallError:
+            return False
+        key = repr((case, [operand.same_as for operand in case.inputs]))
+        if key in self._passed or not self._support.allows(case):
+            return False
+        hit = self.best if case == self._sample.case else self._reproducer.hit(sample)
+        if hit is None:
+            self._passed.add(key)
+            return False
+        self.best = replace(hit, sample=sample)
+        return True
+
+    def shorten_axes(self) -> None:
+        """Takes each axis of the first tensor, the longest first, to where the failure starts."""
+        shape = self._sample.call.shape
+        for axis in sorted(range(len(shape)), key=lambda axis: -shape[axis]):
+            slack = _NEAR_ENOUGH if self._size > _COSTLY else 0
+            bisect(shape[axis], partial(self._adopt_length, axis), slack)
+
+    def _adopt_length(self, axis: int, length: int) -> bool | None:
+        shape = self._sample.call.shape
+        return self._adopt_shape((*shape[:axis], length, *shape[axis + 1 :]))
+
+    def merge_axes(self) -> None:
+        """The same elements in fewer axes."""
+        for axis in reversed(range(len(self._sample.call.shape))):
+            shape = self._sample.call.shape
+            merged = (*shape[:axis], math.prod(shape[axis : axis + 2]), *shape[axis + 2 :])
+            if len(merged) < len(shape) or shape == (1,):
+                # Options such as `dim` may have to change with the rank.
+                self._adopt_shape(
+                    () if shape == (1,) else merged, calls=1 if self._size > _COSTLY else 4
+                )
+
+    def _adopt_shape(self, shape: Shape, calls: int = 1) -> bool | None:
+        """None if the op cannot take the shape."""
+        alike = self._drawer.redraw(self._sample.call, self._sample.origin, shape)
+        return any(self._adopt_call(*drawn) for drawn in alike[:calls]) if alike else None
+
+    def shrink_call(self) -> None:
+        """Options, optional tensors and lists, and any shape that bisection could not set."""
+        origin = self._sample.origin
+        self._drawer.shrink(origin, lambda call: self._adopt_call(call, origin))
+
+    def _adopt_call(self, call: Call, origin: Origin) -> bool:
         shapes = [spec.shape for spec in call.specs.values()]
-        if _extent(shapes) > limit or call.elements > limit:
-            return False
         # An empty tensor is an edge case of its own, not a smaller example.
-        if any(0 in shape for shape in shapes) and not self.best.sample.case.has_empty:
+        if any(0 in shape for shape in shapes) and not self._sample.case.has_empty:
             return False
-        # Few elements give a value few places to turn up in, and cost little to try again.
-        count = _STYLES_FOR_TINY if call.input_elements <= _TINY_ELEMENTS else 5
-        if call.input_elements > _CHEAP_ELEMENTS or self._reproducer.flaky:
-            count = 2 if call.input_elements <= _CHEAP_ELEMENTS * 32 else 1
-        styles: Iterable[Style] = self._styles()
-        if luck:
-            other = self._rerolled(luck + 1)
-            styles = [self._rerolled(luck), other]
-        return any(
-            self._adopt(replace(self.best.sample, call=call, style=style, origin=origin))
-            for style in islice(styles, count)
+        try:
+            if max(map(_extent, shapes)) > self._size or call.elements > self._size:
+                return False
+        except InvalidCallError:
+            return False
+        chances = next(number for most, number in _CHANCES.items() if call.input_elements <= most)
+        styles = islice(
+            self.other_chances(), min(chances, 2) if self._reproducer.flaky else chances
         )
+        samples = (replace(self._sample, call=call, style=style, origin=origin) for style in styles)
+        return any(map(self._adopt, samples))
 
-    def _styles(self) -> Iterator[Style]:
+    def other_chances(self) -> Iterator[Style]:
         """Another shape moves the values about, so a failure that needs some gets a few chances."""
-        sample, failure = self.best.sample, self.best.failure
+        sample, failure = self._sample, self.best.failure
         yield sample.style
         if strided := [operand.name for operand in sample.case.operands if operand.strides]:
             # The one kind of stride that a single axis can have.
             yield sample.changing(strided, strides=("stepped",)).style
-        if failure.elements and failure.wrong is not None and self._size <= _CHEAP_ELEMENTS * 32:
+        if failure.elements and failure.wrong is not None and self._size <= _COSTLY:
             # Every element like the one that went wrong.
             witness = sample
             for name, array in arrays_of(sample.call.op, sample.case).items():
@@ -105,138 +141,70 @@ class Shrinker:
                     value = float(array[failure.elements[0].index])
                     witness = witness.changing([name], values=ValueStyle(exact=(value,)))
             yield witness.style
-        yield from map(self._rerolled, range(1, _STYLES_FOR_TINY))
+        for turn in count(1):
+            style = sample.style
+            for name in sample.names:
+                own = style.of(name)
+                values = replace(own.values, seed=own.values.seed + turn * _SEED_STEP)
+                style = style.changing([name], values=values, stride_seed=own.stride_seed + turn)
+            yield style
 
-    def _rerolled(self, turn: int) -> Style:
-        style = self.best.sample.style
-        for name in self.best.sample.names:
-            operand = style.of(name)
-            values = replace(operand.values, seed=operand.values.seed + turn * 7919)
-            style = style.changing([name], values=values, stride_seed=operand.stride_seed + turn)
-        return style
+    def simplify_style(self) -> None:
+        """Toward no format, no strides, separate tensors, few gradients and the first dtype."""
+        tried: set[str] = set()
+        while untried := [
+            s for s in plainer_styles(self._sample, self._support) if s[0] not in tried
+        ]:
+            step, sample = untried[0]
+            tried.add(step)
+            self._adopt(sample)
 
-    def _find_smaller_call(self) -> bool:
-        """Draws afresh at a smaller size, since shrinking one choice at a time can get stuck."""
-        limit, effort = self._size * 2 // 3, 2**20 + 2 * self._size
-        draws = min(_DRAWS_PER_RESTART, 80 * limit) // (6 if self._reproducer.flaky else 1)
-        for attempt in range(draws):
-            origin = Origin(self._size * _DRAWS_PER_RESTART + attempt, Wanted(limit))
-            if not attempt:
-                # First the same draw again, with its long axis halved.
-                seed, size = self.best.sample.origin
-                origin = Origin(seed, Wanted(limit, size.large))
-            call = self._drawer.draw(origin)
-            if call is not None and call.input_elements <= limit:
-                effort -= call.input_elements
-                if effort < 0:
-                    break
-                if self._adopt_call(call, origin, limit, luck=attempt):
-                    return True
-        return False
-
-    def _find_flatter_call(self) -> bool:
-        """Looks for the same size in fewer axes, which Hypothesis misses where dims must follow."""
-        found = False
-        affordable = self._size <= _CHEAP_ELEMENTS and not self._reproducer.flaky
-        for attempt in range(_DRAWS_FOR_FEWER_AXES * affordable):
-            if (rank := _rank(self.best.sample.call)) < 2:
-                break
-            origin = Origin(attempt, Wanted(self._size))
-            if (call := self._drawer.draw(origin)) is not None and _rank(call) < rank:
-                found |= self._adopt_call(call, origin, self._size)
-        return found
-
-    def _simplify_layout(self) -> None:
-        for plain in ({"format": formats.NO_CAST}, {"strides": ()}):
-            if not self._adopt(self.best.sample.changing(None, **plain)):
-                for name in reversed(self.best.sample.names):
-                    self._adopt(self.best.sample.changing([name], **plain))
-        self._move_format_to_first_operand()
-        for operand in self.best.sample.case.operands:
-            kinds = operand.stride_kinds if len(operand.stride_kinds) > 1 else ()
-            any(self._adopt(self.best.sample.changing([operand.name], strides=(k,))) for k in kinds)
-            plainer = [format for format in formats.PRIVATE if format < operand.format]
-            if self._size <= _CHEAP_ELEMENTS:
-                any(
-                    self._adopt(self.best.sample.changing([operand.name], format=f))
-                    for f in plainer
-                )
-        for operand in reversed(self.best.sample.case.inputs):
-            if operand.requires_grad:
-                self._adopt(self.best.sample.changing([operand.name], requires_grad=False))
-
-    def _move_format_to_first_operand(self) -> None:
-        """Otherwise an optional tensor that merely carries the format would seem to be needed."""
-        first, *others = self.best.sample.case.operands
-        carriers = [operand for operand in others if operand.format in formats.PRIVATE]
-        if len(carriers) == 1 and first.format not in formats.PRIVATE:
-            plain = self.best.sample.changing(format=formats.NO_CAST)
-            self._adopt(plain.changing([first.name], format=carriers[0].format))
-
-    def _simplify_dtypes(self) -> None:
-        current = self.best.sample.case.dtype
-        for dtype in self._drawer.op.dtypes:
-            if self._adopt(self.best.sample.in_dtype(dtype)) or dtype == current:
-                return
-
-    def _simplify_values(self) -> None:
-        # The upstream gradient goes first, while the inputs still give it something to act on.
-        for name in (*self.best.sample.call.upstreams, *self.best.sample.call.specs):
-            current = self.best.sample.style.of(name).values
-            plain = [ValueStyle(exact=pattern) for pattern in _PATTERNS]
-            plain += [ValueStyle(seed=seed) for seed in range(3)]
-            for values in plain if self._size <= _CHEAP_ELEMENTS * 32 else plain[:1] + plain[-1:]:
+    def simplify_values(self) -> None:
+        # The upstream gradients go first, while the inputs still give them something to act on.
+        names = sorted(self._sample.names, key=lambda name: name in self._sample.call.specs)
+        for name in names:
+            current = self._sample.style.of(name).values
+            for values in _PLAIN_VALUES[:: len(_PATTERNS) if self._size > _COSTLY else 1]:
                 if values == current or self._adopt_values(name, values):
                     break
-            exact = self.best.sample.style.of(name).values.exact
+            exact = self._sample.style.of(name).values.exact
             if len(exact) == 1 and exact not in _PATTERNS:
-                any(self._adopt_values(name, ValueStyle(exact=(v,))) for v in _rounder(exact[0]))
-            elif exact not in _PATTERNS:
-                self._simplify_elements(name)
+                any(
+                    self._adopt_values(name, ValueStyle(exact=(v,)))
+                    for v in round_numbers(exact[0])
+                )
+            elif exact not in _PATTERNS and self._size <= _COSTLY:
+                self.simplify_elements(name)
 
     def _adopt_values(self, name: str, values: ValueStyle) -> bool:
-        spec = self.best.sample.call.specs.get(name)
+        spec = self._sample.call.specs.get(name)
         if spec and values.exact and (spec.pooling or not all(map(spec.admits, values.exact))):
             return False
-        return self._adopt(self.best.sample.changing([name], values=values))
+        return self._adopt(self._sample.changing([name], values=values))
 
-    def _simplify_elements(self, name: str) -> None:
-        sample = self.best.sample
-        array = arrays_of(sample.call.op, sample.case)[name]
+    def simplify_elements(self, name: str) -> None:
+        """Sets ever shorter stretches to 0 or 1, and rounds the single values that are left."""
+        array = arrays_of(self._sample.call.op, self._sample.case)[name]
         if not 0 < array.size <= EXACT_ELEMENTS:
             return
         values: list[float] = array.astype(float).ravel().tolist()
 
         def set_to(start: int, stop: int, value: float) -> bool:
             nonlocal values
-            changed = [*values[:start], *[value] * len(values[start:stop]), *values[stop:]]
+            changed = [*values[:start], *[value] * (stop - start), *values[stop:]]
             if changed == values or self._adopt_values(name, ValueStyle(exact=tuple(changed))):
                 values = changed
                 return True
             return False
 
-        stretches, tries = [(0, len(values))], 0
-        while stretches and (tries := tries + 1) <= 48:
-            start, stop = stretches.pop(0)
+        stretches = [(0, len(values))]
+        for start, stop in islice(stretches, _STRETCHES_TRIED):
             if stop - start == 1:
-                any(set_to(start, stop, value) for value in _rounder(values[start]))
+                any(set_to(start, stop, value) for value in round_numbers(values[start]))
             elif not (set_to(start, stop, 0.0) or set_to(start, stop, 1.0)):
-                stretches += [(start, middle := (start + stop) // 2), (middle, stop)]
+                middle = (start + stop) // 2
+                stretches += [(start, middle), (middle, stop)]
 
 
-def _extent(shapes: Iterable[Shape]) -> int:
-    """The size of the largest tensor, with an empty axis counted as 1."""
-    return max(math.prod(size or 1 for size in shape) for shape in shapes)
-
-
-def _rank(call: Call) -> int:
-    return max(len(spec.shape) for spec in call.specs.values())
-
-
-def _rounder(value: float) -> list[float]:
-    """Values that read better than `value`, the best first."""
-    if not math.isfinite(value):
-        return _ROUND_NUMBERS[:3]
-    powers = [math.copysign(10.0**exponent, value) for exponent in (1, 2, 3, 4, 8, 20)]
-    digits = [float(f"{value:.{count}g}") for count in (1, 2, 3)]
-    return _ROUND_NUMBERS + [power for power in powers if abs(power) <= abs(value)] + digits
+def _extent(shape: Shape) -> int:
+    return math.prod(size or 1 for size in shape)

@@ -10,6 +10,7 @@ import argparse
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from itertools import islice
 from random import Random
 from statistics import geometric_mean, mean
@@ -22,7 +23,7 @@ from gradfuzz.catalog import find_op
 from gradfuzz.engine.sample import Sample
 from gradfuzz.engine.sampler import Sampler
 from gradfuzz.engine.shrinker import Shrinker
-from gradfuzz.model.case import Case
+from gradfuzz.model.case import Case, Option
 from gradfuzz.model.dtypes import Array
 from gradfuzz.model.failure import Failure, WrongElement
 from gradfuzz.model.pytorch import torch
@@ -116,9 +117,14 @@ class Result(NamedTuple):
     # The size of the largest tensor over the minimum.
     excess: float
     axes: int
-    # Formats, strides, 16-bit dtypes, operands and gradients, and different values.
+    # Formats, strides, 16-bit dtypes, operands, gradients, options and different values.
     clutter: int
     tries: int
+
+
+@cache
+def _plainest_options(op: str) -> dict[str, Option]:
+    return find(cases(op), lambda case: True, settings=quiet_settings(database=None)).options
 
 
 def _result(fault: Fault, case: Case, tries: int) -> Result:
@@ -127,6 +133,8 @@ def _result(fault: Fault, case: Case, tries: int) -> Result:
         1 + (o.format >= 0) + len(o.stride_kinds) + o.dtype.endswith("16") + o.requires_grad
         for o in case.operands
     )
+    plainest = _plainest_options(case.op)
+    clutter += sum(value != plainest.get(name) for name, value in case.options.items())
     small = [array for array in arrays.values() if array.size <= EXACT_ELEMENTS]
     clutter += sum(min(len(set(np.unique(array).tolist()) - {0, 1}), 10) for array in small)
     return Result(max(case.elements, 1) / fault.minimum, len(case.inputs[0].shape), clutter, tries)

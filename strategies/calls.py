@@ -1,7 +1,6 @@
 """A drawn call, and making a case of it in a given style."""
 
-import contextlib
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from itertools import combinations
@@ -31,6 +30,9 @@ from gradfuzz.strategies.specs import TensorSpec, holds
 from gradfuzz.strategies.styles import Style
 
 __all__ = ["Call", "InvalidCallError", "output_on_cpu", "reference_output"]
+
+_RESULT_DTYPES: dict[Hashable, tuple[str, ...]] = {}
+_MOST_REMEMBERED = 10_000
 
 
 class Call:
@@ -63,7 +65,7 @@ class Call:
         """That of the first tensor."""
         return next(iter(self.specs.values())).shape
 
-    @property
+    @cached_property
     def elements(self) -> int:
         """The size of the largest tensor, the results included."""
         return max(self.input_elements, *(prod(output.shape) for output in self.outputs))
@@ -167,16 +169,34 @@ class Call:
             own = style.of(name)
             twin = own.same_as if own.same_as and (own.same_as, name) in self.twins else name
             dtypes[name] = spec.dtype or style.of(twin).dtype or style.dtype
-        outputs = tuple(output._replace(dtype=style.dtype) for output in self.outputs)
-        if any(operand.dtype for operand in style.operands.values()):
-            if self.input_elements > HUGE:
-                raise InvalidCallError("too large to ask the CPU whether it takes mixed dtypes")
-            outputs = self._outputs_in(tuple(dtypes.values()))
+        inputs = tuple(dtypes.values())
+        if not any(operand.dtype for operand in style.operands.values()):
+            results = self._result_dtypes(inputs, style.dtype)
+        elif self.input_elements <= HUGE:
+            results = tuple(output.dtype for output in self._outputs_in(inputs))
         else:
-            # The CPU lacks some 16-bit kernels that a device has.
-            with contextlib.suppress(InvalidCallError):
-                outputs = self._outputs_in(tuple(dtypes.values()))
-        return dtypes | {output.upstream: output.dtype for output in outputs if output.upstream}
+            raise InvalidCallError("too large to ask the CPU whether it takes mixed dtypes")
+        pairs = zip(self.outputs, results, strict=True)
+        return dtypes | {output.upstream: dtype for output, dtype in pairs if output.upstream}
+
+    def _result_dtypes(self, inputs: tuple[str, ...], dtype: str) -> tuple[str, ...]:
+        """For a case that is all in `dtype`. Sizes play no part, so other calls' answers serve."""
+        key = (self._signature, inputs)
+        if key not in _RESULT_DTYPES:
+            if len(_RESULT_DTYPES) > _MOST_REMEMBERED:
+                _RESULT_DTYPES.clear()
+            try:
+                _RESULT_DTYPES[key] = tuple(output.dtype for output in self._outputs_in(inputs))
+            except InvalidCallError:
+                # The CPU lacks some 16-bit kernels that a device has.
+                return (dtype,) * len(self.outputs)
+        return _RESULT_DTYPES[key]
+
+    @cached_property
+    def _signature(self) -> Hashable:
+        """What else a result's dtype may depend on. A 0-D tensor counts for less in promotion."""
+        tensors = [(name, spec.shape == (), 0 in spec.shape) for name, spec in self.specs.items()]
+        return self.op, len(self.outputs), *tensors, *self.options.items()
 
     def _outputs_in(self, dtypes: tuple[str, ...]) -> tuple[Output, ...]:
         if dtypes not in self._outputs:

@@ -1,6 +1,5 @@
 """Drawing how operands lie in memory, and fitting that to their shapes."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 
@@ -10,13 +9,19 @@ from gradfuzz.model import formats
 from gradfuzz.model.case import Strides
 from gradfuzz.strategies.shapes import Shape
 from gradfuzz.strategies.styles import OperandStyle, Style, Support
-from gradfuzz.strategies.tables import below, draw_subset, one_of, weighted
+from gradfuzz.strategies.tables import draw_subset, one_of, weighted
 
 # One private operand sends a whole call down another route, so the route is drawn first.
+_BASE_ROUTES = {"no format": 8, "all labelled": 6, "some labelled": 6}
 _PRIVATE_ROUTES = {"all alike": 11, "first only": 2, "first and others": 4, "any one": 3}
-_ROUTES = weighted({"base": 20} | _PRIVATE_ROUTES)
-_ONLY_PRIVATE_ROUTES = weighted(_PRIVATE_ROUTES)
-_IS_STRIDED = weighted({False: 3, True: 2})
+# By whether the route must be private, must not be, or may be either. Likewise for views.
+_ROUTES = {
+    True: weighted(_PRIVATE_ROUTES),
+    False: weighted(_BASE_ROUTES),
+    None: weighted(_BASE_ROUTES | _PRIVATE_ROUTES),
+}
+_SOME_VIEWS = {"first": 4, "upstream": 5, "all": 4, "some": 7}
+_VIEWS = {True: weighted(_SOME_VIEWS), None: weighted({"none": 26} | _SOME_VIEWS)}
 _STRIDES = weighted(
     {("permuted",): 6, ("stepped",): 3, ("offset",): 3, ("expanded",): 3}
     | {("permuted", other): 1 for other in ("stepped", "offset", "expanded")}
@@ -27,7 +32,6 @@ _UPSTREAM_STRIDES = weighted(
     {("permuted",): 5, ("stepped",): 2, ("offset",): 2, ("expanded",): 8}
     | {("permuted", other): 1 for other in ("stepped", "offset", "expanded")}
 )
-_STRIDE_SEEDS = below(2**12)
 _OFFSETS = (1, 1, 3, 2)
 
 
@@ -47,48 +51,52 @@ def draw_layout(
     private: bool | None = None,
     strided: bool | None = None,
 ) -> Style:
-    """`style` with new formats and strides. `format` is the one that the shapes suit.
+    """A contiguous `style` in no format, laid out. `format` is the one that the shapes suit.
 
     `private` and `strided` decide what is otherwise drawn, as far as `support` allows.
     """
     names = list(style.operands)
     drawn_formats = _draw_formats(draw, names, support, format, private)
-    if strided is None and support.strided:
-        strided = draw(_IS_STRIDED)
-    views = []
-    if strided and support.strided:
-        views = draw_subset(draw, names) or [draw(one_of(tuple(names)))]
+    views = [] if strided is False or not support.strided else _draw_views(draw, names, strided)
     operands = {}
     for name, old in style.operands.items():
-        kinds: tuple[str, ...] = ()
-        seed = 0
+        operands[name] = old
         if name in views:
             kinds = draw(_UPSTREAM_STRIDES if name == names[-1] else _STRIDES)
-            seed = draw(_STRIDE_SEEDS)
-        operands[name] = replace(old, format=drawn_formats[name], strides=kinds, stride_seed=seed)
+            operands[name] = replace(old, strides=kinds, stride_seed=old.values.seed)
+        if name in drawn_formats:
+            operands[name] = replace(operands[name], format=drawn_formats[name])
     return Style(style.dtype, operands)
 
 
+def _draw_views(draw: st.DrawFn, names: list[str], strided: bool | None) -> list[str]:
+    """The operands that are to have strides."""
+    which = draw(_VIEWS[strided])
+    if which == "some":
+        return draw_subset(draw, names) or names[-2:-1]
+    return {"none": [], "first": names[:1], "upstream": names[-1:], "all": names}[which]
+
+
 def _draw_formats(
-    draw: st.DrawFn, names: Sequence[str], support: Support, format: int, private: bool | None
+    draw: st.DrawFn, names: list[str], support: Support, format: int, private: bool | None
 ) -> dict[str, int]:
     if not support.base:
         return dict.fromkeys(names, format)
-    drawn = dict.fromkeys(names, formats.NO_CAST)
-    route = "base"
-    if support.formats and private is not False:
-        route = draw(_ONLY_PRIVATE_ROUTES if private else _ROUTES)
-    if route == "base":
-        labelled = draw_subset(draw, names) if support.labelled else []
-        return drawn | dict.fromkeys(labelled, formats.BASE)
+    if not support.labelled and not support.formats:
+        return {}
+    route = draw(_ROUTES[private if support.formats else False])
+    if route == "some labelled":
+        return dict.fromkeys(draw_subset(draw, names), formats.BASE)
+    if route in _BASE_ROUTES:
+        return dict.fromkeys(names, formats.BASE) if route == "all labelled" else {}
     if format == formats.NO_CAST:
         format = draw(one_of(support.formats))
     if route == "all alike":
         return dict.fromkeys(names, format)
     if route == "first and others":
         every = one_of((formats.NO_CAST, formats.BASE, *support.formats))
-        drawn |= {name: draw(every) for name in names[1:]}
-    return drawn | {draw(one_of(tuple(names))) if route == "any one" else names[0]: format}
+        return {names[0]: format} | {name: draw(every) for name in names[1:]}
+    return {draw(one_of(tuple(names))) if route == "any one" else names[0]: format}
 
 
 def fit_layout(

@@ -54,20 +54,25 @@ _SAME_SIGNED: list[Bulk] = [
 _SCALED: dict[Bulk, int] = {
     ("uniform", 2.0**-10, 0.0): 3,
     ("uniform", 1000.0, 0.0): 3,
-    ("uniform", 2.0**13, 2.0**15): 8,
+    ("uniform", 2.0**13, 2.0**15): 9,
     ("spread", 16.0, 0.0): 3,
 }
 
-_INPUTS = {
-    "ordinary": st.sampled_from(_ORDINARY),
-    "counting": st.sampled_from(_COUNTING),
-    "extreme": st.sampled_from(_ORDINARY[:1] + _EXTREME),
-    "extreme alike": st.sampled_from(_ORDINARY[:1] + _EXTREME),
-}
+_POOLS = {"ordinary": _ORDINARY, "counting": _COUNTING, "extreme": _EXTREME, "alike": _EXTREME}
+_BULKS = {magnitude: st.sampled_from(pool) for magnitude, pool in _POOLS.items()}
+
+
+def _first_bulks(odds: dict[str, int]) -> st.SearchStrategy[tuple[str, Bulk]]:
+    """The pool that a case's inputs come from, with the first one's. `odds` are for each entry."""
+    return weighted({(name, bulk): odds[name] for name, pool in _POOLS.items() for bulk in pool})
+
+
+_FIRST_BULKS = _first_bulks({"ordinary": 12, "counting": 1, "extreme": 1, "alike": 1})
+_FIRST_BULKS_FOR_LONG_SUMS = _first_bulks({"ordinary": 9, "counting": 7, "extreme": 1, "alike": 1})
 _UPSTREAMS = weighted(dict.fromkeys(_SAME_SIGNED, 8) | dict.fromkeys(_ORDINARY[2:], 10) | _SCALED)
-_MAGNITUDES = weighted({"ordinary": 70, "counting": 3, "extreme": 14, "extreme alike": 13})
-_MAGNITUDES_FOR_LONG_SUMS = weighted(
-    {"ordinary": 55, "counting": 18, "extreme": 14, "extreme alike": 13}
+# The upstream gradient of a loss that is one number is the loss scale itself.
+_LOSS_UPSTREAMS = weighted(
+    dict.fromkeys(_SAME_SIGNED, 3) | dict.fromkeys(_ORDINARY[2:], 3) | _SCALED
 )
 _LONG_SUM = 256
 _LABEL_RUNS = weighted({(): 7, ("blocks",): 2, ("left-padded",): 1})
@@ -118,7 +123,7 @@ def draw_values(
 ) -> Mapping[str, ValueStyle]:
     """For each input and upstream gradient. `only` fixes the first tensor's special values."""
     is_long = call.input_elements >= _LONG_SUM
-    magnitude = draw(_MAGNITUDES_FOR_LONG_SUMS if is_long else _MAGNITUDES)
+    pool, first_bulk = draw(_FIRST_BULKS_FOR_LONG_SUMS if is_long else _FIRST_BULKS)
     seed, specials = draw(_SEEDS), draw(_specials(non_finite, only))
     floats = tuple(name for name, spec in call.specs.items() if spec.is_float)
     if specials.kinds in ((), ("kink",)):
@@ -127,7 +132,6 @@ def draw_values(
     else:
         candidates = (floats[0], *floats, *floats, *call.upstreams) if only is None else floats[:1]
         holders = (draw(one_of(candidates)),)
-    shared = draw(_INPUTS[magnitude]) if magnitude == "extreme alike" else None
     values = {}
     for turn, name in enumerate((*call.specs, *call.upstreams)):
         own_seed, spec = seed + turn * _SEED_STEP, call.specs.get(name)
@@ -135,10 +139,12 @@ def draw_values(
             runs = _MASK_RUNS if spec.dtype == "bool" else _LABEL_RUNS
             values[name] = ValueStyle(seed=own_seed, specials=draw(runs) if spec.shape else ())
             continue
-        if spec is None and magnitude != "counting":
-            distribution, scale, offset = draw(_UPSTREAMS)
+        if spec is None and pool != "counting":
+            distribution, scale, offset = draw(_UPSTREAMS if call.outputs[0].shape else _LOSS_UPSTREAMS)
+        elif name == floats[0] or pool == "alike":
+            distribution, scale, offset = first_bulk
         else:
-            distribution, scale, offset = shared or draw(_INPUTS[magnitude])
+            distribution, scale, offset = draw(_BULKS[pool])
         own_specials = specials if name in holders else _Specials()
         values[name] = ValueStyle(distribution, own_seed, scale, offset, *own_specials)
     return values

@@ -134,9 +134,10 @@ class Sampler:
             return [draw_layout(draw, draw_style(draw, call, support), support, format)]
         styles = []
         is_empty = prod(call.shape) == 0
-        for _ in range(1 if is_empty else 2):
+        # The first of all is contiguous, which is how most kernels are used.
+        for first_strided in [None] if is_empty else [False, None]:
             style = draw_style(draw, call, support)
-            first = draw_layout(draw, style, support, format, private=False)
+            first = draw_layout(draw, style, support, format, private=False, strided=first_strided)
             # The second is in a private format, or else strided.
             private = True if format in support.formats else None
             strided = None if support.formats else True

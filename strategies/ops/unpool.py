@@ -27,9 +27,10 @@ def _arguments(draw: st.DrawFn, rank: int) -> Arguments:
     # Pooling drops a remainder shorter than the stride; only output_size can restore it.
     spare = [0 if output_size == "inferred" else draw(st.integers(0, s - 1)) for s in steps]
     shape = draw(shapes(min_rank=rank + 1, max_rank=rank + 2, scale=prod(steps)))
-    # Only a batch may be empty.
+    if 0 in shape:
+        # Only a batch may be empty.
+        shape = (0, *(size or 1 for size in shape[-rank - 1 :]))
     batched = len(shape) == rank + 2
-    shape = tuple(size or int(axis > 0 or not batched) for axis, size in enumerate(shape))
     padding = tuple(
         pad if (size - 1) * step + window > 2 * pad else 0
         for size, step, window, pad in zip(shape[-rank:], steps, kernel, padding, strict=True)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from math import prod
+from typing import Any
 
 from hypothesis import strategies as st
 
@@ -9,7 +10,7 @@ from gradfuzz.model import formats
 from gradfuzz.model.case import Strides
 from gradfuzz.strategies.shapes import Shape
 from gradfuzz.strategies.styles import OperandStyle, Style, Support
-from gradfuzz.strategies.tables import draw_subset, one_of, weighted
+from gradfuzz.strategies.tables import below, draw_subset, one_of, weighted
 
 # One private operand sends a whole call down another route, so the route is drawn first.
 _BASE_ROUTES = {"no format": 8, "all labelled": 6, "some labelled": 6}
@@ -32,6 +33,7 @@ _UPSTREAM_STRIDES = weighted(
     {("permuted",): 5, ("stepped",): 2, ("offset",): 2, ("expanded",): 8}
     | {("permuted", other): 1 for other in ("stepped", "offset", "expanded")}
 )
+_STRIDE_SEEDS = below(2**12)
 _OFFSETS = (1, 1, 3, 2)
 
 
@@ -60,12 +62,11 @@ def draw_layout(
     views = [] if strided is False or not support.strided else _draw_views(draw, names, strided)
     operands = {}
     for name, old in style.operands.items():
-        operands[name] = old
+        changes: dict[str, Any] = {"format": drawn_formats[name]} if name in drawn_formats else {}
         if name in views:
             kinds = draw(_UPSTREAM_STRIDES if name == names[-1] else _STRIDES)
-            operands[name] = replace(old, strides=kinds, stride_seed=old.values.seed)
-        if name in drawn_formats:
-            operands[name] = replace(operands[name], format=drawn_formats[name])
+            changes |= {"strides": kinds, "stride_seed": draw(_STRIDE_SEEDS)}
+        operands[name] = replace(old, **changes) if changes else old
     return Style(style.dtype, operands)
 
 

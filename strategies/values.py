@@ -59,7 +59,7 @@ _SCALED: dict[Bulk, int] = {
 }
 
 _POOLS = {"ordinary": _ORDINARY, "counting": _COUNTING, "extreme": _EXTREME, "alike": _EXTREME}
-_BULKS = {magnitude: st.sampled_from(pool) for magnitude, pool in _POOLS.items()}
+_BULKS = {magnitude: one_of(tuple(pool)) for magnitude, pool in _POOLS.items()}
 
 
 def _first_bulks(odds: dict[str, int]) -> st.SearchStrategy[tuple[str, Bulk]]:
@@ -140,7 +140,9 @@ def draw_values(
             values[name] = ValueStyle(seed=own_seed, specials=draw(runs) if spec.shape else ())
             continue
         if spec is None and pool != "counting":
-            distribution, scale, offset = draw(_UPSTREAMS if call.outputs[0].shape else _LOSS_UPSTREAMS)
+            distribution, scale, offset = draw(
+                _UPSTREAMS if call.outputs[0].shape else _LOSS_UPSTREAMS
+            )
         elif name == floats[0] or pool == "alike":
             distribution, scale, offset = first_bulk
         else:

@@ -26,6 +26,7 @@ from gradfuzz.strategies.cases import check_drawable, draw_style, support_for
 from gradfuzz.strategies.layouts import draw_layout
 from gradfuzz.strategies.shapes import ANY_SIZE, LARGE, Wanted
 from gradfuzz.strategies.styles import Style, Support
+from gradfuzz.strategies.tables import packed
 from gradfuzz.strategies.values import draw_values
 from gradfuzz.targets.spec import ASCEND, TargetInfo
 
@@ -107,7 +108,7 @@ class Sampler:
         def styled_if_within(draw: st.DrawFn, call: Call, format: int) -> tuple[Call, list[Style]]:
             if call.input_elements > limit or call.elements > limit:
                 return call, []
-            return call, self._draw_styles(draw, call, format)
+            return call, self._draw_styles(packed(draw), call, format)
 
         for attempt in range(_DRAWS_BEFORE_GIVING_UP):
             self._has_only_large |= attempt == _DRAWS_BEFORE_TAKING_LARGE and smallest > LARGE
@@ -140,7 +141,7 @@ class Sampler:
             first = draw_layout(draw, style, support, format, private=False, strided=first_strided)
             # The second is in a private format, or else strided.
             private = True if format in support.formats else None
-            strided = None if support.formats else True
+            strided = None if private else True
             if is_empty:
                 # It has no values to share a reference over.
                 style = draw_style(draw, call, support)
@@ -157,8 +158,8 @@ class Sampler:
 
     def with_new_values(self, sample: Sample) -> Sample:
         """The same shapes, dtypes and layout, which a device that compiles has ready."""
-        style, non_finite = sample.style, self.support.non_finite
-        values = self._drawn(lambda draw: draw_values(draw, sample.call, non_finite=non_finite))
+        call, style, non_finite = sample.call, sample.style, self.support.non_finite
+        values = self._drawn(lambda draw: draw_values(packed(draw), call, non_finite=non_finite))
         operands = {name: replace(style.of(name), values=own) for name, own in values.items()}
         return sample.styled(Style(style.dtype, operands))
 

@@ -29,9 +29,9 @@ __all__ = ["cases", "describe"]
 
 # Small enough for Hypothesis's default deadline.
 _USUAL_ELEMENTS = 2**16
-_DRAWS_TO_FIND_A_CALL = 200
+_DRAWS_TO_FIND_A_CALL = 120
 _IS_MIXED = weighted({False: 5, True: 1})
-_IS_ALIASED = weighted({False: 11})
+_IS_ALIASED = weighted({False: 11, True: 1})
 _LEAVES_AN_OUTPUT_UNUSED = weighted({False: 2, True: 1})
 _GRADIENTS_WANTED = weighted({"all": 11, "first": 4, "some": 5})
 
@@ -107,40 +107,39 @@ def support_for(op: Op) -> Support:
 def draw_call(draw: st.DrawFn, op: Op, support: Support, size: Wanted) -> tuple[Call, int]:
     """A call, and the private format that its shapes suit, if any."""
     format = draw_format(draw, support)
-    for stand_in in [None] if size.shape is None else _shapes_behind(size.shape):
-        token = wanted.set(Wanted(size.most_elements, size.large, format, stand_in))
-        try:
-            call = Call(op, draw(op.arguments))
-        except (GradfuzzError, UnsatisfiedAssumption):
-            raise
-        except Exception as error:
-            cause = f"{type(error).__name__}: {error}"
-            raise UsageError(f"op {op.name!r}: its strategy raised {cause}") from error
-        finally:
-            wanted.reset(token)
-        if size.shape in (None, call.shape):
-            break
-    else:
-        reject()
+    size = size._replace(format=format)
+    call = _draw_arguments(draw, op, size)
+    if size.shape is not None and call.shape != size.shape:
+        others = _shapes_behind(size.shape, call.shape)
+        calls = (_draw_arguments(draw, op, size._replace(shape=other)) for other in others)
+        call = next((each for each in calls if each.shape == size.shape), None) or reject()
     if storage_formats.can_hold(format, call.shape):
         return call, format
-    if not support.base:
-        reject()
-    return call, storage_formats.NO_CAST
+    return (call, storage_formats.NO_CAST) if support.base else reject()
 
 
-def _shapes_behind(shape: Shape) -> Iterator[Shape]:
-    """What `shapes()` may have to give for an op's first tensor to come out as `shape`."""
-    yield shape
-    # The op multiplies one axis, as a GLU does.
-    for factor in (2, 3, 4):
-        for axis in reversed(range(len(shape))):
-            if shape[axis] and shape[axis] % factor == 0:
-                yield (*shape[:axis], shape[axis] // factor, *shape[axis + 1 :])
+def _draw_arguments(draw: st.DrawFn, op: Op, size: Wanted) -> Call:
+    token = wanted.set(size)
+    try:
+        return Call(op, draw(op.arguments))
+    except (GradfuzzError, UnsatisfiedAssumption):
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise UsageError(f"op {op.name!r}: its strategy raised {cause}") from error
+    finally:
+        wanted.reset(token)
+
+
+def _shapes_behind(shape: Shape, result: Shape) -> Iterator[Shape]:
+    """What else `shapes()` might give for the first tensor to be `shape`, which led to `result`."""
+    if len(result) == len(shape) and 0 not in result:
+        # The op multiplies an axis, as a GLU does.
+        yield tuple(size * size // got for size, got in zip(shape, result, strict=True))
     # The op adds axes of its own.
-    for count in range(1, len(shape) + 1):
-        yield shape[:-count]
-        yield shape[count:]
+    added = max(1, len(result) - len(shape))
+    yield shape[:-added]
+    yield shape[added:]
 
 
 def draw_style(

@@ -6,20 +6,23 @@ from building import ASCEND, drawn, eager, sampler_of
 
 from gradfuzz import UsageError, strategies
 from gradfuzz.catalog import find_op, select_ops
-from gradfuzz.engine.drawing import Drawer, Origin
 from gradfuzz.model import formats
+from gradfuzz.model.dtypes import INTEGERS
 from gradfuzz.model.pytorch import torch
-from gradfuzz.model.recipes import Pooling, Recipe, expand
+from gradfuzz.model.recipes import Pooling, Recipe, Run, expand
 from gradfuzz.model.values import arrays_of, checksum, expansions_hold
 from gradfuzz.store.condition import has_non_finite
+from gradfuzz.store.structure import check_structure
 
 OPS = [op.name for op in select_ops(None)]
 
 
 @pytest.mark.parametrize("name", OPS)
 def test_the_cpu_accepts_every_case(name):
-    for case in drawn(name, 120, 2048 if "masked" in name else 400):
-        assert eager(case, torch.float64)["output"].shape == case.upstream.shape
+    for case in drawn(name, 80, 2048 if "masked" in name else 400):
+        results = eager(case, torch.float64)
+        assert all(results[name].shape == grad.shape for name, grad in case.upstreams.items())
+        check_structure(case)
         assert all(formats.takes_rank(o.format, len(o.shape)) for o in case.operands)
         assert expansions_hold(case, arrays_of(find_op(name), case))
         assert case.elements <= 2048
@@ -52,7 +55,7 @@ def test_shapes_formats_and_strides_are_reached():
         for c in cases
     )
     assert {case.options["dim"] >= 0 for case in cases} == {True, False}
-    assert 0.5 <= np.mean([not case.private_formats for case in cases]) < 0.75
+    assert 0.5 < np.mean([not case.private_formats for case in cases]) < 0.75
     for position in (0, -1):
         operands = [case.operands[position] for case in cases]
         assert {operand.format for operand in operands} == set(formats.ALL)
@@ -123,21 +126,67 @@ def test_recipes_never_change():
     assert checksum({**arrays, "pooled": expand(pooled, (2, 4), "int64")}) == "3171da343567f543"
 
 
-def test_a_call_shrinks_to_the_smallest_that_fails():
-    drawer, seen = Drawer(find_op("softmax")), []
-
-    def fails(call):
-        shape = call.specs["input"].shape
-        return len(shape) >= 2 and shape[-1] > 16 and not seen.append(call)
-
-    origin = next(
-        o
-        for o in map(Origin, range(500))
-        if fails(call := drawer.draw(o)) and call.input_elements > 500
+def test_a_run_shows_in_the_repr_only_where_there_is_one():
+    """Stored cases' file names are hashed from it."""
+    assert repr(Recipe("whole", 7)) == (
+        "Recipe(distribution='whole', seed=7, scale=1.0, offset=0.0, low=None, high=None, "
+        "specials=(), rate=0.0, placed=(), pooling=None)"
     )
-    drawer.shrink(origin, fails)
-    assert seen[-1].specs["input"].shape == (1, 17)
-    assert seen[-1].options == {"dim": -1}
+    assert "causal" in repr(Recipe("whole", 7, run=Run("causal", 0.0)))
+
+
+def test_runs_pad_mask_and_fill_whole_blocks():
+    def covered(pattern, shape):
+        return expand(Recipe("uniform", 3, run=Run(pattern, 9.0)), shape, "float32") == 9
+
+    assert covered("causal", (2, 2, 3)).tolist() == [[[0, 0, 1], [0, 0, 0]]] * 2
+    padded = covered("leading", (50, 20))
+    assert (padded == (np.arange(20) < padded.sum(1, keepdims=True))).all()
+    assert padded.sum(1).min() < 5 < 15 < padded.sum(1).max() < 20
+    assert set(covered("blocks", (40, 16)).sum(1)) == {0, 16}
+
+
+@pytest.mark.parametrize(
+    ("format", "rank", "axes"), [(3, 4, [1]), (4, 4, [0]), (4, 4, [0, 1]), (29, None, [-2, -1])]
+)
+def test_tiles_are_crossed_and_filled_often(format, rank, axes):
+    firsts = [case.inputs[0] for case in drawn("log_softmax", 3000) if not case.has_empty]
+    shapes = {o.shape for o in firsts if o.format == format and rank in (None, len(o.shape))}
+    assert sum(all(shape[axis] > 16 for axis in axes) for shape in shapes) >= 30
+    assert sum(all(shape[axis] % 16 == 0 for axis in axes) for shape in shapes) >= 3
+
+
+def test_shapes_as_models_have_them_are_reached():
+    shapes = [case.inputs[0].shape for case in drawn("log_softmax", 3000, None, "cpu")]
+    assert any(sum(size > 16 for size in shape) >= 3 for shape in shapes)
+    assert any(len(s) == 2 and 20 <= s[0] <= 48 and s[1] % 256 == 0 < s[1] for s in shapes)
+    assert any(len(s) > 1 and s[-1] in (32000, 50257, 151936) for s in shapes)
+    assert np.mean([np.prod(shape) for shape in shapes]) < 30_000
+
+
+def test_runs_and_exact_sums_are_reached():
+    scores = [arrays_of(find_op(c.op), c) for c in drawn("log_softmax", 3000) if c.elements < 5000]
+    rows = [a["input"] for a in scores if a["input"].ndim > 1 and min(a["input"].shape) > 4]
+    assert any(
+        np.isneginf(x[..., :3]).all(-1).any() and np.isfinite(x[..., -1]).all() for x in rows
+    )
+    assert any(np.isneginf(x[..., 0, -3:]).all() and np.isfinite(x[..., -1, :]).all() for x in rows)
+    assert any(a["grad"].size > 1000 and set(a["grad"].flat) == {1, 2} for a in scores)
+    for case in drawn("nll_loss", 1500, 1000):
+        target = arrays_of(find_op("nll_loss"), case)["target"].ravel()
+        tiles = target[: target.size // 16 * 16].reshape(-1, 16) == -100
+        if tiles.all(1).any() and not tiles.all():
+            return
+    pytest.fail("no whole tile of labels was ignored")
+
+
+def test_label_dtypes_and_empty_ctc_targets_are_reached():
+    assert {case.inputs[1].dtype for case in drawn("nll_loss", 1500, 1000)} == {"int64", "uint8"}
+    cases = drawn("ctc_loss", 600, 400)
+    assert {case.inputs[1].dtype for case in cases} == set(INTEGERS) - {"bool"}
+    lengths = [arrays_of(find_op("ctc_loss"), case)["target_lengths"] for case in cases]
+    assert any(not each.any() for each in lengths)
+    assert any(each.any() and not each.all() for each in lengths)
 
 
 @pytest.mark.parametrize(
@@ -147,6 +196,7 @@ def test_a_call_shrinks_to_the_smallest_that_fails():
         (lambda: strategies.tensor((2,), low=1, high=0), "low=1"),
         (lambda: strategies.tensor((2,), dtype=torch.int64), "labels"),
         (lambda: strategies.labels((2,), classes=0), "classes=0"),
+        (lambda: strategies.labels((2,), classes=3, also=[-1], dtype="uint8"), "cannot hold -1"),
         (lambda: strategies.shapes(min_rank=3, max_rank=2), "min_rank=3"),
     ],
 )

@@ -47,7 +47,7 @@ class Shrinker:
             self.merge_axes()
             self.simplify_style()
             self.shrink_call()
-            if self._sample.call.arguments == before:
+            if self._sample.call.arguments == before or self._size > _COSTLY:
                 break
         for _ in range(1 if self._size > _COSTLY else 2):
             self.simplify_values()

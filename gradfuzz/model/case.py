@@ -8,6 +8,7 @@ from typing import Any
 
 from gradfuzz.model import formats
 from gradfuzz.model.dtypes import FLOAT_INFO
+from gradfuzz.model.printing import PrintsBriefly
 from gradfuzz.model.recipes import Recipe
 
 Option = bool | int | float | str | tuple[int, ...] | None
@@ -64,7 +65,7 @@ class Strides:
 
 
 @dataclass(frozen=True)
-class Operand:
+class Operand(PrintsBriefly):
     name: str
     shape: tuple[int, ...]
     dtype: str
@@ -101,7 +102,7 @@ class Operand:
 
 
 @dataclass(frozen=True)
-class Case:
+class Case(PrintsBriefly):
     op: str
     # The op's tensor arguments in order, then the upstream gradients, each shaped like its output.
     operands: tuple[Operand, ...]

@@ -12,6 +12,7 @@ from typing import Literal
 import numpy as np
 
 from gradfuzz.model.dtypes import Array, rounded
+from gradfuzz.model.printing import PrintsBriefly
 from gradfuzz.model.pytorch import F, torch
 
 Distribution = Literal["uniform", "normal", "whole", "spread", "choice", "pooled"]
@@ -45,7 +46,7 @@ class Run:
 
 
 @dataclass(frozen=True, repr=False)
-class Recipe:
+class Recipe(PrintsBriefly):
     """`offset + scale * noise`, clipped to the limits, with special values on top."""
 
     distribution: Distribution

@@ -46,10 +46,16 @@ def case_of(op: Op, arguments: Arguments, call: SeenCall) -> Case:
     raise UnusableCallError(problems[0])
 
 
+def is_random(op: Op, options: Mapping[str, Option]) -> bool:
+    """A device draws its own noise, which no reference can follow."""
+    is_drawing = kernel_of(op) == "rrelu" and bool(options.get("training"))
+    return is_drawing and options.get("lower") != options.get("upper")
+
+
 def _readings(op: Op, arguments: Arguments, call: SeenCall) -> Iterator[Case]:
     """The cases that the call may have been, the most literal first."""
     tensors, options = _tensors_and_options(arguments)
-    if kernel_of(op) == "rrelu" and options["training"] and options["lower"] != options["upper"]:
+    if is_random(op, options):
         raise UnusableCallError("its slopes are random")
     inputs = tuple(_inputs(op, tensors, arguments))
     outputs = call.outputs or _outputs_of(op, inputs, options)

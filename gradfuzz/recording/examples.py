@@ -2,39 +2,24 @@
 
 from functools import lru_cache
 
-import hypothesis
-
 from gradfuzz.model.calling import argument_name
 from gradfuzz.model.errors import UsageError
 from gradfuzz.model.op import Arguments, Op
+from gradfuzz.strategies.seeded import Seeded
 from gradfuzz.strategies.specs import TensorSpec
 
-_DRAWS = 50
+_DRAWS = 100
 
 
 @lru_cache(maxsize=256)
 def examples_of(op: Op) -> list[Arguments]:
     """The same in every run."""
-    examples: list[Arguments] = []
-
-    @hypothesis.seed(0)
-    @hypothesis.settings(
-        max_examples=_DRAWS,
-        database=None,
-        deadline=None,
-        phases=[hypothesis.Phase.generate],
-        suppress_health_check=list(hypothesis.HealthCheck),
-        verbosity=hypothesis.Verbosity.quiet,
-    )
-    @hypothesis.given(op.arguments)
-    def collect(arguments: Arguments) -> None:
-        examples.append(arguments)
-
+    seeded = Seeded()
     try:
-        collect()
+        drawn = [seeded.run(lambda draw: draw(op.arguments), seed) for seed in range(_DRAWS)]
     except Exception as error:
         raise UsageError(f"op {op.name!r}: drawing its arguments raised {error!r}") from None
-    return examples
+    return [arguments for arguments in drawn if arguments is not None]
 
 
 def declared_specs(op: Op, operand_name: str, *, is_float: bool) -> list[TensorSpec]:

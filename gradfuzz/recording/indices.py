@@ -1,5 +1,6 @@
 """Valid labels, lengths and indices, where only their smallest and largest values are known."""
 
+from collections.abc import Mapping
 from math import prod
 from typing import Any
 
@@ -15,7 +16,7 @@ Arguments = dict[str, Any]
 Values = Recipe | tuple[float, ...]
 
 _CTC_LENGTHS = ("input_lengths", "target_lengths")
-_UNPOOL_RANKS = {f"max_unpool{rank}d": rank for rank in (1, 2, 3)}
+UNPOOL_RANKS = {f"max_unpool{rank}d": rank for rank in (1, 2, 3)}
 
 
 def with_usual_forms(op: Op, arguments: Arguments) -> Arguments:
@@ -26,12 +27,12 @@ def with_usual_forms(op: Op, arguments: Arguments) -> Arguments:
             if isinstance(lengths := arguments.get(name), tuple):
                 values = tuple(map(float, lengths))
                 arguments[name] = SeenTensor((len(values),), "int64", values=values)
-    if rank := _UNPOOL_RANKS.get(kernel_of(op)):
+    if rank := UNPOOL_RANKS.get(kernel_of(op)):
         if "kernel_size" not in arguments:
             arguments |= _any_window(arguments["input"].shape[-rank:], arguments["output_size"])
         for name in ("kernel_size", "stride", "padding"):
-            if isinstance(size := arguments.get(name), int):
-                arguments[name] = (size,) * rank
+            if name in arguments:
+                arguments[name] = _per_axis(arguments[name], rank)
     return arguments
 
 
@@ -47,8 +48,8 @@ def integers_like(op: Op, name: str, tensor: SeenTensor, arguments: Arguments, s
     kernel, low, high = kernel_of(op), tensor.statistics.low, tensor.statistics.high
     if kernel == "ctc_loss":
         return _ctc_operand(name, tensor, arguments, seed)
-    if kernel in _UNPOOL_RANKS:
-        return _unpool_indices(_UNPOOL_RANKS[kernel], tensor, arguments, seed)
+    if kernel in UNPOOL_RANKS:
+        return _unpool_indices(UNPOOL_RANKS[kernel], tensor, arguments, seed)
     if kernel and name == "target":
         return _labels(tensor, arguments, seed)
     if low is None or high is None:
@@ -91,12 +92,23 @@ def _ctc_operand(name: str, tensor: SeenTensor, arguments: Arguments, seed: int)
 
 
 def _unpool_indices(rank: int, tensor: SeenTensor, arguments: Arguments, seed: int) -> Values:
-    kernel, padding = arguments["kernel_size"], arguments.get("padding", (0,) * rank)
-    stride = arguments.get("stride") or kernel
-    axes = zip(tensor.shape[-rank:], stride, kernel, padding, strict=True)
-    inferred = tuple((size - 1) * step + window - 2 * pad for size, step, window, pad in axes)
-    source = arguments.get("output_size", inferred)[-rank:]
-    pooling = Pooling(source, kernel, stride, padding)
+    pooling = pooling_for(rank, tensor.shape, arguments)
     if pools_to(pooling, tensor.shape):
         return Recipe("pooled", seed, pooling=pooling)
-    return integers_between(tensor, 0, prod(source) - 1, seed)
+    return integers_between(tensor, 0, prod(pooling.source) - 1, seed)
+
+
+def pooling_for(rank: int, shape: tuple[int, ...], options: Mapping[str, Any]) -> Pooling:
+    """The pooling that an unpooling with these options undoes."""
+    kernel, padding = (
+        _per_axis(options["kernel_size"], rank),
+        _per_axis(options.get("padding", 0), rank),
+    )
+    stride = _per_axis(options.get("stride") or kernel, rank)
+    axes = zip(shape[-rank:], stride, kernel, padding, strict=True)
+    inferred = tuple((size - 1) * step + window - 2 * pad for size, step, window, pad in axes)
+    return Pooling((options.get("output_size") or inferred)[-rank:], kernel, stride, padding)
+
+
+def _per_axis(size: int | tuple[int, ...], rank: int) -> tuple[int, ...]:
+    return (size,) * rank if isinstance(size, int) else size

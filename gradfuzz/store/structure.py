@@ -120,7 +120,8 @@ def _check_integers(values: tuple[float, ...], dtype: str) -> None:
 
 def _extremes(recipe: Recipe) -> tuple[float, ...]:
     """Values that all fit an integer dtype only if all that the recipe gives do."""
-    listed = (*recipe.specials, *(value for _, value in recipe.placed))
+    run = (recipe.run.value,) if recipe.run else ()
+    listed = (*recipe.specials, *(value for _, value in recipe.placed), *run)
     if recipe.distribution in ("choice", "pooled"):
         return listed
     if recipe.distribution in ("uniform", "normal", "spread"):

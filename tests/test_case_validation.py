@@ -114,6 +114,7 @@ def recipe(distribution="normal", **fields):
         ("nll", 1, recipe("whole", offset=50), "target holds"),
         ("nll", 1, {"values": [3]}, "target holds 3, outside 0 to 2"),
         ("nll", 2, {"requires_grad": True}, "not differentiable with respect to argument 'weight'"),
+        ("nll", 1, {"shape": [2**23], **recipe("whole", offset=1, placed=[[-1, 3]])}, "holds 3"),
         ("margin", 1, {"values": [-1]}, "target holds -1"),
         ("margin", 1, {"dtype": "float32"}, "of an integer dtype"),
         ("lists", 1, {"values": [-2]}, "target holds -2"),

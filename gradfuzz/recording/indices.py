@@ -7,7 +7,7 @@ from typing import Any
 from gradfuzz.model.op import Op
 from gradfuzz.model.recipes import Pooling, Recipe
 from gradfuzz.recording.examples import declared_specs
-from gradfuzz.recording.seen import SeenTensor
+from gradfuzz.recording.seen import SeenTensor, UnusableCallError
 from gradfuzz.recording.values import integers_between
 from gradfuzz.store.domains import DEFAULT_IGNORE_INDEX, class_count, kernel_of
 from gradfuzz.store.structure import pools_to
@@ -16,6 +16,8 @@ Arguments = dict[str, Any]
 Values = Recipe | tuple[float, ...]
 
 _CTC_LENGTHS = ("input_lengths", "target_lengths")
+# Each of its lengths is written out.
+_LARGEST_CTC_BATCH = 2**16
 UNPOOL_RANKS = {f"max_unpool{rank}d": rank for rank in (1, 2, 3)}
 
 
@@ -79,6 +81,8 @@ def _ctc_operand(name: str, tensor: SeenTensor, arguments: Arguments, seed: int)
     targets = arguments["targets"].shape
     if name == "target_lengths" and len(targets) == 1 and batch:
         # Without padding, the lengths must add up to the number of labels.
+        if batch[0] > _LARGEST_CTC_BATCH:
+            raise UnusableCallError(f"its batch is larger than {_LARGEST_CTC_BATCH:,}")
         each, spare = divmod(targets[0], batch[0])
         return tuple(float(each + (row < spare)) for row in range(batch[0]))
     most = {"targets": classes - 1, "input_lengths": steps, "target_lengths": targets[-1]}[name]

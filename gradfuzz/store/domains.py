@@ -5,13 +5,15 @@ Each check raises ValueError. Shapes that do not fit are left for the kernel to 
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from math import prod
 
 import numpy as np
 
-from gradfuzz.model.case import Case
+from gradfuzz.model.case import Case, Operand
 from gradfuzz.model.dtypes import Array
 from gradfuzz.model.op import Op
+from gradfuzz.model.recipes import Recipe, expand
 from gradfuzz.model.values import array_of
 
 # The arrays of a case's integer operands.
@@ -21,12 +23,31 @@ Shapes = Mapping[str, tuple[int, ...]]
 DEFAULT_IGNORE_INDEX = -100
 # What ends a row's list of labels in multilabel_margin_loss.
 END_OF_LABELS = -1
+_MOST_ELEMENTS_READ = 2**22
+# A recipe's values repeat.
+_LONGER_THAN_ANY_PERIOD = 2**13
 
 
 def check_domains(op: Op, case: Case) -> None:
     if check := _CHECKS.get(kernel_of(op)):
-        integers = {o.name: array_of(o) for o in case.inputs if not o.is_float}
+        integers = {o.name: _values(o, whole=check is _ctc) for o in case.inputs if not o.is_float}
         check(case, {operand.name: operand.shape for operand in case.inputs}, integers)
+
+
+def _values(operand: Operand, *, whole: bool) -> Array:
+    """Unless their positions matter, a large operand's values are told by a small one's."""
+    values = operand.values
+    if operand.elements <= _MOST_ELEMENTS_READ:
+        return array_of(operand)
+    if whole:
+        raise ValueError(f"{operand.name} has more than {_MOST_ELEMENTS_READ:,} elements")
+    if not isinstance(values, Recipe):
+        return np.array(values).astype(operand.dtype)
+    if values.pooling:
+        return np.array([0, prod(values.pooling.source) - 1])
+    listed = [value for _, value in values.placed] + ([values.run.value] if values.run else [])
+    bulk = expand(replace(values, placed=(), run=None), (_LONGER_THAN_ANY_PERIOD,), operand.dtype)
+    return np.concatenate([bulk, np.array(listed).astype(operand.dtype)])
 
 
 def kernel_of(op: Op) -> str:

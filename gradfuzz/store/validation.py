@@ -37,6 +37,8 @@ _BYTES_PER_ELEMENT = 2
 _DRAWS = 200
 # An output that is this much larger than all the operands comes from an absurd option.
 _MOST_GROWTH = 16
+# How many times larger a case is still computed, if its shapes alone do not clear it.
+_MORE_IF_IN_DOUBT = 32
 
 
 def load_case(path: Path) -> CaseFile:
@@ -78,9 +80,10 @@ def _check(
         estimate = outputs_without_computing(op, case) if not small or _may_grow(case) else None
         if estimate is not None and _is_absurd(estimate, case):
             _check_upstreams(case, estimate)
-        # The meta device runs decompositions, and some misplace an axis: it can only acquit.
-        compute = small or estimate is None or not _fits(case, estimate)
-        if compute and estimate is not None and case.elements > MOST_ELEMENTS_BUILT:
+        # The meta device runs decompositions, and some misplace an axis: the CPU has the last word.
+        in_doubt = estimate is None or not _fits(case, estimate)
+        compute = small or (in_doubt and case.elements <= _MORE_IF_IN_DOUBT * most_computed)
+        if estimate is not None and not compute:
             _check_upstreams(case, estimate)
         arrays = arrays_of(op, case) if build or compute else None
         if compute and arrays is not None:

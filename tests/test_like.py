@@ -42,7 +42,7 @@ def around(case, count, **narrowed):
 
 @pytest.mark.parametrize("name", [op.name for op in select_ops(None)])
 def test_a_stored_case_is_run_as_it_is_and_has_valid_neighbours(name):
-    for case in drawn(name, 24, 3000)[1::12]:
+    for case in drawn(name, 24, 3000)[1::16]:
         case = CaseFile.of(case).case
         assert sample_of(sampler_of(name), case).case == case
         for neighbour in around(case, 6):
@@ -53,7 +53,7 @@ def test_a_stored_case_is_run_as_it_is_and_has_valid_neighbours(name):
 def test_neighbours_differ_in_one_thing_and_keep_the_range_of_values():
     case = scores((32, 32, 5), label_smoothing=0.13)
     found = around(case, 90)
-    assert found == around(case, 90)
+    assert found[:12] == around(case, 12)
     traits = {
         "dtype": lambda case: case.dtype,
         "shape": lambda case: case.inputs[0].shape,

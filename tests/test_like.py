@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 from building import drawn, eager, sampler_of
 
-from gradfuzz.catalog import find_op, select_ops
+from gradfuzz.catalog import find_op
 from gradfuzz.engine.like import sample_of, sampler_for_shrinking
 from gradfuzz.engine.neighbours import neighbours
 from gradfuzz.engine.sample import Sample
@@ -40,7 +40,12 @@ def around(case, count, **narrowed):
     return [sample.case for sample in islice(neighbours(sample_of(sampler, case), sampler), count)]
 
 
-@pytest.mark.parametrize("name", [op.name for op in select_ops(None)])
+# One op for each way in which operands and options depend on each other.
+KINDS_OF_OP = ["glu_backward", "huber_loss", "kl_div", "nll_loss", "multilabel_margin_loss"]
+KINDS_OF_OP += ["ctc_loss", "max_unpool2d", "prelu", "rrelu", "layer_norm", "npu_rms_norm"]
+
+
+@pytest.mark.parametrize("name", KINDS_OF_OP)
 def test_a_stored_case_is_run_as_it_is_and_has_valid_neighbours(name):
     for case in drawn(name, 24, 3000)[1::16]:
         case = CaseFile.of(case).case

@@ -116,7 +116,7 @@ class _Walk:
             )
 
         style = self._sampler.drawer.run(draw_style, self._seed())
-        return style and sample.styled(style)
+        return sample.styled(style) if style else None
 
     def size(self, sample: Sample) -> Sample | None:
         shape = sample.call.shape
@@ -141,7 +141,7 @@ class _Walk:
         ]
         changed = (*shape[:axis], self._rng.choice(lengths), *shape[axis + 1 :])
         call = at_shape(self._sampler.drawer, sample.call, changed)
-        return call and replace(sample, call=call)
+        return replace(sample, call=call) if call else None
 
     def option(self, sample: Sample) -> Sample | None:
         call = sample.call

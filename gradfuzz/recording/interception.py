@@ -57,8 +57,9 @@ class _Mode(torch.overrides.TorchFunctionMode):
         return self._observer.call(api, func, args, kwargs)
 
     def step_aside(self, module: torch.nn.Module, args: Any) -> None:
-        has_fast_path = isinstance(module, _WITH_FAST_PATHS) and not module.training
-        if has_fast_path and torch.overrides._get_current_function_mode() is self:
+        if not isinstance(module, _WITH_FAST_PATHS) or module.training:
+            return
+        if torch.overrides._get_current_function_mode() is self:  # type: ignore[no-untyped-call]
             self._aside_for = module
             self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
 

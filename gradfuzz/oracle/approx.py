@@ -26,8 +26,12 @@ _FP32 = FLOAT_INFO["float32"]
 STEP = 2 * _FP32.roundoff
 # In a shorter sum, a dropped term is beyond even the worst case, so exactness is not looked for.
 _LONG_SUM = 1024
+# Up to this many terms, it gains too little to count the zeros among them.
+_SHORT_SUM = 8
+# An error this many times the underflow floor needs no raising.
+_FAR_ABOVE = 2**10
 # From this size on, torch's vectorised functions repay their overhead.
-_VECTORISE = 2048
+VECTORISE = 2048
 
 
 class Approx:
@@ -88,7 +92,7 @@ class Approx:
         if b.error is not None:
             carried = _plus(carried, np.abs(self.value) * b.error)
         # Zero times Inf or NaN is not settled: a kernel may skip the product.
-        return _rounded(self.value * b.value, carried, lambda: _nonzero(self) & _nonzero(b))
+        return one_step(self.value * b.value, carried, lambda: _nonzero(self) & _nonzero(b))
 
     def __truediv__(self, other: "Number") -> "Approx":
         b = lift(other)
@@ -138,7 +142,7 @@ class Approx:
         if terms <= 1:
             return Approx(value, None if self.error is None else total(self.error))
         count, magnitudes = terms, np.abs(self.value)
-        if terms > 8 and not magnitudes.all():
+        if terms > _SHORT_SUM and not magnitudes.all():
             # Adding zero is exact.
             terms = total(np.sign(magnitudes + self.errors))
         magnitude = total(magnitudes)
@@ -157,9 +161,9 @@ class Approx:
 
         def finished(carried: Array) -> "Approx":
             # Partial sums of fp32 can overflow even where the whole does not.
-            if not _largest(magnitude) <= _FP32.largest:
+            if not largest_of(magnitude) <= _FP32.largest:
                 carried = np.where(magnitude > _FP32.largest, np.inf, carried)
-            return _rounded(value, carried, settled, steps=0.5)
+            return one_step(value, carried, settled, steps=0.5)
 
         general = finished(rounding + inherited)
         exact = is_exact_in_any_order(self.value, magnitude, axes) if count >= _LONG_SUM else None
@@ -219,41 +223,14 @@ def stored(x: Approx, dtype: str, roundings: int) -> tuple[Approx, float]:
     """Adds what rounding `x` to a 16-bit dtype may cost. Also returns a limit on its magnitude."""
     info = FLOAT_INFO[dtype]
     error = np.abs(x.value)
-    peak = _largest(error)
+    peak = largest_of(error)
     error *= roundings * info.roundoff
     if not peak < np.inf:
         error = np.where(np.isfinite(x.value), error, 0)
     if x.error is not None:
         error += x.error
     error = with_underflow(error, roundings / 2 * info.underflow)
-    return Approx(x.value, error), peak + _largest(error)
-
-
-def where(condition: Array, a: Number, b: Number) -> Approx:
-    a, b = lift(a), lift(b)
-    value = np.where(condition, a.value, b.value)
-    if a.error is None and b.error is None:
-        return Approx(value)
-    error = np.where(
-        condition, 0 if a.error is None else a.error, 0 if b.error is None else b.error
-    )
-    return Approx(value, np.broadcast_to(error, value.shape))
-
-
-def maximum(a: Number, b: Number) -> Approx:
-    a, b = lift(a), lift(b)
-    value = np.maximum(a.value, b.value)
-    error = None
-    for side in (a, b):
-        if side.error is not None:
-            # A side that stays below the other, error and all, costs nothing.
-            own = np.fmax(side.error - (value - side.value), 0) + 0 * side.error
-            error = own if error is None else np.maximum(error, own)
-    return Approx(value, error)
-
-
-def minimum(a: Number, b: Number) -> Approx:
-    return -maximum(-lift(a), -lift(b))
+    return Approx(x.value, error), peak + largest_of(error)
 
 
 def compare(test: np.ufunc, a: Number, b: Number, *, either_at_nan: bool = True) -> Array:
@@ -277,65 +254,18 @@ def compare(test: np.ufunc, a: Number, b: Number, *, either_at_nan: bool = True)
     return result if run.lean is None else np.where(doubtful, test(run.lean, 0), result)
 
 
-def sign(x: Approx) -> Approx:
-    """0 at NaN, as on all of PyTorch's code paths."""
-    above, below = (compare(test, x, 0, either_at_nan=False) for test in (np.greater, np.less))
-    return Approx(above * 1.0 - below)
-
-
-def distributed(x: Approx) -> Approx:
-    """A product with a sum. Multiplied out, its Inf may be Inf - Inf, so NaN passes too."""
-    return Approx(np.where(np.isinf(x.value), np.nan, x.value), x.error)
-
-
 def one_more_step(x: Approx) -> Approx:
     """Ends a rule that worked out its own error: adds a rounding, overflow and underflow."""
-    return _rounded(x.value, x.error, lambda: np.isfinite(x.errors))
-
-
-def exp(x: Approx) -> Approx:
-    value = vectorised(np.exp, torch.exp, x.value)
-    if x.error is None:
-        return _rounded(value, None, lambda: ~np.isfinite(x.value), steps=1.5)
-    if _largest(x.error) < 2**-10:
-        carried = value * x.error
-        carried *= 1 + 2**-10
-    else:
-        carried = np.exp(x.value + x.error) - value
-    return _rounded(value, carried, lambda: ~np.isfinite(x.value) & (x.errors == 0), steps=1.5)
-
-
-def monotone(function: Callable[[Array], Array], x: Approx, *, steps: float = 1.5) -> Approx:
-    """Applies a function that only rises or only falls, and is computed in `steps` steps."""
-    value, carried = function(x.value), None
-    if x.error is not None:
-        above, below = function(x.value + x.error), function(x.value - x.error)
-        # The last term keeps an unknown element unknown where the function levels off.
-        carried = np.maximum(np.abs(above - value), np.abs(below - value)) + 0 * x.error
-    return _rounded(value, carried, lambda: x.errors == 0, steps=steps)
-
-
-def log_add_exp(a: Approx, b: Approx) -> Approx:
-    value = np.logaddexp(a.value, b.value)
-    carried = np.logaddexp(a.value + a.errors, b.value + b.errors) - value
-    # Computed as max + log(1 + exp(min - max)), whose logarithm has an absolute error.
-    carried = carried + 2 * STEP * (np.isfinite(a.value) & np.isfinite(b.value))
-    return _rounded(value, carried, lambda: np.isfinite(a.errors + b.errors))
-
-
-def vectorised(small: Callable[[Array], Array], large: Callable[[Any], Any], x: Array) -> Array:
-    if x.size < _VECTORISE or not x.flags.writeable:
-        return small(x)
-    return np.asarray(large(torch.from_numpy(x)).numpy())
+    return one_step(x.value, x.error, lambda: np.isfinite(x.errors))
 
 
 def _total(array: Array, axes: Axes, keepdims: bool) -> Array:
-    if array.size < _VECTORISE or axes in (None, ()) or not array.flags.writeable:
+    if array.size < VECTORISE or axes in (None, ()) or not array.flags.writeable:
         return np.asarray(np.add.reduce(array, axes, keepdims=keepdims))  # type: ignore[call-overload]
     return torch.from_numpy(array).sum(axes, keepdim=keepdims).numpy()
 
 
-def _largest(magnitudes: Array) -> float:
+def largest_of(magnitudes: Array) -> float:
     """NaN if any is."""
     return float(np.maximum.reduce(magnitudes, None, initial=0))
 
@@ -363,10 +293,10 @@ def _added(value: Array, a: Approx, b: Approx) -> Approx:
     if spread_a is not None and spread_b is not None:
         both = (spread_a != 0) & (spread_b != 0)
         carried = _plus(carried, np.where(both, spread_a + spread_b, 0))
-    return _rounded(value, carried, lambda: np.isfinite(a.errors + b.errors))
+    return one_step(value, carried, lambda: np.isfinite(a.errors + b.errors))
 
 
-def _rounded(
+def one_step(
     value: Array, carried: Array | None, settled: Callable[[], Array], *, steps: float = 1
 ) -> Approx:
     """One step. `settled` says where an Inf or NaN result does not depend on rounding."""
@@ -378,7 +308,7 @@ def _fp32_step(
     value: Array, carried: Array | None, settled: Callable[[], Array], steps: float
 ) -> Approx:
     error = np.abs(value)
-    in_range = _largest(error) <= _FP32.largest
+    in_range = largest_of(error) <= _FP32.largest
     error *= steps * STEP
     if carried is not None:
         error += carried
@@ -391,6 +321,6 @@ def _fp32_step(
 
 def with_underflow(error: Array, floor: float) -> Array:
     """Raises every error to `floor`, except that an exact zero stays exact."""
-    if np.minimum.reduce(error, None, initial=np.inf) >= floor * 2**10:
+    if np.minimum.reduce(error, None, initial=np.inf) >= floor * _FAR_ABOVE:
         return error
-    return np.asarray(error + np.minimum(error * 2.0**24, floor))
+    return np.asarray(error + np.minimum(error / _FP32.roundoff, floor))

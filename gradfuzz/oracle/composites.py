@@ -79,7 +79,7 @@ def _flash_attention_backward(
         return x.to(query.dtype).float()
 
     def by_group(x: Tensor) -> Tensor:
-        return x.unflatten(1, (key.shape[1], -1)).sum(2).to(query.dtype)
+        return torch.unflatten(x, 1, (key.shape[1], -1)).sum(2).to(query.dtype)
 
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     weights, _ = _attention_weights(query, key, is_causal, attn_mask, scale)

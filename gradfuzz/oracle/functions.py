@@ -5,7 +5,8 @@ import numpy as np
 from gradfuzz.model.dtypes import Array
 from gradfuzz.model.pytorch import torch
 from gradfuzz.oracle import mode
-from gradfuzz.oracle.approx import STEP, Approx, exp, maximum, monotone, vectorised
+from gradfuzz.oracle.approx import STEP, Approx
+from gradfuzz.oracle.elementary import exp, maximum, monotone, vectorised
 from gradfuzz.oracle.lossy import or_textbook
 
 # Abramowitz and Stegun's 7.1.26 is within 1.5e-7, and its five terms cancel as they are rounded.

@@ -1,6 +1,6 @@
 """How error passes through each aten op. Importing a module fills the table."""
 
-from gradfuzz.oracle.rules import (
+from gradfuzz.oracle.rules import (  # noqa: F401
     activations,
     ctc,
     losses,
@@ -14,16 +14,4 @@ from gradfuzz.oracle.rules import (
 )
 from gradfuzz.oracle.rules.table import RULES
 
-__all__ = [
-    "RULES",
-    "activations",
-    "ctc",
-    "losses",
-    "norms",
-    "pooling",
-    "primitives",
-    "products",
-    "sampling",
-    "selection",
-    "smooth",
-]
+__all__ = ["RULES"]

@@ -7,7 +7,8 @@ import numpy as np
 
 from gradfuzz.model.dtypes import Array
 from gradfuzz.oracle import functions as fn
-from gradfuzz.oracle.approx import STEP, Approx, Number, compare, exp, lift, maximum, where
+from gradfuzz.oracle.approx import STEP, Approx, Number, compare, lift
+from gradfuzz.oracle.elementary import distributed, exp, maximum, where
 from gradfuzz.oracle.lossy import or_textbook
 from gradfuzz.oracle.rules.primitives import clamp
 from gradfuzz.oracle.rules.table import EXACT, rule
@@ -64,7 +65,9 @@ def _glu(x: Approx, dim: int = -1) -> Approx:
 def _glu_backward(grad: Approx, x: Approx, dim: int) -> Approx:
     value, gate = _halves(x, dim)
     opening = fn.sigmoid(gate)
-    parts = (opening * grad, (1 - opening) * opening * value * grad)
+    slopes = (1 - opening) * opening * value * grad
+    # Kernels also compute value - value * opening.
+    parts = (opening * grad, where(np.isinf(value.value), distributed(slopes), slopes))
     return Approx(
         np.concatenate([part.value for part in parts], dim),
         np.concatenate([part.errors for part in parts], dim),

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradfuzz.model.dtypes import Array
-from gradfuzz.oracle.approx import STEP, Approx, exp, lift, log_add_exp, where
+from gradfuzz.oracle.approx import STEP, Approx, lift
+from gradfuzz.oracle.elementary import exp, log_add_exp, where
 from gradfuzz.oracle.rules.table import rule
 
 

@@ -6,7 +6,8 @@ import numpy as np
 
 from gradfuzz.model.dtypes import Array
 from gradfuzz.oracle import functions as fn
-from gradfuzz.oracle.approx import Approx, Number, lift, maximum, sign, where
+from gradfuzz.oracle.approx import Approx, Number, lift
+from gradfuzz.oracle.elementary import maximum, sign, where
 from gradfuzz.oracle.lossy import or_textbook
 from gradfuzz.oracle.rules.primitives import clamp
 from gradfuzz.oracle.rules.table import rule

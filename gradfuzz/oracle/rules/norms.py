@@ -8,7 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from gradfuzz.oracle import functions as fn
-from gradfuzz.oracle.approx import STEP, Approx, Number, distributed
+from gradfuzz.oracle.approx import STEP, Approx, Number
+from gradfuzz.oracle.elementary import distributed
 from gradfuzz.oracle.rules.table import rule
 
 

@@ -10,7 +10,8 @@ import numpy as np
 from gradfuzz.model.dtypes import FLOAT_INFO, Array
 from gradfuzz.model.pytorch import torch
 from gradfuzz.oracle import choices, mode
-from gradfuzz.oracle.approx import STEP, Approx, one_more_step, where
+from gradfuzz.oracle.approx import STEP, Approx, one_more_step
+from gradfuzz.oracle.elementary import where
 from gradfuzz.oracle.movement import move, on_arrays
 from gradfuzz.oracle.rules.table import EXACT, rule
 from gradfuzz.oracle.summation import summation_error

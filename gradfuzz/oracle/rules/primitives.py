@@ -9,20 +9,8 @@ import numpy as np
 from gradfuzz.model.dtypes import Array
 from gradfuzz.oracle import branches
 from gradfuzz.oracle import functions as fn
-from gradfuzz.oracle.approx import (
-    STEP,
-    Approx,
-    Number,
-    compare,
-    exp,
-    lift,
-    maximum,
-    minimum,
-    monotone,
-    one_more_step,
-    sign,
-    where,
-)
+from gradfuzz.oracle.approx import STEP, Approx, Number, compare, lift, one_more_step
+from gradfuzz.oracle.elementary import exp, maximum, minimum, monotone, sign, where
 from gradfuzz.oracle.rules.table import EXACT, PLAIN, rule
 from gradfuzz.oracle.summation import summation_error
 
@@ -120,11 +108,9 @@ def clamp(x: Approx, min: Number | None = None, max: Number | None = None) -> Ap
 
 @rule("where", roundings=EXACT)
 def _where(condition: Array, a: Number, b: Number) -> Approx:
-    return (
-        _masked_fill(lift(a), ~condition.astype(bool), b)
-        if not lift(b).shape
-        else _masked_fill(lift(b), condition, a)
-    )
+    if lift(b).shape:
+        return _masked_fill(lift(b), condition, a)
+    return _masked_fill(lift(a), ~condition.astype(bool), b)
 
 
 @rule("masked_fill", roundings=EXACT)

@@ -11,7 +11,8 @@ import numpy as np
 
 from gradfuzz.model.dtypes import Array
 from gradfuzz.model.pytorch import torch
-from gradfuzz.oracle.approx import STEP, Approx, lift, where
+from gradfuzz.oracle.approx import STEP, Approx, lift
+from gradfuzz.oracle.elementary import where
 from gradfuzz.oracle.movement import move
 from gradfuzz.oracle.rules.primitives import clamp, floor
 from gradfuzz.oracle.rules.table import rule

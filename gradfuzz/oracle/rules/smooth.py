@@ -1,7 +1,8 @@
 """softplus, mish, hardswish and hardsigmoid, each as one fused kernel."""
 
 from gradfuzz.oracle import functions as fn
-from gradfuzz.oracle.approx import Approx, Number, maximum, minimum, where
+from gradfuzz.oracle.approx import Approx, Number
+from gradfuzz.oracle.elementary import maximum, minimum, where
 from gradfuzz.oracle.rules.table import rule
 
 

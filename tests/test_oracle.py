@@ -43,14 +43,16 @@ def test_the_reference_is_eager_float64(name):
 @pytest.mark.parametrize("name", OPS)
 def test_a_few_ulps_are_beyond_the_bound(name):
     ulps = {"float32": 32 * 2.0**-23, "float16": 8 * 2.0**-10, "bfloat16": 8 * 2.0**-7}
-    caught = set()
+    caught, parts = set(), {True}
     for case, reference in moderate(name):
+        if any(operand.requires_grad for operand in case.inputs):
+            parts.add(False)
         for result, expected in reference.results.items():
             with np.errstate(all="ignore"):
                 shift = ulps[case.dtype] * 2.0 ** np.floor(np.log2(np.abs(expected.value)))
             if (shift > expected.errors).any():
                 caught.add((case.dtype, result == "output"))
-    assert caught == {(dtype, part) for dtype in find_op(name).dtypes for part in (True, False)}
+    assert caught == {(dtype, part) for dtype in find_op(name).dtypes for part in parts}
 
 
 def test_zeros_do_not_pass_for_the_gradient_of_a_mean():
@@ -99,6 +101,7 @@ def test_a_doubtful_kink_takes_either_branch_and_nothing_else():
     [
         ("relu", {}, 4, 0),
         ("threshold", {"threshold": 0.1, "value": 0.0}, 4, 0),
+        ("hardsigmoid", {}, 0, 4 / 6),
         ("leaky_relu", {"negative_slope": 0.25}, 1, 4),
     ],
 )

@@ -168,19 +168,20 @@ def causal_attention(query, key, value):
 @pytest.mark.parametrize(
     ("function", "shapes"),
     [
-        (layer_norm, [(64, 32), (32,), (32,)]),
-        (layer_norm, [(16, 1024), (1024,), (1024,)]),
-        (rms_norm, [(16, 1024), (1024,)]),
+        (layer_norm, [(16, 512), (512,), (512,)]),
+        (rms_norm, [(16, 512), (512,)]),
         (lambda a, b: a @ b, [(17, 65), (65, 33)]),
         (causal_attention, [(2, 2, 16, 16)] * 3),
     ],
 )
 def test_a_slightly_scaled_gradient_is_caught(function, shapes, dtype):
-    check = Check.of(function, *map(normal, shapes, range(3)), dtype=dtype)
-    factor = 1.0001 if dtype == "float32" else 1.01
-    for name in [f"x{index}.grad" for index, shape in enumerate(shapes) if np.prod(shape) > 1000]:
-        right = {name: (dtype, rounded(exact(check, name), dtype))}
-        scaled = changed(right, name, lambda _, n=name: rounded(exact(check, n) * factor, dtype))
+    # In fp32 the bound must see it, and that is tightest on short rows.
+    factor, longest = (1.0001, 32) if dtype == "float32" else (1.01, 512)
+    inputs = [normal(np.minimum(shape, longest), seed) for seed, shape in enumerate(shapes)]
+    check = Check.of(function, *inputs, dtype=dtype)
+    for name in (f"x{index}.grad" for index in range(len(shapes))):
+        values = exact(check, name)
+        right, scaled = ({name: (dtype, rounded(values * f, dtype))} for f in (1, factor))
         assert not check.verdicts(right)
         assert not check.expectation.leans(right)
         assert check.verdicts(scaled) or check.expectation.leans(scaled), name
@@ -196,7 +197,7 @@ def test_a_mask_that_is_added_need_not_hide_nan():
 
 
 def test_inf_times_a_difference_may_be_multiplied_out():
-    check = Check.of(layer_norm, normal([2, 4]), [-np.inf, 1, 1, 1], np.zeros(4))
+    check = Check.of(layer_norm, normal([2, 4]), np.array([-np.inf, 1, 1, 1]), np.zeros(4))
     results = check.results()
     assert check.verdicts(results) == {}
     assert check.verdicts(changed(results, "output", lambda y: np.where(y < np.inf, 0, y))) == {

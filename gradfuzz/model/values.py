@@ -92,4 +92,4 @@ def host_array(tensor: Tensor) -> Array:
     """Widened on the CPU, since a cast on the device would be one more kernel under test."""
     host = tensor.detach().cpu()
     narrow = host.dtype in (torch.float16, torch.bfloat16)
-    return (host.float() if narrow else host).resolve_neg().numpy()
+    return (host.float() if narrow else host).numpy(force=True)

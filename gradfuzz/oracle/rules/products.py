@@ -101,7 +101,12 @@ def _prod(x: Approx, dim: int | None = None, keepdim: bool = False, dtype: Any =
 
 @rule("cumprod")
 def _cumprod(x: Approx, dim: int, dtype: Any = None) -> Approx:
-    return multiplied(lambda part: np.cumprod(part(x), dim)) if x.shape else x
+    if not x.shape:
+        return x
+    result = multiplied(lambda part: np.cumprod(part(x), dim))
+    # prod's gradient comes from here, but kernels divide the whole product by each factor instead.
+    finite = np.isfinite(x.value).all(dim, keepdims=True)
+    return Approx(result.value, np.where(finite, result.errors, np.inf))
 
 
 @rule("scatter_reduce")

@@ -1,7 +1,9 @@
 """softplus, mish, hardswish and hardsigmoid, each as one fused kernel."""
 
+import numpy as np
+
 from gradfuzz.oracle import functions as fn
-from gradfuzz.oracle.approx import Approx, Number
+from gradfuzz.oracle.approx import Approx, Number, compare
 from gradfuzz.oracle.elementary import maximum, minimum, where
 from gradfuzz.oracle.rules.table import rule
 
@@ -37,7 +39,8 @@ def _hardsigmoid(x: Approx) -> Approx:
 
 @rule("hardsigmoid_backward")
 def _hardsigmoid_backward(grad: Approx, x: Approx) -> Approx:
-    return where(abs(x) < 3, grad / 6, 0)
+    # NaN is outside on all of PyTorch's code paths.
+    return where(compare(np.less, abs(x), 3, either_at_nan=False), grad / 6, 0)
 
 
 @rule("hardswish")

@@ -102,6 +102,8 @@ def _argument(item: Any) -> Any:
     if isinstance(shape, list) and all(type(size) is int and size >= 0 for size in shape):
         dtype, requires_grad = dtype_name(item.get("dtype")), item.get("requires_grad") is True
         return SeenTensor(tuple(shape), dtype, requires_grad, _statistics(item, shape))
+    if shape is not None and "dtype" in item:
+        raise ValueError(f"a tensor's shape must be a list of whole numbers, not {shape!r:.60}")
     return _argument(item["value"]) if "value" in item else Opaque(str(item.get("type")))
 
 

@@ -49,6 +49,14 @@ def test_an_intermediate_that_underflows_is_imprecise():
     assert check.verdicts() == {"input.grad": IMPRECISE}
 
 
+def test_a_subnormal_share_of_a_mean_is_imprecise():
+    options = {"delta": 1e-3, "reduction": "mean"}
+    case = case_of("huber_loss", "float16", options, input=np.ones(864), target=0.0, grad=26992.0)
+    share = float(np.float16(1e-3 / 864))
+    assert kinds(case, input=np.full(864, share * 26992)) == [IMPRECISE]
+    assert kinds(case, input=np.zeros(864)) == [WRONG]
+
+
 def test_a_serial_sum_of_a_million_like_terms_is_imprecise_but_a_dropped_tail_is_wrong():
     def verdicts(values, total):
         return Check.of(lambda x: x.sum(), values).verdicts({"output": ("float32", total)})
@@ -61,7 +69,7 @@ def test_a_serial_sum_of_a_million_like_terms_is_imprecise_but_a_dropped_tail_is
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize(("op", "distance"), [("l1_loss", 1.0), ("mse_loss", 100.0)])
-@pytest.mark.parametrize(("size", "upstream"), [(70_000, 1.0), (70_000, 2.0**-6)])
+@pytest.mark.parametrize(("size", "upstream"), [(70_000, 1.0), (70_000, 2.0**-6), (2**20 + 1, 1.0)])
 def test_zeros_for_the_gradient_of_a_mean_are_wrong(op, distance, size, upstream, dtype):
     operands = (
         Operand("input", (size,), dtype, (distance,), requires_grad=True),

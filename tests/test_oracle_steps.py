@@ -44,8 +44,11 @@ def test_other_derivatives_of_the_cpu_pass_and_doubled_ones_do_not(name, steps):
         arrays = arrays_of(check.op, case)
         if case.has_empty or has_non_finite(arrays) or largest_magnitude(arrays) > 200:
             continue
-        if name == "layer_norm" and not all(operand.requires_grad for operand in case.inputs):
-            # PyTorch's own second derivative raises for some of these.
+        try:
+            check.expectation.prepare()
+        except NoReferenceError:
+            # PyTorch's second derivative of layer_norm raises for some sets of operands.
+            assert name == "layer_norm"
             continue
         results = check.results()
         assert WRONG not in check.verdicts(results).values(), case

@@ -14,6 +14,9 @@ from gradfuzz.oracle import mode
 from gradfuzz.oracle.approx import Approx, with_underflow
 from gradfuzz.oracle.mode import Mode
 
+# The largest part of a constant that rounding it to a subnormal number may cost.
+_MOST_LOST = 1 / 8
+
 
 def lossy_mode(dtypes: Iterable[str]) -> Mode:
     """For a case with operands of these dtypes. A step may be stored in any of them."""
@@ -42,9 +45,9 @@ def _step(storage: FloatInfo, x: Approx) -> Approx:
 
 
 def _constant(dtypes: list[str], x: Approx) -> Approx:
-    """It may not underflow: a kernel that turns 1/N into 0 is wrong, however large N is."""
+    """It may be subnormal, but a kernel that turns 1/N into 0 is wrong, however large N is."""
     error = np.zeros(x.shape)
     for name in dtypes:
         actual = np.abs(rounded(np.asarray(x.value), name) - x.value)
-        error = np.fmax(error, np.minimum(actual, np.abs(x.value) * FLOAT_INFO[name].roundoff))
+        error = np.fmax(error, np.minimum(actual, np.abs(x.value) * _MOST_LOST))
     return Approx(x.value, x.errors + error)

@@ -20,9 +20,11 @@ def _reduced(losses: Approx, reduction: int) -> Approx:
 
 
 def _chained(slopes: Approx, grad: Approx, reduction: int, count: int | None = None) -> Approx:
-    # Dividing first keeps a product in range wherever the result is.
     count = slopes.value.size if count is None else count
-    return slopes * (grad / count if reduction == MEAN else grad)
+    if reduction != MEAN:
+        return slopes * grad
+    # Dividing first keeps a product in range wherever the result is.
+    return or_textbook(slopes * (grad / count), lambda: slopes / count * grad)
 
 
 def _weighted(x: Approx, weight: Approx | None) -> Approx:

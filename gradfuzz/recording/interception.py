@@ -61,7 +61,7 @@ class _Mode(torch.overrides.TorchFunctionMode):
             return
         if torch.overrides._get_current_function_mode() is self:  # type: ignore[no-untyped-call]
             self._aside_for = module
-            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+            self.__exit__(None, None, None)
 
     def come_back(self, module: torch.nn.Module, args: Any, output: Any) -> None:
         if module is self._aside_for:

@@ -214,6 +214,8 @@ def test_inf_times_a_difference_may_be_multiplied_out():
     gated = case_of("glu", input=[-np.inf, 0.0], grad=[1.0])
     assert kinds(gated, input=[0.5, np.nan]) == []
     assert kinds(gated, input=[0.5, 0]) == [WRONG]
+    steep = case_of("glu", "bfloat16", input=[10.0, 10.0], grad=[np.inf])
+    assert kinds(steep, input=[np.inf, np.nan]) == []
 
 
 @pytest.mark.parametrize("form", ["none", "tanh"])

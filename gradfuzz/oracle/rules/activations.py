@@ -65,9 +65,7 @@ def _glu(x: Approx, dim: int = -1) -> Approx:
 def _glu_backward(grad: Approx, x: Approx, dim: int) -> Approx:
     value, gate = _halves(x, dim)
     opening = fn.sigmoid(gate)
-    slopes = (1 - opening) * opening * value * grad
-    # Kernels also compute value - value * opening.
-    parts = (opening * grad, where(np.isinf(value.value), distributed(slopes), slopes))
+    parts = (opening * grad, distributed((1 - opening) * opening * value * grad))
     return Approx(
         np.concatenate([part.value for part in parts], dim),
         np.concatenate([part.errors for part in parts], dim),

@@ -6,11 +6,14 @@ from functools import cache
 from pathlib import Path
 
 from benchmarks.faults import FAULTS
-from gradfuzz.catalog import find_op
-from gradfuzz.engine.clock import Clock, StoppedError
-from gradfuzz.engine.judge import Judge
-from gradfuzz.engine.session import Session
+from benchmarks.workers import judge_on
+from gradfuzz.catalog import select_properties
+from gradfuzz.engine.clock import Clock
+from gradfuzz.engine.device import Judge
 from gradfuzz.model.failure import NUMERIC
+from gradfuzz.run.local import run_here
+from gradfuzz.run.loop import Seat
+from gradfuzz.run.plan import Plan
 from gradfuzz.run.recorder import Recorder
 from gradfuzz.run.settings import Settings
 from gradfuzz.store.casefile import CaseFile
@@ -18,10 +21,10 @@ from gradfuzz.store.summary import Finding
 from gradfuzz.store.update import Update
 from gradfuzz.targets.nursery import Nursery
 from gradfuzz.targets.spec import TargetSpec
-from gradfuzz.targets.target import Target
 
 CASES = 3000
 PRELOAD = Path(__file__).parent / "faults" / "preload.py"
+_UNTIL_EXIT = contextlib.ExitStack()
 
 
 @dataclass(frozen=True)
@@ -45,13 +48,12 @@ class Hunt:
 @cache
 def _nursery(target: str) -> Nursery:
     """Shared by all runs, so that each starts in milliseconds. It ends with this process."""
-    return Nursery(TargetSpec(target))
+    return Nursery(TargetSpec(target, preload=(PRELOAD,)))
 
 
 @cache
 def _control(target: str) -> Judge:
-    clean = Target(TargetSpec(target), _nursery(target), lambda: None)
-    return Judge(clean, lambda name: clean, 120, lambda: None)
+    return _UNTIL_EXIT.enter_context(judge_on(target))
 
 
 @cache
@@ -66,17 +68,22 @@ def _fails_without_the_fault(target: str, path: Path) -> bool:
         for failure in verdict.failures
     )
     # A case that cannot run without the fault says nothing for the fault.
-    return same or verdict.reply.excuse is not None
+    return same or verdict.excuse is not None
 
 
 def hunt(name: str, seed: int, out: Path, to_the_end: bool) -> Hunt:
     """What `gradfuzz run --ops OP --cases 3000 --seed SEED --preload ...` does, in this process."""
     fault, folder, clock = FAULTS[name], out / f"{name}-{seed}", Clock()
-    recorder, preload = Recorder(folder, fault.target, [seed]), folder / "preload.py"
+    folder.mkdir(parents=True)
+    preload = folder / "preload.py"
     preload.write_text(
         f"import os, runpy\n\nos.environ['PLANTED_FAULTS'] = {name!r}\n"
-        f"runpy.run_path({str(PRELOAD.resolve())!r})\n"
+        f"kept = runpy.run_path({str(PRELOAD.resolve())!r})\n"
     )
+    given = {"target": fault.target, "cases": CASES, "seed": seed, "preload": [preload]}
+    plan = Plan.of(Settings.parse({**given, "out": folder}))
+    plan.search({fault.op: [claim.name for claim in select_properties(None)]})
+    recorder = Recorder(plan)
 
     def planted_findings() -> list[Finding]:
         expected = (f for f in recorder.summary().new_findings if f.kind in fault.kinds)
@@ -84,15 +91,15 @@ def hunt(name: str, seed: int, out: Path, to_the_end: bool) -> Hunt:
 
     def absorb(update: Update) -> None:
         recorder.absorb(update)
-        clock.stop_requested |= bool(update.files and not to_the_end and planted_findings())
+        if update.files and not to_the_end:
+            # A finding is saved before it is examined, and the run goes on until it has been.
+            examined = (finding.symptom and finding.symptom.needs for finding in planted_findings())
+            clock.stop_requested |= any(needs is not None for needs in examined)
 
-    given = {"target": fault.target, "cases": CASES, "seed": seed, "preload": [preload]}
-    settings = Settings.parse(given)
-    session = Session(settings, clock, absorb)
-    with contextlib.closing(session), contextlib.suppress(StoppedError):
-        session.start(settings.target, _nursery(fault.target))
-        session.search(find_op(fault.op), cases=CASES, later=[])
+    run_here(plan, clock, absorb, Seat(), _nursery(fault.target))
     summary = recorder.finish(interrupted=clock.stop_requested)
+    if summary.errors:
+        raise RuntimeError(f"{name}, seed {seed}: {summary.errors[0]}")
     counts = fault.name, seed, summary.cases, len(summary.new_findings)
     if not (findings := planted_findings()):
         return Hunt(*counts)

@@ -20,7 +20,7 @@ import numpy as np
 from benchmarks.table import markdown_table
 from benchmarks.workers import judge_on
 from gradfuzz.catalog import select_ops
-from gradfuzz.engine.judge import Judge
+from gradfuzz.engine.device import Judge
 from gradfuzz.engine.sampler import Sampler, support_of
 from gradfuzz.model.case import OUTPUT, Case, gradient_of
 from gradfuzz.model.dtypes import Array, rounded
@@ -66,10 +66,11 @@ class Probe:
 
 
 def _failure_with(judge: Judge, case: Case, result: str, skew: Skew) -> Failure | None:
-    assert isinstance(judge.target, SkewedTarget)
-    judge.target.skew = result, skew
+    target = judge.workers.target("main")
+    assert isinstance(target, SkewedTarget)
+    target.skew = result, skew
     failures = judge.check(case).failures
-    judge.target.skew = None
+    target.skew = None
     return next((f for f in failures if f.result == result and f.kind in NUMERIC), None)
 
 
@@ -97,7 +98,7 @@ def _one_wrong_element(rng: Random, values: Array, dtype: str) -> Array:
 
 def _ulp_probes(op: Op, judge: Judge, seed: int) -> list[Probe]:
     """One for each dtype and each result that is ever other than 0."""
-    sampler = Sampler(op, support_of(op, judge.target.info), str(seed), _SMALL_ELEMENTS)
+    sampler = Sampler(op, support_of(op, judge.workers.info), str(seed), _SMALL_ELEMENTS)
     probes: dict[tuple[str, str], Probe] = {}
 
     def probe_of(result: str, dtype: str) -> Probe:
@@ -133,7 +134,7 @@ def _large_results(sampler: Sampler) -> Iterator[tuple[Case, str]]:
 
 
 def _needle_probe(op: Op, judge: Judge, seed: int) -> Probe:
-    sampler = Sampler(op, support_of(op, judge.target.info), str(seed), None)
+    sampler = Sampler(op, support_of(op, judge.workers.info), str(seed), None)
     probe = Probe(op.name, "the largest", f"1 element in {LARGE_RESULT:,}")
     skew = partial(_one_wrong_element, Random(f"{seed}/{op.name}"))
     for case, result in islice(_large_results(sampler), _MOST_LARGE_CASES):

@@ -2,9 +2,10 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import NoReturn
 
-from gradfuzz.engine.judge import Judge
+from gradfuzz.engine.clock import Clock
+from gradfuzz.engine.device import Judge
+from gradfuzz.engine.workers import Workers
 from gradfuzz.targets.nursery import Nursery
 from gradfuzz.targets.spec import TargetSpec
 from gradfuzz.targets.target import Target
@@ -15,10 +16,8 @@ _TIMEOUT = 120.0
 @contextlib.contextmanager
 def judge_on(name: str, handle: type[Target] = Target) -> Iterator[Judge]:
     """The worker has no preload."""
-    spec = TargetSpec(name).resolved()
+    spec, clock = TargetSpec(name).resolved(), Clock()
     with contextlib.closing(Nursery(spec)) as nursery:
-        yield Judge(handle(spec, nursery, lambda: None), _no_second_target, _TIMEOUT, lambda: None)
-
-
-def _no_second_target(name: str) -> NoReturn:
-    raise RuntimeError("the benchmarks never ask for the CPU's opinion of a failure")
+        workers = Workers(spec, lambda s: handle(s, nursery, clock.pulse), clock, timeout=_TIMEOUT)
+        with contextlib.closing(workers):
+            yield Judge(workers, clock)

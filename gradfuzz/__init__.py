@@ -10,12 +10,32 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gradfuzz.by_hand.assertion import assert_gradients_match
     from gradfuzz.catalog import implements
+    from gradfuzz.engine.device import Device
+    from gradfuzz.engine.verdict import assert_within_bound
+    from gradfuzz.model.case import Case
     from gradfuzz.model.errors import UsageError
     from gradfuzz.model.op import define
+    from gradfuzz.model.property import for_all
+    from gradfuzz.model.steps import BoundCall
 
-__all__ = ["UsageError", "assert_gradients_match", "define", "implements"]
+__all__ = [
+    "BoundCall",
+    "Case",
+    "Device",
+    "UsageError",
+    "assert_gradients_match",
+    "assert_within_bound",
+    "define",
+    "for_all",
+    "implements",
+]
 
 _HOMES = {
+    "BoundCall": "model.steps",
+    "Case": "model.case",
+    "Device": "engine.device",
+    "assert_within_bound": "engine.verdict",
+    "for_all": "model.property",
     "UsageError": "model.errors",
     "assert_gradients_match": "by_hand.assertion",
     "define": "model.op",

@@ -1,4 +1,4 @@
-"""Finding ops by name, and loading the user's op files."""
+"""Finding ops and properties by name, and loading the files that declare the user's own."""
 
 import difflib
 import importlib
@@ -7,13 +7,18 @@ import sys
 import traceback
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
+from types import ModuleType
 
 from gradfuzz.model.dtypes import dtype_name
 from gradfuzz.model.errors import UsageError
 from gradfuzz.model.op import DECLARED, Arguments, Function, Op, register
+from gradfuzz.model.property import PROPERTIES, Property
+from gradfuzz.model.steps import Steps
 
-_loaded: set[Path] = set()
+_loaded: dict[Path, ModuleType] = {}
+_PROPERTY_FOLDER = (Path(__file__).parent / "properties").resolve()
 
 
 def all_ops() -> dict[str, Op]:
@@ -72,8 +77,8 @@ def select_ops(selection: str | None, op_files: Iterable[Path] = ()) -> list[Op]
     """The ops named by `--ops`. Without it: those of the op files, or else the built-in ones."""
     ops = list(all_ops().values())
     if selection is None:
-        sources: set[Path | None] = {path.resolve() for path in op_files} or {None}
-        return [op for op in ops if op.source in sources]
+        sources = {path.resolve() for path in op_files}
+        return [op for op in ops if op.source in sources] or [op for op in ops if op.built_in]
     chosen: list[Op] = []
     for word in filter(None, map(str.strip, selection.split(","))):
         if not word.startswith("family:"):
@@ -88,15 +93,79 @@ def select_ops(selection: str | None, op_files: Iterable[Path] = ()) -> list[Op]
     return list(dict.fromkeys(chosen))
 
 
+def all_properties() -> dict[str, Property]:
+    _built_in_property_modules()
+    return PROPERTIES
+
+
+def find_property(name: str) -> Property:
+    if name not in all_properties():
+        names = ", ".join(claim.name for claim in PROPERTIES.values() if claim.share)
+        raise UsageError(f"unknown property {name!r}: choose from {names}; --op-file adds yours")
+    return PROPERTIES[name]
+
+
+def select_properties(selection: str | None) -> list[Property]:
+    """The properties named by `--properties`. Without it, all that are drawn."""
+    if selection is None:
+        return [claim for claim in all_properties().values() if claim.share]
+    names = dict.fromkeys(filter(None, map(str.strip, selection.split(","))))
+    chosen = [claim for claim in map(find_property, names) if claim.share]
+    if not chosen:
+        raise UsageError(f"--properties {selection!r} names no property that can be searched")
+    return chosen
+
+
+@cache
+def _built_in_property_modules() -> dict[Path, ModuleType]:
+    return {
+        path: importlib.import_module(f"gradfuzz.properties.{path.stem}")
+        for path in sorted(_PROPERTY_FOLDER.glob("*.py"))
+        if path.stem not in ("__init__", "conftest", "test_corpus")
+    }
+
+
+@cache
+def find_steps(file: str, name: str) -> Steps:
+    """In a worker, the function that a property gave to `device.run`."""
+    path = Path(file).resolve()
+    module = _built_in_property_modules().get(path) or _loaded.get(path) or _import(path)
+    steps: Steps = getattr(module, name)
+    return steps
+
+
 def load_op_files(paths: Iterable[Path]) -> None:
-    for path in paths:
-        if path.resolve() not in _loaded:
-            _load(path.resolve())
+    for path in (path.resolve() for path in paths):
+        if path not in _loaded:
+            _load(path)
 
 
 def _load(path: Path) -> None:
     before = dict(all_ops())
-    spec = importlib.util.spec_from_file_location(f"gradfuzz_op_file_{len(_loaded)}", path)
+    try:
+        module = _import(path)
+    except UsageError:
+        DECLARED.clear()
+        DECLARED.update(before)
+        raise
+    added = [name for name in DECLARED if DECLARED[name] is not before.get(name)]
+    if not added and not any(claim.source == path for claim in PROPERTIES.values()):
+        raise UsageError(
+            f"{path} declares no op or property: use gradfuzz.define, implements or for_all"
+        )
+    DECLARED.update({name: replace(DECLARED[name], source=path) for name in added})
+    _loaded[path] = module
+
+
+def adopt(module: ModuleType, ops: Iterable[str]) -> None:
+    """Takes a test module that pytest has imported, and the ops it declared, as an op file."""
+    path = Path(module.__file__ or "").resolve()
+    DECLARED.update({name: replace(DECLARED[name], source=path) for name in ops})
+    _loaded.setdefault(path, module)
+
+
+def _import(path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(f"gradfuzz_op_file_{len(sys.modules)}", path)
     if spec is None or spec.loader is None or not path.is_file():
         raise UsageError(f"{path}: an op file must be an existing .py file")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -104,21 +173,17 @@ def _load(path: Path) -> None:
     sys.path.append(str(path.parent))
     try:
         spec.loader.exec_module(module)
-    except Exception as error:
-        DECLARED.clear()
-        DECLARED.update(before)
+    except (Exception, SystemExit) as error:
         raise UsageError(_explain(path, error)) from error
-    added = [name for name in DECLARED if DECLARED[name] is not before.get(name)]
-    if not added:
-        raise UsageError(f"{path} declares no op: call gradfuzz.define or gradfuzz.implements")
-    DECLARED.update({name: replace(DECLARED[name], source=path) for name in added})
-    _loaded.add(path)
+    return module
 
 
-def _explain(path: Path, error: Exception) -> str:
+def _explain(path: Path, error: BaseException) -> str:
     lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
     place = f"{path}, line {lines[-1]}" if lines else str(path)
     cause = str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
+    if isinstance(error, SystemExit):
+        cause = "it calls sys.exit(), and an op file must run to its end"
     if isinstance(error, ImportError):
         cause += (
             ". An op file also runs away from the device: import device code inside the "

@@ -1,14 +1,15 @@
 """The command line. Each command imports its work when it runs, so that --help stays instant."""
 
 import contextlib
+import io
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
-from gradfuzz.model.errors import GradfuzzError, TargetError, UsageError
+from gradfuzz.model.errors import GradfuzzError, TargetError, UsageError, own_error
 from gradfuzz.run import options
 
 if TYPE_CHECKING:
@@ -47,8 +48,8 @@ def _head_start(given: dict[str, Any], *, wanted: bool = True) -> Iterator["Nurs
 def _commands() -> None:
     """Fuzz gradients on an Ascend NPU against a float64 reference.
 
-    Exit status: 0 nothing new; 1 a new finding; 2 bad usage or an unreadable file; 3 the target did
-    not start, nothing was compared, or a format was never obtained.
+    Exit status: 0 nothing new; 1 a new finding; 2 bad usage or an unreadable file; 3 the run is
+    no evidence: the target did not start, an op was not reached, or gradfuzz itself failed.
     """
 
 
@@ -96,10 +97,11 @@ def keep(case: Path, known: str | None, corpus: Path) -> None:
 def report(runs: tuple[Path, ...], against: Path | None, out: Path) -> None:
     """Merge the reports of several runs."""
     from gradfuzz.reports.merge import report
+    from gradfuzz.store.verdict import verdict_of
 
     summary, lines = report(list(runs), against, out)
     print("\n".join(lines))
-    sys.exit(summary.exit_status)
+    sys.exit(verdict_of(summary).status)
 
 
 @_commands.command()
@@ -157,12 +159,40 @@ def record(script: str, args: tuple[str, ...], out: Path, **given: Any) -> None:
     sys.exit(record([script, *args], out, target))
 
 
+class _Forgiving(io.FileIO):
+    """Standard output that a closed pipe or terminal cannot turn into another exit status."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError:
+            return len(data)
+
+
 def main() -> None:
-    # A log in the C locale must not turn a report's "±" into a traceback.
-    if hasattr(sys.stdout, "reconfigure"):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    # A script that is run for the user keeps the output that it would have had.
+    if (
+        sys.stdout is sys.__stdout__
+        and sys.stdout
+        and not {"emulate", "record"} & set(sys.argv[1:2])
+    ):
+        raw, encoding = _Forgiving(sys.stdout.fileno(), "w", closefd=False), sys.stdout.encoding
+        # A log in the C locale must not turn a report's "±" into a traceback.
+        sys.stdout = io.TextIOWrapper(
+            io.BufferedWriter(raw), encoding, "backslashreplace", line_buffering=True
+        )
     try:
-        _commands(prog_name="gradfuzz")
-    except GradfuzzError as error:
-        print(f"gradfuzz: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, UsageError) else 3)
+        sys.exit(_commands(prog_name="gradfuzz", standalone_mode=False))
+    except click.ClickException as error:
+        error.show()
+        sys.exit(2)
+    except click.Abort:
+        _fail(GradfuzzError("interrupted"))
+    except Exception as error:
+        # Status 1 means a finding, so nothing of our own may end in it.
+        _fail(error if isinstance(error, GradfuzzError) else own_error(error))
+
+
+def _fail(error: GradfuzzError) -> NoReturn:
+    print(f"gradfuzz: {error}", file=sys.stderr)
+    sys.exit(2 if isinstance(error, UsageError) else 3)

@@ -1,13 +1,14 @@
 """The pytest entry point. Every suite loads it, so it only adds options until it is wanted."""
 
 import os
+from typing import Any
 
 import pytest
 
-from gradfuzz.run import options
+from gradfuzz.run.options import FUZZ_OPTIONS, PROFILES
 
 _PROPERTIES = os.path.realpath(os.path.join(os.path.dirname(__file__), "properties"))
-FUZZ_OPTIONS = options.COMMON | options.SEARCH | options.REPLAY
+_CONTROLLER = "gradfuzz-run"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -20,16 +21,32 @@ def pytest_addoption(parser: pytest.Parser) -> None:
             group.addoption(f"--fuzz-{name}", action=action, metavar=metavar, help=text)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config: pytest.Config) -> int | None:
+    """pytest picks its root before it knows our options, and takes their paths for test paths."""
+    words, joined = list(config.invocation_params.args), list[str]()
+    takes_value = {f"--fuzz-{name}" for name, (metavar, _, _) in FUZZ_OPTIONS.items() if metavar}
+    for word in map(str, words):
+        if joined and joined[-1] in takes_value and os.path.exists(word):
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    root_is_ours = config.inipath and config.invocation_params.dir.is_relative_to(config.rootpath)
+    if len(joined) == len(words) or root_is_ours or config.option.file_or_dir:
+        return None
+    return pytest.main(joined, list(config.invocation_params.plugins or ()))
+
+
 # First, because Hypothesis loads the profile, and xdist reads its options, in this same hook.
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
-    # `gradfuzz run --workers` brings a distributor, and is the controller itself.
-    is_command = config.pluginmanager.has_plugin("gradfuzz-distributor")
-    is_worker = "gradfuzz" in getattr(config, "workerinput", {})
-    if is_worker or (not is_command and any(map(_names_properties, config.args))):
-        activate(config)
+    if any(map(_names_properties, config.args)) and not config.option.help:
+        # Each of our workers searches every op on a card of its own, which xdist cannot arrange.
+        gateways = list(getattr(config.option, "tx", None) or ())
+        config.option.tx, config.option.dist, config.option.numprocesses = [], "no", None
+        _controller(config, gateways)
     profile = config.getoption("hypothesis_profile", None)
-    if profile in options.PROFILES:
+    if profile in PROFILES:
         from hypothesis import settings
         from hypothesis.errors import InvalidArgument
 
@@ -40,11 +57,33 @@ def pytest_configure(config: pytest.Config) -> None:
             settings.register_profile(profile, settings.get_profile("default"), deadline=None)
 
 
-def activate(config: pytest.Config) -> None:
-    if not config.pluginmanager.has_plugin("gradfuzz-run") and not config.option.help:
-        from gradfuzz.pytest_run import register
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if "gradfuzz_run" in metafunc.fixturenames:
+        claim = getattr(metafunc.function, "gradfuzz_property", None)
+        _controller(metafunc.config, []).parametrize(metafunc, claim)
 
-        register(config)
+
+@pytest.fixture
+def gradfuzz_run(request: pytest.FixtureRequest) -> Any:
+    """For the tests that `gradfuzz.for_all` makes: what the run found."""
+    return _controller(request.config, []).outcomes
+
+
+def _controller(config: pytest.Config, gateways: list[str]) -> Any:
+    if not config.pluginmanager.has_plugin(_CONTROLLER):
+        from gradfuzz.model.errors import UsageError
+        from gradfuzz.pytest_run.controller import Controller
+
+        if hasattr(config, "workerinput"):
+            raise pytest.UsageError(
+                "for properties of your own, give --fuzz-workers in place of -n"
+            )
+        config.addinivalue_line("markers", "large: a corpus case that only --fuzz-large replays")
+        try:
+            config.pluginmanager.register(Controller(config, gateways), _CONTROLLER)
+        except UsageError as error:
+            raise pytest.UsageError(str(error)) from None
+    return config.pluginmanager.get_plugin(_CONTROLLER)
 
 
 def _names_properties(argument: str) -> bool:

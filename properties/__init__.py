@@ -1,1 +1,1 @@
-"""What gradfuzz claims of a target, as pytest tests."""
+"""What gradfuzz claims of a target. Each file holds one claim, which is also a pytest test."""

@@ -1,8 +1,7 @@
 from pathlib import Path
+from typing import Any
 
-from gradfuzz.pytest_run.runner import Runner
 
-
-def test_corpus(fuzz: Runner, case: Path) -> None:
+def test_corpus(gradfuzz_run: Any, case: Path) -> None:
     """Every stored case passes, or fails only as a known issue says."""
-    fuzz.replay(case)
+    gradfuzz_run.replay(case)

@@ -1,8 +1,11 @@
-from gradfuzz.model.op import Op
-from gradfuzz.pytest_run.runner import Runner
+from gradfuzz import Case, Device, assert_within_bound, for_all
+from gradfuzz.strategies import cases
 
 
-def test_gradients(fuzz: Runner, op: Op) -> None:
-    """On generated cases, the output and every gradient are within the reference's bound, none is
-    missing or misshapen, no input changes, and nothing raises, crashes or hangs."""
-    fuzz.search(op)
+@for_all(cases, share=50)
+def test_gradients(case: Case, device: Device) -> None:
+    """The output and every gradient are within the bound, and none is missing or misshapen.
+
+    Like every property, it also fails if the call raises, crashes, hangs or changes an input.
+    """
+    assert_within_bound(device.run(case))

@@ -31,7 +31,7 @@ __all__ = ["cases", "describe"]
 _USUAL_ELEMENTS = 2**16
 _DRAWS_TO_FIND_A_CALL = 120
 _IS_MIXED = weighted({False: 5, True: 1})
-_IS_ALIASED = weighted({False: 11})
+_IS_ALIASED = weighted({False: 11, True: 1})
 _LEAVES_AN_OUTPUT_UNUSED = weighted({False: 2, True: 1})
 _GRADIENTS_WANTED = weighted({"all": 11, "first": 4, "some": 5})
 

@@ -48,7 +48,6 @@ def test_shrinking_keeps_to_what_was_asked_for_and_to_the_op_s_limits():
     assert {operand.format for operand in case.operands} == {29}
 
 
-@pytest.mark.skip(reason="aliasing is off")
 def test_lists_and_aliases_shrink_and_the_claim_stays():
     lists = st.builds(lambda n, s: {"ws": [tensor(s)] * (n + 1)}, st.integers(0, 7), shapes())
     op = Op("mine", lambda ws: torch.stack(ws), torch.stack, lists)

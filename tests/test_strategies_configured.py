@@ -156,7 +156,6 @@ def test_a_list_becomes_one_operand_for_each_member():
     assert all(case.upstream.shape == (3 * len(case.inputs),) for case in cases)
 
 
-@pytest.mark.skip(reason="aliasing is off")
 def test_one_tensor_is_passed_twice_only_where_that_is_valid():
     def aliased(arguments=PAIRS, **declared):
         cases = cases_of(own(lambda x, y: x * y, arguments, 100, **declared), 80)

@@ -21,7 +21,7 @@ from gradfuzz.model.recipes import Recipe
 from gradfuzz.oracle.expectation import Expectation
 from gradfuzz.run.options import PROFILES
 from gradfuzz.run.settings import Settings
-from gradfuzz.targets.messages import Reply
+from gradfuzz.targets.messages import Reply, Request
 from gradfuzz.targets.nursery import Nursery
 from gradfuzz.targets.spec import ASCEND, TargetInfo, TargetSpec, is_ascend_host
 from gradfuzz.targets.target import Target
@@ -166,7 +166,7 @@ def _try(target: Target, dtype: str, format: int, shape: tuple[int, ...]) -> _Tr
 
 def _check(target: Target, case: Case) -> tuple[Reply, list[Failure]]:
     expectation = Expectation(find_op(case.op), case, lambda: None)
-    target.submit((case, expectation.arrays))
+    target.submit(Request(case, expectation.arrays))
     reply = target.collect(target.spec.default_timeout)
     if reply.failures or reply.excuse:
         return reply, reply.failures

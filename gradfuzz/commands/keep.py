@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from gradfuzz.catalog import all_ops
+from gradfuzz.model.case import GRADIENTS
 from gradfuzz.model.errors import UsageError
 from gradfuzz.model.failure import NUMERIC
 from gradfuzz.store.casefile import CaseFile, Recorded
@@ -15,7 +16,7 @@ from gradfuzz.targets.spec import ASCEND
 
 def keep(path: Path, corpus: Path, reason: str | None) -> None:
     file = CaseFile.read(path)
-    name, entry = f"{file.stem}.json", None
+    name, entries = f"{file.stem}.json", []
     if reason is not None:
         if not reason.strip():
             raise UsageError("--known needs a reason: say what causes the failure")
@@ -23,20 +24,33 @@ def keep(path: Path, corpus: Path, reason: str | None) -> None:
             raise UsageError(
                 f"{path} records no failure; keep the copy that `gradfuzz replay` saves"
             )
-        entry = _entry(file, file.finding, reason) | {"case": name}
+        # The case is to be green, so what else it shows is accepted too, with the same needs.
+        needs = {"needs": file.finding.needs, "own_op": file.finding.own_op}
+        failures = [
+            file.finding,
+            *(other.model_copy(update=needs) for other in file.finding.others),
+        ]
+        for number, failure in enumerate(failures, 1):
+            suffix = f"-{number}" if number > 1 else ""
+            entries.append(_entry(file, failure, reason) | {"id": file.stem + suffix, "case": name})
     try:
-        add_known(corpus / KNOWN_FILE, entry)
+        add_known(corpus / KNOWN_FILE, entries)
         write_atomically(corpus / name, file.text())
     except OSError as error:
         raise UsageError(f"cannot write to {corpus}: {error.strerror}") from None
     print(f"kept {corpus / name}")
-    if entry is not None:
-        print(f"accepted as known issue {entry['id']} in {corpus / KNOWN_FILE}")
+    for entry in entries:
+        print(
+            f"accepted its {entry['kinds'][0]} as known issue {entry['id']} in {corpus / KNOWN_FILE}"
+        )
 
 
 def _entry(file: CaseFile, finding: Recorded, reason: str) -> dict[str, Any]:
     entry: dict[str, Any] = {"id": file.stem, "reason": reason, "ops": [file.op]}
-    if file.op not in all_ops():
+    if file.claim != GRADIENTS:
+        entry["properties"] = [file.claim]
+    # A user's op may have a built-in op's name.
+    if file.op not in all_ops() or finding.own_op:
         entry["own_op"] = True
     # On other values the same wrong formula is off by less.
     entry["kinds"] = list(NUMERIC) if finding.kind == "wrong-value" else [finding.kind]

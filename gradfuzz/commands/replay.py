@@ -2,18 +2,18 @@
 
 import contextlib
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gradfuzz.catalog import all_ops, load_op_files
-from gradfuzz.commands.run import conclude, started
-from gradfuzz.engine.clock import Clock
-from gradfuzz.engine.replay import load
+from gradfuzz.commands.run import conclude
 from gradfuzz.model.errors import UsageError
+from gradfuzz.run.plan import Plan, why_left_out
 from gradfuzz.run.recorder import Recorder
+from gradfuzz.run.session import conduct
 from gradfuzz.run.settings import Settings
 from gradfuzz.store.casefile import CaseFile
-from gradfuzz.store.corpus import case_paths, corpus_folders, known_issues
+from gradfuzz.store.corpus import case_paths, corpus_folders
 from gradfuzz.store.summary import SUMMARY_FILE, Summary
 from gradfuzz.store.update import Update
 from gradfuzz.targets.nursery import Nursery
@@ -21,42 +21,37 @@ from gradfuzz.targets.nursery import Nursery
 
 def replay(given: Mapping[str, Any], paths: list[Path], nursery: Nursery | None) -> int:
     settings = Settings.parse(given)
-    load_op_files(settings.target.op_files)
-    known_issues(settings)
-    found = case_paths(paths or corpus_folders(settings))
+    settings = settings if given["out"] else replace(settings, out=_spare_folder(settings.out))
+    plan, left_out = Plan.of(settings), []
+    found = case_paths(paths or corpus_folders(settings.corpus))
     if not found:
         raise UsageError(f"no case files in {', '.join(map(str, paths))}")
-    # Every file is read before the target starts, so that a bad one is reported at once.
-    files = {path: load(path) if paths else CaseFile.read(path) for path in found}
-    heading = settings.heading(generating=False)
-    recorder, clock = Recorder(_folder(settings, given), settings.target.name, []), Clock()
-    print(f"gradfuzz: {heading}", flush=True)
-    with started(settings, clock, recorder, nursery) as session:
-        for path, file in files.items() if session else ():
-            name = _shortened(path)
-            if file.op not in all_ops():
-                print(f"{name}: skipped: op {file.op!r} needs its --op-file")
-            elif file.large and not settings.large and path not in paths:
-                print(f"{name}: skipped: it is marked large; name it, or give --large")
-            elif session:
-                try:
-                    entry, _ = session.replay(path)
-                except UsageError as error:
-                    recorder.absorb(Update.of_error(error))
-                    continue
-                status = (
-                    "cannot run on this target" if entry.status == "cannot run" else entry.status
-                )
-                print(f"{name}: {status}" + f" ({entry.detail})" * bool(entry.detail), flush=True)
-    return conclude(recorder, interrupted=clock.stop_requested)
+    for path in found:
+        # The loop reports a bad file, and goes on with the others.
+        with contextlib.suppress(UsageError):
+            reason = path not in paths and why_left_out(path, CaseFile.read(path), settings)
+            if reason and not (paths and "op-file" in reason):
+                left_out.append(f"{_shortened(path)}: skipped: {reason}")
+                continue
+        plan.replay([path])
+    heading, recorder = settings.heading(generating=False), Recorder(plan, _print_entry)
+    print("\n".join([f"gradfuzz: {heading}", *left_out]), flush=True)
+    return conclude(conduct(plan, recorder, nursery=nursery), recorder)
 
 
-def _folder(settings: Settings, given: Mapping[str, Any]) -> Path:
+def _print_entry(update: Update) -> None:
+    if entry := update.replayed:
+        status = "cannot run on this target" if entry.status == "cannot run" else entry.status
+        detail = f" ({entry.detail})" if entry.detail else ""
+        print(f"{_shortened(Path(entry.path))}: {status}{detail}", flush=True)
+
+
+def _spare_folder(folder: Path) -> Path:
     """Replaying last night's finding must not replace last night's report."""
     with contextlib.suppress(UsageError):
-        if not given["out"] and Summary.read(settings.out / SUMMARY_FILE).seeds:
-            return settings.out / "replay"
-    return settings.out
+        if Summary.read(folder / SUMMARY_FILE).seeds:
+            return folder / "replay"
+    return folder
 
 
 def _shortened(path: Path) -> Path:

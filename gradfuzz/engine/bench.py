@@ -1,18 +1,61 @@
-"""Running one op's cases on a device that an earlier case may have poisoned."""
+"""The one way in which an op's cases reach the target.
 
-from gradfuzz.engine.cells import Cells
-from gradfuzz.engine.excuses import Excuses
-from gradfuzz.engine.judge import Judge, Verdict
-from gradfuzz.model.case import Case
-from gradfuzz.targets.messages import Reply
+Whoever asks, and however the asking ends, a failure that has no excuse is in the ledger afterwards.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from gradfuzz.engine.bugs import Bug, Bugs, Hit
+from gradfuzz.engine.cells import CastRefusals, Cells
+from gradfuzz.engine.clock import Clock
+from gradfuzz.engine.device import Judge
+from gradfuzz.engine.known import KnownIssues
+from gradfuzz.engine.sample import Sample
+from gradfuzz.engine.sampler import Sampler
+from gradfuzz.engine.tally import Tally
+from gradfuzz.engine.verdict import Verdict
+from gradfuzz.model.case import GRADIENTS, Case, is_output
+from gradfuzz.model.failure import FATAL, NUMERIC, Failure
+from gradfuzz.store.symptom import Symptom
+from gradfuzz.strategies.shapes import LARGE
+from gradfuzz.targets.limits import documented_limit
 
 # Up to this size a case takes milliseconds, and may be run many times.
 CHEAP_ELEMENTS = 2**16
+# A fault that fires one time in three fails the canary this often in a row once in 81.
+_CANARY_TRIES = 4
+# A known hang is told from a pass in ten times the slowest pass, and no less than this.
+_SHORTEST_TIMEOUT = 0.25
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What the benches of all ops have in common."""
+
+    clock: Clock
+    judge: Judge
+    known: KnownIssues
+    bugs: Bugs
+    casts: CastRefusals
+    imprecise_warns: bool
+
+    def is_warning(self, failure: Failure) -> bool:
+        return self.imprecise_warns and failure.kind == "imprecise"
+
+
+@dataclass(frozen=True)
+class Checked:
+    verdict: Verdict
+    # The failures that have no excuse, each with the bug that it was put down to.
+    hits: dict[Hit, Bug | None]
 
 
 class Bench:
-    def __init__(self, judge: Judge, cells: Cells, excuses: Excuses) -> None:
-        self.judge, self.cells, self.excuses = judge, cells, excuses
+    def __init__(self, shared: Shared, sampler: Sampler, tally: Tally) -> None:
+        self.shared, self.sampler, self._tally = shared, sampler, tally
+        self.cells = Cells(sampler, self._probe, shared.casts)
         # A small case that has passed. If it fails later, the device has been poisoned.
         self._canary: Case | None = None
         self._slowest = 0.0
@@ -20,31 +63,153 @@ class Bench:
     @property
     def short_timeout(self) -> float:
         """Enough to tell a hang that is already known from a case that passes."""
-        return min(self.judge.timeout, max(0.25, 10 * self._slowest))
+        return min(self.shared.judge.workers.timeout, max(_SHORTEST_TIMEOUT, 10 * self._slowest))
 
     def check(
-        self, case: Case, *, timeout: float | None = None, even_if_avoided: bool = False
-    ) -> Verdict:
-        if not even_if_avoided and (issue := self.excuses.to_avoid(case)):
-            return Verdict(case, Reply(excuse="avoided", detail=issue.id))
-        verdict = self.cells.check(case, timeout=timeout)
-        if verdict.passed and case.elements <= CHEAP_ELEMENTS:
-            self._slowest = max(self._slowest, verdict.reply.seconds)
-            smaller = self._canary is None or case.elements < self._canary.elements
-            if smaller and verdict.informative and case.elements > 1:
-                self._canary = case
+        self,
+        subject: Sample | Case,
+        *,
+        timeout: float | None = None,
+        even_if_avoided: bool = False,
+        made_up: bool = False,
+        probing: bool = False,
+    ) -> Checked:
+        """`made_up` marks an experiment that no strategy vouches for: its failures are no bugs."""
+        sample, case = (subject, subject.case) if isinstance(subject, Sample) else (None, subject)
+        shared, seen = self.shared, list[Verdict]()
+        avoided = (lambda case: None) if even_if_avoided else shared.known.to_avoid
+        if issue := case.claim != GRADIENTS and avoided(case):
+            return Checked(Verdict(case, excuse="avoided", detail=issue), {})
+        try:
+            verdict = shared.judge.check(
+                case, timeout=timeout, avoided=avoided, on_verdict=seen.append
+            )
+            history = shared.judge.workers.history, shared.judge.workers.growth
+            if verdict.failures:
+                with shared.clock.finishing():
+                    seen[0] = verdict = self._explained(verdict, probing=probing)
+        except BaseException:
+            if seen and not made_up:
+                self._witness(seen[0], sample)
+            raise
+        if verdict.passed:
+            self._note_pass(verdict)
+        if not verdict.unexcused:
+            return Checked(verdict, {})
+        hits = self._witness(verdict, sample, *history, record=not made_up)
+        if not all(map(shared.is_warning, verdict.unexcused)) and self._recover(verdict):
+            for bug in filter(None, hits.values()):
+                bug.first = replace(bug.first, spoilt=True) if bug.pending else bug.first
+        return Checked(verdict, hits)
+
+    def _probe(self, sample: Sample) -> Verdict:
+        return self.check(sample, probing=True).verdict
+
+    def _note_pass(self, verdict: Verdict) -> None:
+        case = verdict.case
+        if case.claim != GRADIENTS:
+            return
+        self.cells.note_pass(case)
+        if case.elements <= CHEAP_ELEMENTS and not case.private_formats:
+            self._slowest = max(self._slowest, verdict.seconds)
+        smaller = case.elements < (self._canary.elements if self._canary else CHEAP_ELEMENTS)
+        if smaller and verdict.informative and case.elements > 1:
+            self._canary = case
+
+    def _explained(self, verdict: Verdict, *, probing: bool) -> Verdict:
+        """Looks for an excuse for each failure. Each needs evidence."""
+        case, shared, info = verdict.case, self.shared, self.shared.judge.workers.info
+        error = next((failure for failure in verdict.failures if failure.kind == "error"), None)
+        refused = error is not None and verdict.reply.refusal is not None
+        if error and verdict.out_of_memory and case.elements > LARGE:
+            verdict.excuse_as("out-of-memory", error.message)
+        elif error and refused and (limit := documented_limit(case, info, error.result)):
+            verdict.excuse_as("unsupported", limit)
+        for failure in verdict.failures:
+            if issue := shared.known.issue_for(verdict, failure):
+                verdict.known[failure] = issue
+        if case.claim != GRADIENTS:
+            return self._as_plain(verdict) if verdict.unexcused else verdict
+        if error and error in verdict.unexcused and refused:
+            # A probe's own refusal is weighed by whoever asked for it.
+            reason = error.message if probing else self.cells.refusal(verdict)
+            if reason is not None:
+                verdict.excuse_as("unsupported", reason)
         return verdict
 
-    def recover(self, verdict: Verdict) -> bool:
-        """After a failure, replaces the worker if it has gone bad. Returns whether it had."""
-        if not self.judge.target.is_running:
-            return verdict.reply.faulted
+    def _as_plain(self, verdict: Verdict) -> Verdict:
+        """What also goes wrong in one forward and backward pass is not this property's finding."""
+        if verdict.out_of_memory or any(f.kind in (*FATAL, "leak") for f in verdict.failures):
+            return verdict
+        plain = self.shared.judge.check(verdict.case.plain, avoided=self.shared.known.to_avoid)
+        if not plain.failures:
+            return verdict
+        plain = self._explained(plain, probing=False)
+        # An earlier call may have left something behind, which only a fresh worker can rule out.
+        return verdict if plain.unexcused and verdict.case.companions else plain
+
+    def _witness(
+        self,
+        verdict: Verdict,
+        sample: Sample | None,
+        history: Iterable[Case] = (),
+        growth: Counter[str] | None = None,
+        *,
+        record: bool = True,
+    ) -> dict[Hit, Bug | None]:
+        if sample is not None and sample.claim != verdict.case.claim:
+            sample = replace(sample, claim=GRADIENTS, extras={})
+        hits: dict[Hit, Bug | None] = {}
+        for failure in _causes(verdict.unexcused):
+            hit = self._hit(verdict, failure, sample)
+            hits[hit] = bug = self.shared.bugs.explaining(hit)
+            if bug is None and record:
+                hoarders = tuple(
+                    op for op, grown in (growth or Counter()).most_common() if grown > 0
+                )
+                bug = Bug(hit, hit, hit.symptom, tuple(history)[:-1], hoarders, hits=0)
+                bug.after_cases, bug.after_seconds = self._tally.progress
+                hits[hit] = self.shared.bugs.open(bug)
+        return hits
+
+    def _hit(self, verdict: Verdict, failure: Failure, sample: Sample | None) -> Hit:
+        case, others = verdict.case, tuple(f for f in verdict.unexcused if f is not failure)
+        symptom = Symptom.of(case, failure, self.shared.judge.references.extremes(case))
+        if failure.kind in NUMERIC:
+            symptom.also = [other.result for other in others if other.kind in NUMERIC]
+        request = verdict.request and replace(verdict.request, arrays={})
+        spoilt = verdict.reply.faulted or verdict.out_of_memory
+        return Hit(case, failure, symptom, sample, request, others, spoilt, verdict.out_of_memory)
+
+    def _recover(self, verdict: Verdict) -> bool:
+        """Replaces the worker if a failure has left it bad. Returns whether it was poisoned."""
+        judge = self.shared.judge
+        if verdict.out_of_memory:
+            judge.workers.refresh()
+        if judge.workers.target("main").is_fresh:
+            return False
         if self._canary is None:
             # Nothing vouches for the worker, and it is errors that tend to stick.
-            if any(failure.kind == "error" for failure in verdict.failures):
-                self.judge.target.retire()
+            errors = any(failure.kind == "error" for failure in verdict.failures)
+            if errors and judge.workers.restarts_are_cheap:
+                judge.workers.refresh()
             return False
-        if self.judge.check(self._canary, timeout=self.short_timeout).passed:
-            return False
-        self.judge.target.retire()
+        for _ in range(_CANARY_TRIES):
+            if judge.check(self._canary, timeout=self.short_timeout).passed:
+                return False
+            if judge.workers.target("main").is_fresh:
+                break
+        judge.workers.refresh()
         return True
+
+
+def _causes(failures: list[Failure]) -> list[Failure]:
+    """A wrong output is reason enough for wrong gradients, unless it is only a near miss."""
+    outputs = {f.kind for f in failures if f.kind in NUMERIC and is_output(f.result)}
+    return [
+        failure
+        for failure in failures
+        if failure.kind not in NUMERIC
+        or is_output(failure.result)
+        or outputs.isdisjoint((failure.kind, "wrong-value"))
+    ]

@@ -1,83 +1,97 @@
 """Telling a refusal from a bug.
 
-A cell (op, dtype, format) is unsupported only if every one of its plain probe cases is refused in
-the cast or the forward pass. An error anywhere else is a finding.
+A cell (op, dtype, format) is unsupported only if each of a few plain cases is refused in the
+forward pass, with an error that says so. A refusal's code alone counts only if the op works
+somewhere else.
 """
 
-from functools import cached_property
-from itertools import islice
+from collections.abc import Callable
 
-from gradfuzz.engine.drawing import Drawer, Origin
-from gradfuzz.engine.judge import Judge, Verdict
 from gradfuzz.engine.sample import Sample
+from gradfuzz.engine.sampler import Sampler
+from gradfuzz.engine.verdict import Verdict
 from gradfuzz.model import formats
-from gradfuzz.model.case import Case
+from gradfuzz.model.case import Case, Operand
 from gradfuzz.model.dtypes import FLOAT_INFO
-from gradfuzz.strategies.styles import Style
 
 Cell = tuple[str, int]
-_PROBES = 12
-
-
-def cells_of(case: Case) -> list[Cell]:
-    """Base formats first, so that a dtype's refusal is not put down to a format."""
-    floats = {(operand.dtype, formats.BASE) for operand in case.operands if operand.is_float}
-    private = {(o.dtype, o.format) for o in case.operands if o.format in formats.PRIVATE}
-    return sorted(floats) + sorted(private)
+# A cast knows nothing of the op, so all ops share these: the refusal's text, by what was cast.
+CastRefusals = dict[object, str]
 
 
 class Cells:
-    def __init__(self, drawer: Drawer, judge: Judge) -> None:
-        self._drawer, self._judge = drawer, judge
-        # The refusal's text, or None for a cell that works.
+    def __init__(
+        self, sampler: Sampler, probe: Callable[[Sample], Verdict], casts: CastRefusals
+    ) -> None:
+        self._sampler, self._probe, self._casts = sampler, probe, casts
+        # The refusal's text, or None for a cell that is not refused.
         self._refusals: dict[Cell, str | None] = {}
+        self._works_somewhere = False
+
+    def note_pass(self, case: Case) -> None:
+        self._works_somewhere = True
+        first = case.inputs[0]
+        if case.private_formats <= {first.format}:
+            self._refusals.setdefault((first.dtype, formats.canonical(first.format)), None)
 
     def known_refusal(self, case: Case) -> str | None:
-        if not any(self._refusals.values()):
+        if not self._casts and not any(self._refusals.values()):
             return None
-        return next(filter(None, map(self._refusals.get, cells_of(case))), None)
+        # The two routes have kernels of their own, and one may have what the other refuses.
+        cells = _private_cells(case) or _base_cells(case)
+        refusals = (self._casts.get(_casts_of(case)), *map(self._refusals.get, cells))
+        return next(filter(None, refusals), None)
 
-    def check(self, case: Case, *, timeout: float | None = None) -> Verdict:
-        """Judges a case, and excuses it as unsupported if it met a cell's refusal."""
-        verdict = self._judge.check(case, timeout=timeout)
-        if verdict.passed and verdict.informative:
-            first = case.inputs[0]
-            self._refusals.setdefault((first.dtype, formats.canonical(first.format)), None)
-        raised = any(failure.kind == "error" for failure in verdict.failures)
-        if raised and (refusal := next(filter(None, map(self._refusal, cells_of(case))), None)):
-            verdict.reply.excuse, verdict.reply.detail = "unsupported", refusal
-            return Verdict(case, verdict.reply)
-        return verdict
+    def refusal(self, verdict: Verdict) -> str | None:
+        """Why the case's error is the target's refusal of a whole cell, if it is."""
+        case, error = verdict.case, next(f for f in verdict.failures if f.kind == "error")
+        if error.result == "cast" and case.private_formats:
+            return self._casts.setdefault(_casts_of(case), error.message)
+        cells = [*_private_cells(case), *_base_cells(case)]
+        return next(filter(None, map(self._refusal, cells)), None)
 
     def _refusal(self, cell: Cell) -> str | None:
         if cell not in self._refusals:
-            self._refusals[cell] = self._probe(*cell)
+            text, is_stated = self._refused_probes(cell)
+            if text and not (is_stated or self._works_somewhere):
+                others = ((dtype, formats.BASE) for dtype in self._sampler.support.dtypes)
+                any(self._refused_probes(other)[0] is None for other in others if other != cell)
+            self._refusals[cell] = text if is_stated or self._works_somewhere else None
         return self._refusals[cell]
 
-    def _probe(self, dtype: str, format: int) -> str | None:
-        refusal = None
-        for sample in islice(self._probes(dtype, format), _PROBES):
-            reply = self._judge.check(sample.case).reply
-            refused = [f for f in reply.failures if f.result in ("cast", "forward")]
-            if reply.faulted or not refused or reply.excuse not in (None, "unsupported"):
-                return None
-            refusal = refusal or refused[0].message
-        return refusal
+    def _refused_probes(self, cell: Cell) -> tuple[str | None, bool]:
+        """The text if all are refused, and whether each said so in words."""
+        text, is_stated = None, True
+        for sample in self._probes(*cell):
+            verdict = self._probe(sample)
+            refused = [f for f in verdict.reply.failures if f.result in ("cast", "forward")]
+            if not (refused and verdict.reply.refusal):
+                return None, False
+            text, is_stated = refused[0].message, is_stated and verdict.reply.refusal == "stated"
+        return text, is_stated
 
     def _probes(self, dtype: str, format: int) -> list[Sample]:
-        op_dtypes = self._drawer.op.dtypes
-        probes = []
-        for plain in self._plain:
-            sample = plain.in_dtype(dtype if dtype in FLOAT_INFO else op_dtypes[0])
-            names = [operand.name for operand in sample.case.inputs if operand.dtype == dtype]
-            sample = sample.changing(names, format=format)
-            if any((o.dtype, o.format) == (dtype, format) for o in sample.case.inputs):
-                probes.append(sample)
-        return probes
+        if dtype in FLOAT_INFO:
+            return self._sampler.plain(dtype, format)
+        probes = [
+            sample.changing([o.name for o in sample.case.inputs if o.dtype == dtype], format=format)
+            for sample in self._sampler.plain(self._sampler.support.dtypes[0], formats.BASE)
+        ]
+        return [sample for sample in probes if sample.case.private_formats]
 
-    @cached_property
-    def _plain(self) -> list[Sample]:
-        calls = {origin: self._drawer.draw(origin) for origin in map(Origin, range(80))}
-        samples = [Sample(call, Style("float32", {}), at) for at, call in calls.items() if call]
-        samples = [sample for sample in samples if 0 < sample.call.input_elements <= 2**16]
-        return sorted(samples, key=lambda sample: sample.call.input_elements > 1024)
+
+def _tiled(case: Case) -> list[Operand]:
+    return [operand for operand in case.operands if operand.format in formats.PRIVATE]
+
+
+def _base_cells(case: Case) -> list[Cell]:
+    return sorted({(operand.dtype, formats.BASE) for operand in case.operands if operand.is_float})
+
+
+def _private_cells(case: Case) -> list[Cell]:
+    floats = {(dtype, format) for dtype, _ in _base_cells(case) for format in case.private_formats}
+    return sorted(floats | {(operand.dtype, operand.format) for operand in _tiled(case)})
+
+
+def _casts_of(case: Case) -> object:
+    return frozenset((o.dtype, o.format, len(o.shape), o.elements == 0) for o in _tiled(case))

@@ -1,97 +1,71 @@
 """Replaying stored cases, without Hypothesis drawing anything."""
 
-import contextlib
-import math
-import warnings
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import replace
 
-from gradfuzz.catalog import find_op
-from gradfuzz.engine.bench import Bench
-from gradfuzz.engine.judge import Verdict
+from gradfuzz.engine.bench import Bench, Checked
+from gradfuzz.engine.like import sample_of
+from gradfuzz.engine.verdict import Verdict
 from gradfuzz.model import formats
-from gradfuzz.model.calling import call
 from gradfuzz.model.case import Case
-from gradfuzz.model.errors import UsageError
 from gradfuzz.model.failure import FLAKY_TRIES, NUMERIC, Failure
-from gradfuzz.model.op import Op
-from gradfuzz.model.pytorch import torch
-from gradfuzz.model.values import arrays_of, checksum
 from gradfuzz.store.casefile import CaseFile
-from gradfuzz.store.condition import has_non_finite
-from gradfuzz.store.known import KnownIssue
 from gradfuzz.store.summary import Replayed, ReplayStatus
-from gradfuzz.strategies.calls import output_on_cpu
-from gradfuzz.targets.messages import Reply
-from gradfuzz.targets.spec import ASCEND, TargetInfo
+from gradfuzz.targets.spec import ASCEND
 
 
-@dataclass
-class Replay:
-    entry: Replayed
-    verdict: Verdict | None = None
-    # Each with the known issue that excuses it, if any.
-    failures: list[tuple[Failure, KnownIssue | None]] = field(default_factory=list)
+def replay(name: str, file: CaseFile, bench: Bench) -> tuple[Replayed, Checked | None]:
+    """A flaky finding passes only if it passes as often as its flakiness demands."""
 
+    def entry(status: ReplayStatus, detail: str = "", known: bool = False) -> Replayed:
+        return Replayed(path=name, op=file.op, status=status, detail=detail, known=known)
 
-def load(path: Path) -> CaseFile:
-    file = CaseFile.read(path)
-    try:
-        find_op(file.op)
-    except UsageError as error:
-        raise UsageError(f"{path}: {error}") from None
-    return file
-
-
-def replay(path: Path, file: CaseFile, bench: Bench, *, timeout: float | None = None) -> Replay:
-    def result(status: ReplayStatus, detail: str = "") -> Replayed:
-        return Replayed(path=str(path), op=file.op, status=status, detail=detail)
-
-    target = bench.judge.target.info
-    case = file.case if target.kind in ASCEND else _without_formats(file.case)
-    if obstacle := _obstacle(file, target, _checked_values(path, file)):
-        return Replay(result("cannot run", obstacle))
-    recorded = file.finding
-    for _ in range(FLAKY_TRIES if recorded and recorded.flaky else 1):
-        verdict = bench.check(case, timeout=timeout, even_if_avoided=True)
-        if verdict.failures:
+    shared, recorded = bench.shared, file.finding
+    info = shared.judge.workers.info
+    case = file.case if info.kind in ASCEND else _without_formats(file.case)
+    if obstacle := _obstacle(file, bench):
+        return entry("cannot run", obstacle), None
+    tries = (recorded.tries or (FLAKY_TRIES if recorded.flaky else 1)) if recorded else 1
+    if case.companions:
+        # What the earlier call leaves behind must be all that there is.
+        shared.judge.workers.refresh()
+    for _ in range(tries):
+        checked = bench.check(case, even_if_avoided=True)
+        if not checked.verdict.passed:
             break
-    failures = [
-        (failure, bench.excuses.issue_for(verdict, failure)) for failure in verdict.failures
-    ]
-    if failures and not all(issue for _, issue in failures):
-        # Whatever earlier cases did to the worker must not count against this one.
-        bench.judge.target.retire()
-        if not (recorded and recorded.flaky) and not any(
-            f.kind in ("crash", "hang") for f, _ in failures
-        ):
-            verdict = bench.check(case, timeout=timeout, even_if_avoided=True)
-            failures = [(f, bench.excuses.issue_for(verdict, f)) for f in verdict.failures]
-            bench.judge.target.retire()
-    if bench.excuses.to_avoid(case) or verdict.reply.faulted:
-        bench.judge.target.retire()
-    if not failures:
-        obstacle = _why_no_evidence(verdict.reply)
-        return Replay(result("cannot run", obstacle) if obstacle else result("passes"), verdict)
-    failure, issue = min(failures, key=lambda pair: pair[1] is not None)
+    verdict = checked.verdict
+    if shared.known.to_avoid(case) and shared.judge.workers.restarts_are_cheap:
+        # It may have corrupted memory.
+        shared.judge.workers.refresh()
+    for hit, bug in checked.hits.items():
+        if bug is not None and bug.first is hit:
+            bug.first = bug.hit = replace(hit, sample=sample_of(bench.sampler, hit.case))
+            if (
+                recorded
+                and recorded.target == info.kind
+                and _same_way(recorded.failure, hit.failure)
+            ):
+                bug.symptom = hit.symptom.model_copy(update={"needs": recorded.needs})
+        if bug is not None:
+            bug.hits += 1
+    if not verdict.failures:
+        obstacle = _why_no_evidence(verdict)
+        return entry("cannot run", obstacle) if obstacle else entry("passes"), checked
+    shown = verdict.unexcused or verdict.failures
     status: ReplayStatus = "fails"
     if recorded is not None:
-        shown = [failure] if issue is None else verdict.failures
-        same = any(_same_way(recorded.failure, other) for other in shown)
+        same = any(_same_way(recorded.failure, failure) for failure in shown)
         status = "still fails" if same else "fails differently"
-    entry = result(
-        status,
-        f"known issue {issue.id}"
-        if issue
-        else f"{failure.kind} in {failure.result}: {failure.message}",
-    )
-    entry.known = issue is not None
-    return Replay(entry, verdict, failures)
+    if issue := verdict.known.get(shown[0]):
+        return entry(status, f"known issue {issue.id}", known=True), checked
+    failed = entry(status, f"{shown[0].kind} in {shown[0].result}: {shown[0].message}")
+    failed.warning = all(map(shared.is_warning, shown))
+    return failed, checked
 
 
-def _why_no_evidence(reply: Reply) -> str | None:
-    if reply.excuse:
-        return f"{reply.excuse.replace('-', ' ')}: {reply.detail}".rstrip(": ")
+def _why_no_evidence(verdict: Verdict) -> str | None:
+    reply = verdict.reply
+    if verdict.excuse:
+        return f"{verdict.excuse.replace('-', ' ')}: {verdict.detail}".rstrip(": ")
     if reply.downgraded:
         return f"the format of {reply.downgraded[0]} was downgraded"
     return reply.fallback and f"{reply.fallback} fell back"
@@ -103,58 +77,22 @@ def _same_way(then: Failure, now: Failure) -> bool:
 
 
 def _without_formats(case: Case) -> Case:
-    return replace(case, operands=tuple(replace(o, format=formats.NO_CAST) for o in case.operands))
+    operands = tuple(replace(operand, format=formats.NO_CAST) for operand in case.operands)
+    extras = {k: _without_formats(v) if isinstance(v, Case) else v for k, v in case.extras.items()}
+    return replace(case, operands=operands, extras=extras)
 
 
-def _obstacle(file: CaseFile, target: TargetInfo, non_finite: bool) -> str | None:
-    case = file.case
-    if missing := {o.dtype for o in case.operands if o.is_float} - set(target.dtypes):
+def _obstacle(file: CaseFile, bench: Bench) -> str | None:
+    case, judge = file.case, bench.shared.judge
+    info = judge.workers.info
+    if missing := {o.dtype for o in case.operands if o.is_float} - set(info.dtypes):
         return f"this chip has no {missing.pop()}"
-    if non_finite and target.saturates:
+    if info.saturates and judge.references.extremes(case).non_finite:
         return "this chip has no Inf or NaN"
     # Elsewhere a case simply runs without its formats, unless they are what it is about.
-    matter = target.kind in ASCEND or (file.finding and file.finding.needs.formats)
-    if matter and (lacking := case.private_formats - set(target.formats)):
+    matter = info.kind in ASCEND or (file.finding and file.finding.needs.formats)
+    if matter and (lacking := case.private_formats - set(info.formats)):
         return f"it needs format {min(lacking)}"
-    return None
-
-
-def _checked_values(path: Path, file: CaseFile) -> bool:
-    """Rejects a case that the op does not take. Returns whether it holds Inf or NaN."""
-    op, case = find_op(file.op), file.case
-    try:
-        estimate = _shape_without_computing(op, case)
-        # Only its size is trusted: the meta device runs decompositions, and some misplace an axis.
-        if estimate is not None and math.prod(estimate) > max(case.upstream.elements, 1):
-            _check_output_shape(case, estimate)
-        arrays = arrays_of(op, case)
-        _check_output_shape(case, tuple(output_on_cpu(op, case, arrays).shape))
-    except UsageError as error:
-        raise UsageError(f"{path}: {error}") from None
-    except (ValueError, LookupError, TypeError, RuntimeError, AttributeError) as error:
-        raise UsageError(f"{path}: its operands do not fit {op.name}: {error!r}") from None
-    if file.checksum is not None and file.checksum != checksum(arrays):
-        raise UsageError(f"{path}: its values do not match its checksum; was the file edited?")
-    return has_non_finite(arrays)
-
-
-def _check_output_shape(case: Case, shape: tuple[int, ...]) -> None:
-    if shape != case.upstream.shape:
-        raise UsageError(f"grad has shape {case.upstream.shape}, but the output has {shape}")
-
-
-def _shape_without_computing(op: Op, case: Case) -> tuple[int, ...] | None:
-    """Sizes among the options, or broadcasting, can make small operands give an absurd output."""
-    shapes = {operand.shape for operand in case.inputs}
-    could_grow = len(shapes) > 1 and math.prod(o.elements for o in case.inputs) > 2**27
-    if could_grow or any(isinstance(value, tuple) for value in case.options.values()):
-        # Not every op can run on the meta device.
-        with contextlib.suppress(Exception), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            dtypes = {o.name: getattr(torch, o.dtype) for o in case.inputs}
-            meta = {
-                o.name: torch.empty(o.shape, dtype=dtypes[o.name], device="meta")
-                for o in case.inputs
-            }
-            return tuple(call(op.reference, meta, case.options).shape)
+    if not judge.workers.may_risk_faults and (issue := bench.shared.known.to_avoid(case)):
+        return f"known issue {issue} could fault or stall a card; --risky runs it all the same"
     return None

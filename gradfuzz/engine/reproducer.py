@@ -1,91 +1,104 @@
 """Asking whether a case fails in one particular way, even if only now and then."""
 
-import time
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from gradfuzz.engine.bench import CHEAP_ELEMENTS, Bench
-from gradfuzz.engine.judge import Verdict
+from gradfuzz.engine.bugs import Hit
 from gradfuzz.engine.sample import Sample
+from gradfuzz.engine.verdict import Verdict
 from gradfuzz.model.case import Case
-from gradfuzz.model.failure import FLAKY_TRIES, NUMERIC, Failure
+from gradfuzz.model.failure import FATAL, FLAKY_TRIES, NUMERIC
 from gradfuzz.strategies.calls import InvalidCallError
 
-
-class DeadlineError(Exception):
-    """The time for shrinking or for experiments is spent."""
-
-
-@dataclass(frozen=True)
-class Hit:
-    sample: Sample
-    verdict: Verdict
-    failure: Failure
+# Runs of a case: after it first fails again, to learn whether it is flaky; and for each question
+# about a flaky one. The second of each pair is for a case or a restart that is slow.
+_REPEATS, _FLAKY_REPEATS, _CONFIRMATIONS = (4, 1), (12, 3), (FLAKY_TRIES, 6)
+# A fault is called fixed once it would have escaped less than one time in this many.
+_ESCAPE_ODDS = 3000
+MOST_TRIES = 200
 
 
 class Reproducer:
-    def __init__(self, bench: Bench, failure: Failure) -> None:
-        self._bench, self._signature = bench, failure.signature
-        self._hangs = failure.kind == "hang"
-        self.flaky = False
-        self.deadline = float("inf")
-        # Cases to treat as passing, because another finding accounts for them.
-        self.spoken_for: Callable[[Case], bool] = lambda case: False
+    def __init__(self, bench: Bench, seen: Hit) -> None:
+        self._bench, self._workers, self._seen = bench, bench.shared.judge.workers, seen
+        self._costly = seen.spoilt or seen.failure.kind in FATAL
+        # How many passes it takes to call the failure fixed.
+        self.tries = 1
+        # Failures to treat as passes, because another finding accounts for them.
+        self.spoken_for: Callable[[Hit], bool] = lambda hit: False
 
-    def confirm(self, sample: Sample, *, patiently: bool = False) -> Hit | None:
-        """Runs the case in a fresh worker, a few times over to learn whether it is flaky."""
-        self._bench.judge.target.retire()
-        cheap = sample.case.elements <= CHEAP_ELEMENTS
-        for attempt in range(FLAKY_TRIES if cheap else 6):
-            if hit := self._once(sample, patiently=patiently)[0]:
-                again = 0 if patiently else 4 if cheap else 1
-                self.flaky |= attempt > 0 or not all(self._once(sample)[0] for _ in range(again))
+    @property
+    def flaky(self) -> bool:
+        return self.tries > 1
+
+    def confirm(self, subject: Sample | Case, *, patiently: bool = False) -> Hit | None:
+        """Runs it in a fresh worker, a few times over to learn whether it is flaky."""
+        # A warning is not worth a card's restart.
+        if self._workers.restarts_are_cheap or not self._bench.shared.is_warning(
+            self._seen.failure
+        ):
+            self._workers.refresh()
+        slow = self._is_slow(subject)
+        for attempt in range(1, _CONFIRMATIONS[slow] + 1):
+            if hit := self._once(subject, patiently=patiently)[0]:
+                repeats = 0 if patiently or (slow and self._costly) else _REPEATS[slow]
+                failed = 1 + sum(bool(self._once(subject)[0]) for _ in range(repeats))
+                self._note_rate(failed / (attempt + repeats))
                 return hit
         return None
 
     def hit(self, sample: Sample) -> Hit | None:
         try:
-            return None if self.spoken_for(sample.case) else self._try(sample)[0]
+            hit = self._try(sample)[0]
         except InvalidCallError:
             return None
+        return None if hit and self.spoken_for(hit) else hit
 
-    def passes(self, sample: Sample) -> bool | None:
+    def passes(self, sample: Sample, *, made_up: bool = False) -> bool | None:
         """Whether the failure goes away. None where the case cannot tell."""
         try:
-            hit, verdict = self._try(sample)
+            hit, verdict = self._try(sample, made_up=made_up)
         except InvalidCallError:
             return None
-        if hit is not None:
-            return False
+        ours = self._seen.failure
         # A wrong value that turns merely imprecise has not gone away.
-        kind, result, _ = self._signature
-        if kind in NUMERIC and any(
-            f.kind in NUMERIC and f.result == result for f in verdict.failures
-        ):
+        wrong = {failure.result for failure in verdict.failures if failure.kind in NUMERIC}
+        if hit is not None or (ours.kind in NUMERIC and ours.result in wrong):
             return False
-        blocked = any(failure.kind in ("error", "crash", "hang") for failure in verdict.failures)
-        return None if blocked or verdict.reply.excuse or verdict.reply.downgraded else True
+        blocked = any(failure.kind in ("error", *FATAL) for failure in verdict.failures)
+        blocked |= verdict.case.claim != sample.claim
+        # Nor has one whose result has merely become all zeros.
+        hidden = ours.kind in NUMERIC and made_up and not verdict.informative
+        return None if blocked or hidden or verdict.excuse or verdict.reply.downgraded else True
 
-    def _try(self, sample: Sample) -> tuple[Hit | None, Verdict]:
-        tries = 12 if self.flaky and sample.case.elements <= CHEAP_ELEMENTS else 1 + 2 * self.flaky
-        while True:
-            if time.monotonic() > self.deadline:
-                raise DeadlineError
-            hit, verdict = self._once(sample)
-            tries -= 1
-            if hit or not tries:
-                return hit, verdict
+    def _is_slow(self, subject: Sample | Case) -> bool:
+        case = subject.case if isinstance(subject, Sample) else subject
+        restarts_slowly = self._costly and not self._workers.restarts_are_cheap
+        return case.elements > CHEAP_ELEMENTS or restarts_slowly
 
-    def _once(self, sample: Sample, *, patiently: bool = False) -> tuple[Hit | None, Verdict]:
-        bench = self._bench
-        timeout = bench.short_timeout if self._hangs and not patiently else None
-        verdict = bench.check(sample.case, timeout=timeout)
-        hit = None
-        for failure in verdict.failures:
-            if failure.signature == self._signature and not bench.excuses.issue_for(
-                verdict, failure
-            ):
-                hit = Hit(sample, verdict, failure)
-        if verdict.failures:
-            bench.recover(verdict)
+    def _note_rate(self, rate: float) -> None:
+        if rate < 1:
+            needed = math.ceil(math.log(_ESCAPE_ODDS) / -math.log1p(-rate))
+            self.tries = min(max(self.tries, FLAKY_TRIES, needed), MOST_TRIES)
+
+    def _try(self, sample: Sample, *, made_up: bool = False) -> tuple[Hit | None, Verdict]:
+        for _ in range(_FLAKY_REPEATS[self._is_slow(sample)] if self.flaky else 1):
+            hit, verdict = self._once(sample, made_up=made_up)
+            if hit:
+                break
         return hit, verdict
+
+    def _once(
+        self, subject: Sample | Case, *, patiently: bool = False, made_up: bool = False
+    ) -> tuple[Hit | None, Verdict]:
+        case, ours = subject.case if isinstance(subject, Sample) else subject, self._seen.failure
+        if case.companions and self._workers.restarts_are_cheap:
+            # The failure is a matter of what ran before, so nothing else may have.
+            self._workers.refresh()
+        timeout = self._bench.short_timeout if ours.kind == "hang" and not patiently else None
+        checked = self._bench.check(
+            subject, timeout=timeout, made_up=made_up, even_if_avoided=subject is self._seen.case
+        )
+        alike = (h for h in checked.hits if h.failure.signature == ours.signature)
+        return next((hit for hit in alike if hit.case.claim == case.claim), None), checked.verdict

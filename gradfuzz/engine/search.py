@@ -1,199 +1,237 @@
 """Searching one op until a count or a deadline. It can be resumed any number of times."""
 
 import math
-import time
-from collections import Counter, deque
-from collections.abc import Callable
-from dataclasses import replace
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import islice
 
-from gradfuzz.engine.bench import Bench
-from gradfuzz.engine.bugs import Bugs
-from gradfuzz.engine.cells import Cells
-from gradfuzz.engine.clock import Clock
-from gradfuzz.engine.excuses import Excuses
-from gradfuzz.engine.judge import Judge, Verdict
-from gradfuzz.engine.reproducer import Hit
+from gradfuzz.engine.bench import CHEAP_ELEMENTS, Bench, Shared
+from gradfuzz.engine.examiner import Examiner
+from gradfuzz.engine.rota import Rota
 from gradfuzz.engine.sample import Sample
-from gradfuzz.engine.sampler import Sampler, support_of
+from gradfuzz.engine.sampler import Sampler
+from gradfuzz.engine.supply import Supply
 from gradfuzz.engine.tally import Tally
+from gradfuzz.engine.verdict import Verdict
 from gradfuzz.model import formats
-from gradfuzz.model.case import Case
-from gradfuzz.model.failure import FATAL, Failure
+from gradfuzz.model.case import GRADIENTS, Case
+from gradfuzz.model.failure import FATAL
 from gradfuzz.model.op import Op
-from gradfuzz.store.known import KnownIssue
-from gradfuzz.strategies.shapes import LARGE
+from gradfuzz.model.property import Property
+from gradfuzz.store.summary import OpSummary
+from gradfuzz.strategies.describing import describe
 
-# The first large case waits for a few small ones, which make cheaper findings.
-_CASES_BEFORE_LARGE, _CASES_PER_LARGE = 24, 280
-_LARGE_SHARE_OF_TIME = 0.4
 # An op is given up once this many cases in a row could not be compared.
 _FRUITLESS_CASES = 400
-# How often a costly bug is run into again before the cases that it covers are left out.
-_REPEATS = {"hang": 6, "crash": 30, "error": 30}
-_SLOW_SECONDS, _VALUE_SETS_FOR_A_SLOW_SHAPE = 0.5, 8
-_SMALL_ELEMENTS = 2**15
-_SHRINK_SECONDS, _MOST_SHRINK_SECONDS = 180.0, 900.0
+# What the survey wants of each dtype, and how many tries it has for that.
+_SURVEY_PASSES, _SURVEY_TRIES = 4, 10
+# How often a bug that costs a worker is met again before the cases that it covers are left out.
+_REPEATS, _HANG_REPEATS, _REPEATS_WITH_SLOW_RESTARTS = 30, 6, 1
+# Sets of values for a shape that had to be compiled, which then cost next to nothing.
+_VALUE_SETS_FOR_A_SLOW_SHAPE = 8
 
 
 class Search:
     def __init__(
-        self, op: Op, judge: Judge, excuses: Excuses, clock: Clock, seed: str, cap: int | None
+        self, op: Op, shared: Shared, sampler: Sampler, properties: list[Property], supply: Supply
     ) -> None:
-        self.op, self._clock = op, clock
-        self.sampler = Sampler(op, support_of(op, judge.target.info), seed, cap)
-        self.bench = Bench(judge, Cells(self.sampler.drawer, judge), excuses)
-        self.bugs, self.tally = Bugs(self.bench, self.sampler), Tally(op.name)
-        self.tally.summary.formats = [formats.BASE, *self.sampler.support.formats]
-        # By issue id: how often it was met, and the first case that it was met in.
-        self.known_hits: Counter[str] = Counter()
-        self.known: dict[str, tuple[KnownIssue, Case, Failure]] = {}
-        self.on_finding: Callable[[], object] = lambda: None
-        self.resumed = False
+        self.op, self._shared, self._sampler, self.supply = op, shared, sampler, supply
+        self._clock, self._workers = shared.clock, shared.judge.workers
+        self._rota, support = Rota(properties, sampler), sampler.support
+        wanted = [formats.BASE, *support.formats] if support.base else list(support.formats)
+        summary = OpSummary(op=op.name, dtypes=list(support.dtypes), formats=wanted)
+        self.tally = Tally(summary, self._clock.now, has_gradients=self._rota.has_gradients)
+        self.bench = Bench(shared, sampler, self.tally)
+        self.examiner = Examiner(self.bench)
         self._queue: deque[Sample] = deque()
-        self._recent: deque[Sample] = deque(maxlen=8)
-        self._fruitless = 0 if self.sampler.support.dtypes else _FRUITLESS_CASES
-        self._large_seconds = self._began = self._quota = 0.0
+        # The latest sample that passed, whose kernels the target therefore has ready.
+        self._ready: Sample | None = None
+        self._fruitless = 0
+        if op.name in self._workers.info.absent or not support.dtypes or not wanted:
+            self._give_up("absent", "this target lacks the op, or the dtypes and formats asked for")
 
     @property
     def exhausted(self) -> bool:
         return self._fruitless >= _FRUITLESS_CASES
 
+    def survey(self) -> None:
+        """A few plain cases in each dtype, which need no compiling wherever that can be helped."""
+        format = self.tally.summary.formats[0] if not self.exhausted else None
+        if format is None or not self._rota.has_gradients or self.supply.is_prescribed:
+            return
+        with self._working():
+            for dtype in self._sampler.support.dtypes:
+                plain = self._sampler.plain(dtype, format)[:1]
+                passes = self.tally.outcomes["passed"] + _SURVEY_PASSES
+                variants = (self._sampler.with_new_values(s) for s in plain * _SURVEY_TRIES)
+                for sample in (*plain, *variants):
+                    verdict = self._run(sample)
+                    if verdict is None or verdict.unexcused or verdict.excuse:
+                        break
+                    if self.tally.outcomes["passed"] >= passes:
+                        break
+
+    def sweep(self, part: float) -> None:
+        """One plain case in each cell that has had none, while compiling has had under `part`."""
+        summary, done = self.tally.summary, self.tally.snapshot()
+        # Every format comes up among the first few.
+        turns = range(len(summary.dtypes))
+        cells = [
+            (summary.dtypes[(turn + place) % len(summary.dtypes)], format)
+            for turn in turns
+            for place, format in enumerate(summary.formats)
+        ]
+        with self._working():
+            for cell in cells if self._rota.has_gradients and not self.supply.is_prescribed else ():
+                if self.exhausted or not self._workers.pace.allows_plain(part):
+                    return
+                had = done.cell(*cell)
+                for sample in () if had and had.compared else self._sampler.plain(*cell):
+                    verdict = self._run(sample)
+                    # One call may break a limit of the target's, or meet a known issue.
+                    if verdict is None or verdict.unexcused or verdict.passed:
+                        break
+
     def run(self, *, cases: float = math.inf, until: float = math.inf) -> None:
         summary = self.tally.summary
-        self._began, self._quota = time.monotonic() - summary.seconds, cases
-        try:
-            while summary.cases < cases and not self.exhausted and self._clock.remaining > 0:
-                # However short the turn, an op gets a large case; it may take a few tries.
-                owed = (
-                    self.sampler.has_large
-                    and summary.largest <= LARGE
-                    and self.sampler.large_turns < 3
-                )
-                overdue = time.monotonic() >= until
-                if overdue and not owed:
+        with self._working():
+            self.examiner.catch_up(self.op.name)
+            while not self.exhausted:
+                overdue = self._clock.now() >= until
+                if self.supply.owes(summary, overdue=overdue):
+                    self._queue.extendleft(reversed(self.supply.owed()))
+                elif overdue or (summary.cases >= cases and not self._has_no_evidence):
                     return
-                if not self._queue or (overdue and self._queue[0].case.elements <= LARGE):
-                    self._refill(overdue=overdue)
+                self._refill(cases, down_to=1)
                 if self._queue:
-                    self._run(self._queue.popleft(), until)
-        finally:
-            summary.seconds = time.monotonic() - self._began
-            summary.draws = self.sampler.draws
-
-    def survey(self, patience: float) -> None:
-        """A first few cases that cannot stall the run. Any that does not pass is left for later."""
-        drawn = (sample for _ in range(8) for sample in self.sampler.ordinary())
-        # A private format may cost a compilation, which is not the op's fault.
-        plain = (sample.changing(format=formats.NO_CAST) for sample in drawn)
-        small = (sample for sample in plain if sample.case.elements <= _SMALL_ELEMENTS)
-        for sample in islice((s for s in small if not self.bench.excuses.to_avoid(s.case)), 4):
-            verdict = self.bench.judge.check(sample.case, timeout=patience)
-            if not verdict.passed:
-                self._queue.append(sample)
-                self.bench.recover(verdict)
-                return
-            self.tally.count(verdict, new_failure=False)
-
-    def note_known(self, issue: KnownIssue, case: Case, failure: Failure) -> None:
-        self.known_hits[issue.id] += 1
-        if issue.id not in self.known:
-            self.known[issue.id] = issue, case, replace(failure, wrong=None)
-
-    def _refill(self, *, overdue: bool = False) -> None:
-        summary, turns = self.tally.summary, self.sampler.large_turns
-        due = summary.cases >= min(_CASES_BEFORE_LARGE, self._quota // 2) + turns * _CASES_PER_LARGE
-        timed = self._clock.end < math.inf
-        affordable = not timed or self._large_seconds <= _LARGE_SHARE_OF_TIME * self._elapsed
-        if self.sampler.has_large and (overdue or (due and affordable)):
-            self._queue.extendleft(reversed(self.sampler.large()))
-        elif samples := self.sampler.ordinary():
-            self._queue.extend(samples)
-        else:
-            summary.notes.append("its strategy drew no call within the size limit")
-            self._fruitless = _FRUITLESS_CASES
+                    self._take_turn(self._queue.popleft(), cases)
 
     @property
-    def _elapsed(self) -> float:
-        return time.monotonic() - self._began
+    def _has_no_evidence(self) -> bool:
+        """A few cases can all be uninformative by chance, and then the op gets more."""
+        return set(self.tally.outcomes) == {"uninformative"} and not self._fruitless
 
-    def _run(self, sample: Sample, until: float) -> None:
-        case, bench, began = sample.case, self.bench, time.monotonic()
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        self.tally.began = self._clock.now()
+        try:
+            yield
+        finally:
+            self.tally.summary.seconds, self.tally.began = self.tally.progress[1], None
+            self.tally.summary.draws = self._sampler.draws
+
+    def _give_up(self, outcome: str, note: str) -> None:
+        self._fruitless = _FRUITLESS_CASES
+        self.tally.summary.notes.append(note)
+        if outcome in ("absent", "not-applicable"):
+            self.tally.outcomes[outcome] += 1  # type: ignore[index]
+
+    def _refill(self, quota: float, *, down_to: int) -> None:
+        if len(self._queue) < down_to and not self.exhausted:
+            self._queue.extend(self.supply.next(self.tally.progress, quota))
+            if not self._queue:
+                self._give_up("", "its strategy drew no call within --max-elements")
+
+    def _take_turn(self, drawn: Sample, quota: float) -> None:
+        began, prescribed = self._clock.now(), self.supply.take(drawn)
+        affordable = drawn if prescribed else self._affordable(drawn)
+        as_it_is = self._rota.has_gradients and (prescribed or self._compiles_still(affordable))
+        sample = affordable if as_it_is else self._rota.assign(affordable)
+        self._shared.judge.references.when_idle(lambda: self._look_ahead(quota))
+        verdict = sample and self._run(sample)
+        self._shared.judge.references.when_idle(None)
+        if sample is None or (verdict and verdict.excuse == "not-applicable"):
+            if self._rota.has_gradients:
+                self._run(affordable)
+            elif (sample is None and self._note_fruitless()) or self.exhausted:
+                self._give_up("not-applicable", "none of the chosen properties applies to it")
+        self.supply.note(drawn, self._clock.now() - began)
+        self.examiner.catch_up(self.op.name)
+
+    def _note_fruitless(self) -> bool:
         self._fruitless += 1
-        if refusal := bench.cells.known_refusal(case):
-            self.tally.note(case, "unsupported", refusal)
-            return
-        expected = self._expected_kinds(sample)
-        if any(hits > _REPEATS[kind] for kind, hits in expected):
-            self.tally.note(case, "avoided", "a crash, hang or device fault already found")
-            return
-        hangs = any(kind == "hang" for kind, _ in expected)
-        bench.judge.meanwhile = self._look_ahead
-        verdict = bench.check(case, timeout=bench.short_timeout if hangs else None)
-        bench.judge.meanwhile = None
-        if case.elements > LARGE:
-            self._large_seconds += time.monotonic() - began
-        if verdict.reply.excuse is None:
-            self._fruitless = 0
-        elif verdict.reply.excuse == "absent":
-            self._fruitless = _FRUITLESS_CASES
-        fresh = []
-        for failure in verdict.failures:
-            if issue := bench.excuses.issue_for(verdict, failure):
-                self.note_known(issue, case, failure)
-            else:
-                fresh.append(failure)
-        self.tally.count(verdict, new_failure=bool(fresh))
-        if fresh or any(failure.kind == "error" for failure in verdict.failures):
-            self._follow_up(sample, verdict, fresh, until)
-        elif self._was_compiled(sample, verdict):
-            fresh_values = (
-                self.sampler.with_new_values(sample) for _ in range(_VALUE_SETS_FOR_A_SLOW_SHAPE)
-            )
-            self._queue.extendleft(fresh_values)
-        self._recent.appendleft(sample)
+        return self.exhausted
 
-    def _look_ahead(self) -> None:
+    def _compiles_still(self, sample: Sample) -> bool:
+        """Whether another property's kernels would have to be compiled, with no time for that."""
+        return not self._workers.pace.allows(sample.case)
+
+    def _affordable(self, sample: Sample) -> Sample:
+        """While compiling has had its share: in base formats, or in a shape that is ready."""
+        pace = self._workers.pace
+        if pace.allows(sample.case) or (self._ready and _layout(sample) == _layout(self._ready)):
+            return sample
+        plain = sample.changing(format=formats.NO_CAST)
+        if self._sampler.support.base and pace.allows(plain.case):
+            return plain
+        return self._sampler.with_new_values(self._ready) if self._ready else sample
+
+    def _look_ahead(self, quota: float) -> None:
         """Draws, or computes the next reference, while the target is busy."""
-        if len(self._queue) < 2:
-            self._refill()
+        self._refill(quota, down_to=2)
         for sample in islice(self._queue, 1):
-            if sample.case.elements <= _SMALL_ELEMENTS:
-                self.bench.judge.anticipate(sample.case)
+            if sample.case.elements <= CHEAP_ELEMENTS // 2:
+                self._shared.judge.references.anticipate(sample.case)
 
-    def _expected_kinds(self, sample: Sample) -> list[tuple[str, int]]:
-        """The crashes, hangs and device faults that this case should repeat, with their counts."""
-        expected = [(b.hit.failure.kind, b.hits) for b in self.bugs.expected(sample.case)]
-        for issue, _, failure in self.known.values():
-            if failure.kind in FATAL and self.bench.excuses.covers(issue, sample.case):
-                expected.append((failure.kind, self.known_hits[issue.id]))
-        return [(kind, hits) for kind, hits in expected if kind in _REPEATS]
+    def _run(self, sample: Sample) -> Verdict | None:
+        """None for a case that is left out."""
+        self._clock.pulse()
+        case = sample.case
+        self._fruitless += 1
+        if refusal := self.bench.cells.known_refusal(case):
+            self.tally.note(case, "unsupported", refusal)
+            return None
+        expected = self._costly_repeats(case)
+        if any(hits > allowed for _, hits, allowed in expected):
+            self.tally.note(case, "avoided", "a crash, hang, leak or device fault already found")
+            return None
+        hangs = any(kind == "hang" for kind, _, _ in expected)
+        checked = self.bench.check(sample, timeout=self.bench.short_timeout if hangs else None)
+        verdict = checked.verdict
+        self.tally.count(verdict, next(iter(checked.hits.values()), None))
+        self._rota.note(case.claim, verdict)
+        if verdict.excuse is None:
+            self._fruitless = 0
+            self.tally.generated.update(describe(case))
+        self.examiner.recent.appendleft(sample)
+        for hit, bug in checked.hits.items():
+            if bug is not None:
+                bug.hits += 1
+                self.examiner.reconsider(bug, hit)
+        if verdict.passed and case.claim == GRADIENTS and case.elements <= CHEAP_ELEMENTS:
+            self._reuse(sample, verdict)
+        return verdict
 
-    def _was_compiled(self, sample: Sample, verdict: Verdict) -> bool:
-        """Whether a small shape was slow, and new. Timing must not steer a run of --cases."""
-        repeat = bool(self._recent) and _layout(self._recent[0]) == _layout(sample)
-        slow = verdict.reply.seconds > _SLOW_SECONDS and sample.case.elements <= 2**16
-        return slow and not repeat and self._clock.end < math.inf
+    def _reuse(self, sample: Sample, verdict: Verdict) -> None:
+        """Timing must not steer a run of --cases, which a seed repeats."""
+        slow = self._workers.pace.was_compiled(sample.case, verdict.seconds)
+        is_new = slow and not (self._ready and _layout(self._ready) == _layout(sample))
+        if is_new and self._clock.end < math.inf:
+            sets = range(_VALUE_SETS_FOR_A_SLOW_SHAPE)
+            self._queue.extendleft(self._sampler.with_new_values(sample) for _ in sets)
+        if verdict.informative:
+            self._ready = sample
 
-    def _follow_up(
-        self, sample: Sample, verdict: Verdict, fresh: list[Failure], until: float
-    ) -> None:
-        poisoned = self.bench.recover(verdict)
-        for failure in fresh:
-            now, remaining = time.monotonic(), self._clock.remaining
-            share = min(max(until - now, remaining / 3), remaining, _MOST_SHRINK_SECONDS)
-            deadline = now + (share if remaining < math.inf else _SHRINK_SECONDS)
-            before = len(self.bugs.found)
-            progress = self.tally.summary.cases, self._elapsed
-            try:
-                self.bugs.consider(
-                    Hit(sample, verdict, failure), self._recent, deadline, poisoned=poisoned
-                )
-            finally:
-                for bug in self.bugs.found[before:]:
-                    bug.after_cases, bug.after_seconds = progress
-                    self.on_finding()
+    def _costly_repeats(self, case: Case) -> list[tuple[str, int, int]]:
+        """What this case should run into again at the cost of a worker: kind, hits, and limit."""
+        shared, met = self._shared, []
+        for bug in shared.bugs.of_op(case.op):
+            needs, claim = bug.symptom.needs, bug.hit.case.claim
+            if bug.is_costly and (
+                claim in (GRADIENTS, case.claim) or bug.hit.failure.kind == "leak"
+            ):
+                extremes = lambda: shared.judge.references.extremes(case)  # noqa: E731
+                if needs is None or not any(needs.unmet(case, extremes)):
+                    met.append((bug.hit.failure.kind, bug.hits))
+        for issue, _, failure, _ in self.tally.known.values():
+            if failure.kind in FATAL and shared.known.covers(issue, case):
+                met.append((failure.kind, self.tally.known_hits[issue.id]))
+        if met and not self._workers.restarts_are_cheap:
+            return [(kind, hits + 1, _REPEATS_WITH_SLOW_RESTARTS) for kind, hits in met]
+        return [(kind, hits, _HANG_REPEATS if kind == "hang" else _REPEATS) for kind, hits in met]
 
 
 def _layout(sample: Sample) -> object:
-    return [(o.shape, o.dtype, o.format, o.strides) for o in sample.case.operands]
+    case = sample.case
+    return case.options, [(o.shape, o.dtype, o.format, o.strides) for o in case.operands]

@@ -9,8 +9,9 @@ from dataclasses import replace
 from functools import partial
 from itertools import count, islice
 
+from gradfuzz.engine.bugs import Hit
 from gradfuzz.engine.drawing import Origin
-from gradfuzz.engine.reproducer import Hit, Reproducer
+from gradfuzz.engine.reproducer import Reproducer
 from gradfuzz.engine.sample import Sample
 from gradfuzz.engine.sampler import Sampler
 from gradfuzz.engine.simpler import bisect, plainer_styles, round_numbers
@@ -55,6 +56,7 @@ class Shrinker:
 
     @property
     def _sample(self) -> Sample:
+        assert self.best.sample is not None
         return self.best.sample
 
     @property

@@ -1,37 +1,28 @@
 """Finding out by experiment what a minimal failure needs."""
 
 import math
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from gradfuzz.engine.judge import Judge
-from gradfuzz.engine.reproducer import Hit, Reproducer
+from gradfuzz.engine.bench import Bench
+from gradfuzz.engine.bugs import Hit
+from gradfuzz.engine.reproducer import Reproducer
 from gradfuzz.engine.sample import Sample
 from gradfuzz.model import formats
 from gradfuzz.model.case import Option
 from gradfuzz.model.errors import UsageError
 from gradfuzz.model.failure import NUMERIC
-from gradfuzz.model.values import arrays_of
-from gradfuzz.store.condition import Condition, has_non_finite, largest_magnitude
-from gradfuzz.strategies.calls import Call, output_on_cpu
-from gradfuzz.strategies.styles import Support, ValueStyle
+from gradfuzz.store.condition import Condition
+from gradfuzz.store.validation import check_case
+from gradfuzz.strategies.calls import Call
+from gradfuzz.strategies.shapes import Shape
+from gradfuzz.strategies.styles import STRIDE_KINDS, ValueStyle
 
 # About where exponentials begin to overflow fp16.
 WILD = 8.0
-
-
-@dataclass
-class Needs:
-    condition: Condition = field(default_factory=Condition)
-    phrases: list[str] = field(default_factory=list)
-    # Whether the failure goes away on small whole numbers.
-    particular_values: bool = False
-    # The operands whose strides bring it on.
-    strided: set[str] = field(default_factory=set)
-
-    def add(self, phrase: str | None, **keys: Any) -> None:
-        self.phrases += [phrase] if phrase else []
-        self.condition = self.condition.model_copy(update=keys)
+# Many failures need two or three elements to show at all. Only a longer axis is a matter of size.
+_SHORT_AXIS = 4
 
 
 def with_plain_values(sample: Sample) -> Sample:
@@ -59,43 +50,71 @@ def with_tame_values(sample: Sample) -> Sample:
 
 
 class Triage:
-    """`needs` holds what is known so far, so the experiments can be cut short at any point."""
+    """`symptom` and `phrases` hold what is known so far, so it can be cut short at any point."""
 
-    def __init__(self, hit: Hit, reproducer: Reproducer, support: Support) -> None:
-        self._hit, self._sample, self._case = hit, hit.sample, hit.sample.case
-        self._passes, self._support = reproducer.passes, support
-        self.needs = Needs()
+    def __init__(self, hit: Hit, reproducer: Reproducer, bench: Bench, *, shrunk: bool) -> None:
+        assert hit.sample is not None
+        self._failure, self._sample, self._case = hit.failure, hit.sample, hit.case
+        self._passes, self._bench, self._support = reproducer.passes, bench, bench.sampler.support
+        self.symptom = hit.symptom.model_copy(update={"needs": Condition(), "shrunk": shrunk})
+        self.phrases: list[str] = []
 
-    def run(self, judge: Judge, alternatives: dict[str, list[Option]]) -> None:
-        elements = self._case.elements
-        if self._case.has_empty:
-            self._emptiness()
-        elif elements > 1:
-            self.needs.add(None, min_elements=elements)
-        elif not any(operand.shape for operand in self._case.operands):
-            self._rank()
+    def run(self) -> None:
+        self._size()
         self._formats()
         self._strides()
         self._dtypes()
-        self._arguments(alternatives)
-        self._values(judge)
-        self._cpu(judge)
+        self._arguments()
+        self._values()
+        self._other_results()
+        self._cpu()
 
-    def _emptiness(self) -> None:
+    def _need(self, phrase: str | None, **keys: Any) -> None:
+        self.phrases += [phrase] if phrase else []
+        self.symptom.needs = (self.symptom.needs or Condition()).model_copy(update=keys)
+
+    def _size(self) -> None:
+        case = self._case
+        longest = max((size for operand in case.inputs for size in operand.shape), default=1)
+        if case.has_empty:
+            if self._passes_reshaped(lambda s: tuple(size or 1 for size in s)) is not False:
+                self._need("an empty tensor", empty=True)
+        elif case.elements > 1:
+            phrase = self._length(longest) if longest > _SHORT_AXIS else None
+            self._need(phrase, min_elements=case.elements)
+        elif not any(o.shape for o in case.operands) and self._passes_reshaped(lambda _: (2,)):
+            # Any bug can shrink to 0-D, but this one exists only there.
+            self._need("0-D tensors", ranks=[0])
+
+    def _length(self, length: int) -> str | None:
+        """Whether it takes an axis this long, or only this many elements."""
+
+        def passes_with(*sizes: int) -> bool | None:
+            return self._passes_reshaped(
+                lambda shape: tuple(
+                    n for size in shape for n in (sizes if size == length else [size])
+                )
+            )
+
+        half = (length + 1) // 2
+        shorter = next((n for n in (length - 1, length - 2, half) if passes_with(n)), None)
+        elements = self._case.elements
+        if shorter is None:
+            return (
+                f"size (nothing under {elements:,} elements failed)"
+                if self.symptom.shrunk
+                else None
+            )
+        if False in (passes_with(2, half), passes_with(2, half + 1)):
+            return f"more than {elements // length * shorter:,} elements"
+        return f"an axis longer than {shorter:,}"
+
+    def _passes_reshaped(self, reshape: Callable[[Shape], Shape], **options: int) -> bool | None:
         call = self._sample.call
-        filled = {
-            name: replace(spec, shape=tuple(size or 1 for size in spec.shape))
-            for name, spec in call.specs.items()
+        specs = {
+            name: replace(spec, shape=reshape(spec.shape)) for name, spec in call.specs.items()
         }
-        if self._passes_as(Call(call.op, {**call.arguments, **filled})) is not False:
-            self.needs.add("an empty tensor", empty=True)
-
-    def _rank(self) -> None:
-        """Any bug can shrink to 0-D; this asks whether it exists only there."""
-        call = self._sample.call
-        vectors = {name: replace(spec, shape=(2,)) for name, spec in call.specs.items()}
-        if self._passes_as(Call(call.op, {**call.arguments, **vectors})):
-            self.needs.add("0-D tensors", ranks=[0])
+        return self._passes_as(Call(call.op, {**call.arguments, **specs, **options}))
 
     def _formats(self) -> None:
         private = [o for o in self._case.operands if o.format in formats.PRIVATE]
@@ -107,35 +126,35 @@ class Triage:
                 outcomes[format] = self._passes(variant)
         passing = [format for format, passed in outcomes.items() if passed]
         if not passing:
-            self.needs.add("any format" if len(outcomes) > 1 else None)
+            self._need("any format" if len(outcomes) > 1 else None)
             return
         own = self._case.private_formats or {formats.BASE}
         failing = own | {format for format, passed in outcomes.items() if passed is False}
         if len(failing) > 1 and passing == [formats.BASE] and private:
             # What fails in every tiled format that could be tried is a matter of the aclop route.
             failing = set(self._support.formats)
-        phrase = f"format {_listed(sorted(failing), 'or')}" + (
-            f" on {', '.join(names)}" * bool(private)
-        )
+        phrase = f"format {_listed(sorted(failing), 'or')}"
+        if private:
+            phrase += f" on {', '.join(names)}"
         if len(own) > 1:
             phrase = ", ".join(f"{o.name} in format {o.format}" for o in private)
-        self.needs.add(f"{phrase} (passes in {_listed(passing)})", formats=sorted(failing))
+        self._need(f"{phrase} (passes in {_listed(passing)})", formats=sorted(failing))
 
     def _strides(self) -> None:
         strided = [operand for operand in self._case.operands if operand.strides]
         if not strided or not self._passes(self._sample.changing(strides=())):
             can_have = self._support.strided and self._case.elements > 1
-            self.needs.add("any strides" if can_have else None)
+            self._need("any strides" if can_have else None)
             return
         names = [operand.name for operand in strided]
         failing = {kind for operand in strided for kind in operand.stride_kinds}
-        self.needs.strided = set(names)
+        self.symptom.strided = list(names)
         contiguous = self._sample.changing(strides=())
         for name in sorted(set(self._sample.names) - set(names)):
             if self._passes(contiguous.changing([name], strides=strided[0].stride_kinds)) is False:
-                self.needs.strided.add(name)
+                self.symptom.strided.append(name)
         passing = []
-        for kind in sorted({"permuted", "stepped", "offset", "expanded"} - failing):
+        for kind in sorted(set(STRIDE_KINDS) - failing):
             variant = self._sample.changing(names, strides=(kind,))
             laid_out = all(o.strides for o in variant.case.operands if o.name in names)
             if laid_out and self._passes(variant):
@@ -144,9 +163,7 @@ class Triage:
                 # Shapes too small to show a kind of stride cannot clear it either.
                 failing.add(kind)
         what = ", ".join(f"{o.name} {' and '.join(o.stride_kinds)}" for o in strided)
-        self.needs.add(
-            f"{what} (passes {_listed(['contiguous', *passing])})", strides=sorted(failing)
-        )
+        self._need(f"{what} (passes {_listed(['contiguous', *passing])})", strides=sorted(failing))
 
     def _dtypes(self) -> None:
         own = {operand.dtype for operand in self._case.inputs if operand.is_float}
@@ -155,67 +172,96 @@ class Triage:
             any(self._sample.style.of(name).dtype for name in self._sample.names) and len(own) > 1
         )
         if mixed and passing:
-            self.needs.add(f"mixed dtypes (passes in {_listed(passing)})", mixed_dtypes=True)
+            self._need(f"mixed dtypes (passes in {_listed(passing)})", mixed_dtypes=True)
         elif passing and (failing := [d for d in self._support.dtypes if d not in passing]):
-            self.needs.add(
-                f"{_listed(failing, 'or')} (passes in {_listed(passing)})", dtypes=failing
-            )
+            self._need(f"{_listed(failing, 'or')} (passes in {_listed(passing)})", dtypes=failing)
         else:
-            self.needs.add("any dtype" if len(self._support.dtypes) > 1 else None)
+            self._need("any dtype" if len(self._support.dtypes) > 1 else None)
 
-    def _arguments(self, alternatives: dict[str, list[Option]]) -> None:
+    def _arguments(self) -> None:
         call, cures, given = self._sample.call, {}, []
-        for name, values in alternatives.items():
+        for name, values in self._bench.sampler.alternatives().items():
             current = call.options.get(name)
-            passing = [
-                value
-                for value in values
-                if (value != current or name in call.specs)
-                and self._passes_as(call.changing(name, value))
-            ]
+            others = [value for value in values if value != current or name in call.specs]
+            passing = [value for value in others if self._passes_with(name, value)]
             if passing and name in call.specs:
                 given.append(name)
-                self.needs.add(f"a {name}", given=given)
+                self._need(f"a {name}", given=given)
             elif passing:
                 cures[name] = passing
                 shown = _listed([repr(value) for value in passing[:3]])
-                self.needs.add(f"{name}={current!r} (passes with {shown})", except_options=cures)
+                self._need(f"{name}={current!r} (passes with {shown})", except_options=cures)
         wanted = [operand.name for operand in self._case.inputs[1:] if operand.requires_grad]
-        if wanted and not self._hit.failure.result.endswith(".grad"):
-            self.needs.add(f"a gradient for {_listed(wanted)}", requires_grad=wanted)
+        if wanted and ".grad" not in self._failure.result:
+            self._need(f"a gradient for {_listed(wanted)}", requires_grad=wanted)
+        if self.symptom.shrunk and any(operand.same_as for operand in self._case.inputs):
+            self._need("one tensor as two operands", same_tensor=True)
+        # A property's own draws are not varied, so nothing is known of their other values.
+        if drawn := {k: [v] for k, v in self.symptom.outline.extras.items() if v is not None}:
+            self._need(None, options=drawn)
 
-    def _passes_as(self, call: Call) -> bool | None:
-        variant = Sample(call, self._sample.style, self._sample.origin)
-        try:
-            # An invalid case must never reach a device, so the CPU is asked first.
-            case = variant.case
-            output_on_cpu(variant.call.op, case, arrays_of(variant.call.op, case))
-            return self._passes(variant)
-        except UsageError:
+    def _passes_with(self, name: str, value: Option) -> bool | None:
+        call, rank = self._sample.call, len(self._case.inputs[0].shape)
+        current = call.options.get(name)
+        names_an_axis = name in (call.op.coupled_axes or ()) or name == "dim"
+        if not (names_an_axis and type(current) is int and type(value) is int):
+            return self._passes_as(call.changing(name, value))
+        if not -rank <= value < rank:
             return None
 
-    def _values(self, judge: Judge) -> None:
-        arrays = judge.arrays(self._case)
+        def swapped(shape: Shape) -> Shape:
+            """Another axis has another length, so the lengths change places too."""
+            sizes = list(shape)
+            if len(sizes) == rank:
+                sizes[current], sizes[value] = sizes[value], sizes[current]
+            return tuple(sizes)
+
+        return self._passes_reshaped(swapped, **{name: value})
+
+    def _passes_as(self, call: Call) -> bool | None:
+        variant = replace(self._sample, call=call)
+        try:
+            # An invalid case must never reach a device, so it is checked first.
+            check_case(call.op, variant.case.plain)
+            return self._passes(variant, made_up=True)
+        except (UsageError, ValueError, LookupError):
+            return None
+
+    def _values(self) -> None:
         if not self._passes(with_plain_values(self._sample)):
             return
-        self.needs.particular_values = True
-        if has_non_finite(arrays):
-            self.needs.add("Inf or NaN", non_finite=True)
-        elif largest_magnitude(arrays) >= WILD and self._passes(with_tame_values(self._sample)):
-            self.needs.add("large values", min_magnitude=WILD)
+        self.symptom.particular_values, extremes = True, self.symptom.extremes
+        if extremes.non_finite:
+            self._need("Inf or NaN", non_finite=True)
+        elif extremes.magnitude >= WILD and self._passes(with_tame_values(self._sample)):
+            self._need("large values", min_magnitude=WILD)
         else:
-            self.needs.add("these values")
+            self._need("these values")
 
-    def _cpu(self, judge: Judge) -> None:
-        verdict, ours = judge.check_untouched("cpu", self._case), self._hit.failure
+    def _other_results(self) -> None:
+        """The minimal case may spare a result only because it is not asked for, or is 0."""
+        if self._failure.kind not in NUMERIC:
+            return
+        asking_all = self._sample.changing(requires_grad=True)
+        for sample in (asking_all, with_plain_values(asking_all)):
+            failures = self._bench.check(sample).verdict.unexcused
+            wrong = {failure.result for failure in failures if failure.kind in NUMERIC}
+            if self._failure.result in wrong:
+                self.symptom.also = sorted({*self.symptom.also, *wrong} - {self._failure.result})
+
+    def _cpu(self) -> None:
+        judge, ours = self._bench.shared.judge, self._failure
+        verdict = judge.check(self._case, role="cpu")
         kinds = NUMERIC if ours.kind in NUMERIC else (ours.kind,)
-        cpu = f"CPU {self._case.dtype}"
+        # On the CPU itself, what was asked is the reference in place of the implementation.
+        subject = "plain PyTorch in" if judge.workers.info.kind == "cpu" else "CPU"
+        cpu = f"{subject} {self._case.dtype}"
         if any(f.kind in kinds and f.result == ours.result for f in verdict.failures):
-            self.needs.add(f"{cpu} shares the fault")
+            self._need(f"{cpu} shares the fault")
         elif verdict.passed:
-            self.needs.add(f"{cpu} is right")
+            self._need(f"{cpu} is right")
         else:
-            self.needs.add(f"{cpu} fails in another way" if verdict.failures else "no CPU kernel")
+            self._need(f"{cpu} fails in another way" if verdict.failures else "no CPU kernel")
 
 
 def _listed(items: list[Any], conjunction: str = "") -> str:

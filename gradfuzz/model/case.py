@@ -20,6 +20,8 @@ OUTPUT = "output"
 _UPSTREAM_NAME = re.compile(rf"{UPSTREAM}([1-9]\d*)?")
 # The property that every op has, and that a case belongs to unless it names another.
 GRADIENTS = "gradients"
+# Two more that the engine falls back on: for what needs an earlier call, and for a leak.
+REPEATABLE, FREES_MEMORY = "repeatable", "frees_memory"
 
 
 @dataclass(frozen=True)
@@ -154,9 +156,18 @@ class Case(PrintsBriefly):
     def private_formats(self) -> set[int]:
         return {operand.format for operand in self.operands if operand.format in formats.PRIVATE}
 
+    @property
+    def companions(self) -> list["Case"]:
+        """The other calls that its property makes."""
+        return [extra for extra in self.extras.values() if isinstance(extra, Case)]
+
     def with_operand(self, name: str, **changes: Any) -> "Case":
         operands = (replace(o, **changes) if o.name == name else o for o in self.operands)
         return replace(self, operands=tuple(operands))
+
+
+def is_output(result: str) -> bool:
+    return re.fullmatch(rf"{OUTPUT}\d*", result) is not None
 
 
 def gradient_of(name: str) -> str:

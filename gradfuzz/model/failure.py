@@ -26,6 +26,8 @@ NUMERIC: tuple[Kind, ...] = ("wrong-value", "imprecise")
 FATAL: tuple[Kind, ...] = ("crash", "hang")
 # A fault that fires one time in three escapes this many tries once in 3,000.
 FLAKY_TRIES = 20
+# Within this many bounds, a wrong element looks like lost precision.
+_CLOSE = 100
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,20 @@ class Failure:
     wrong: Array | None = field(default=None, compare=False)
 
     @property
+    def is_close(self) -> bool:
+        return any(
+            abs(element.observed - value) < _CLOSE * bound
+            for element in self.elements[:1]
+            for value, bound in element.expected
+        )
+
+    @property
     def signature(self) -> tuple[str, str, str]:
         """What stays the same while a case shrinks."""
-        text = self.message if self.kind == "error" else ""
+        text = self.message if self.kind in ("error", "violation") else ""
+        if self.kind == "violation":
+            # Only the claim itself: what follows a colon is evidence, and varies.
+            text = text.partition(":")[0]
         # Sizes, dtypes and addresses vary from case to case; CANN's six-digit codes do not.
         text = re.sub(r"\[[^\]]*\]|\([^)]*\)|0x[0-9a-f]+|-?(?<!\d)(?!\d{6}\b)\d+", "", text)
         text = re.sub(r"(?i)\b(dt_)?(b?float|half|double)\b", "", text)

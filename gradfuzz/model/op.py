@@ -38,6 +38,11 @@ class Op:
     source: Path | None = None
     built_in: bool = False
 
+    @property
+    def is_custom(self) -> bool:
+        """Whether what runs is a kernel of its own, rather than the reference's very calls."""
+        return self.implementation is not self.reference
+
     def overwritten(self, first_input: str, options: Arguments) -> tuple[str, ...]:
         """The inputs that a call may write to."""
         return (*self.overwrites, first_input) if options.get("inplace") else self.overwrites

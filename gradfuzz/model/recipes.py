@@ -13,7 +13,6 @@ import numpy as np
 
 from gradfuzz.model.dtypes import Array, rounded
 from gradfuzz.model.printing import PrintsBriefly
-from gradfuzz.model.pytorch import F, torch
 
 Distribution = Literal["uniform", "normal", "whole", "spread", "choice", "pooled"]
 
@@ -147,6 +146,9 @@ def _picked(choices: tuple[float, ...], noise: Array) -> Array:
 
 
 def _pooled_indices(pooling: Pooling, seed: int, shape: tuple[int, ...]) -> Array:
+    # Imported here, so that cases can be read and reported on without torch.
+    from gradfuzz.model.pytorch import F, torch
+
     rank = len(pooling.source)
     source_shape = (prod(shape[:-rank]), *pooling.source)
     source = expand(Recipe("uniform", seed), source_shape, "float32")

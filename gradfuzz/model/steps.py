@@ -100,6 +100,12 @@ class BoundCall:
         gradients = self.differentiate(outputs, self.leaves, self.upstream, **options)
         return {f"{name}.grad": gradient for name, gradient in gradients.items()}
 
+    def results(self) -> dict[str, Tensor]:
+        """The outputs and gradients of one forward and one backward pass."""
+        outputs = self.forward()
+        gradients = self.backward(outputs)
+        return outputs | {name: each for name, each in gradients.items() if each is not None}
+
     def differentiate(
         self, results: Named, variables: Mapping[str, Tensor], weights: Named, **options: bool
     ) -> Named:
@@ -123,6 +129,17 @@ class BoundCall:
     def complain(self, result: str, message: str) -> None:
         """Reports a broken claim that only the steps can see, and lets them go on."""
         self.complaints.append((result, message))
+
+
+def labelled(results: Named, label: str) -> Named:
+    """For results that come more than once. Each is still held against the same reference."""
+    return {f"{name}@{label}": result for name, result in results.items()}
+
+
+def same_bits(a: Tensor, b: Tensor) -> bool:
+    """Whether two results are the same, with any NaN equal to any other."""
+    a, b = a.detach().cpu(), b.detach().cpu()
+    return a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all())
 
 
 def forward_and_backward(call: BoundCall) -> Iterator[Named]:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradfuzz.model.dtypes import FLOAT_INFO, Array, rounded
-from gradfuzz.model.failure import Failure
+from gradfuzz.model.failure import Failure, WrongElement
 from gradfuzz.oracle.approx import Approx
 from gradfuzz.oracle.mode import Mode
 from gradfuzz.oracle.reference import Reference, Results
@@ -22,7 +22,7 @@ NARROW = ("float16", "bfloat16")
 _SMALLEST_NORMAL = {"float16": 2.0**-14, "bfloat16": 2.0**-126}
 # The mean of this many roundings is known to about 0.02 ULP.
 _FEWEST_ELEMENTS = 256
-_MOST_ELEMENTS = 2**16
+_MOST_ELEMENTS, _ELEMENTS_KEPT = 2**16, 1024
 # An element that rounding moves further is ill conditioned. No element counts for more than this.
 _FURTHEST_ULPS = 8
 # Two shared roundings cancel in half of the trials. In all of them: once in 65,536.
@@ -86,7 +86,19 @@ def leaning(name: str, got: Array, source: str, trials: Trials) -> list[Failure]
         f"over {errors.size:,} distinct elements, errors lean {abs(lean):.2f} ULP "
         f"{'toward' if lean > 0 else 'away from'} zero; rounding explains {allowance:.2f}"
     )
-    return [Failure("biased", name, message)]
+    # For the script: each rounded value, and the error that is as large as the allowance.
+    chosen = np.linspace(0, errors.size - 1, min(errors.size, _ELEMENTS_KEPT)).astype(int)
+    places, value = sample.positions[chosen], sample.value[chosen]
+    answers = zip(rounded(value, sample.dtype), allowance * _ulp(value, sample.dtype), strict=True)
+    elements = (
+        WrongElement(
+            tuple(map(int, np.unravel_index(place, got.shape))),
+            float(got.flat[place]),
+            ((float(right), float(unit)),),
+        )
+        for place, (right, unit) in zip(places, answers, strict=True)
+    )
+    return [Failure("biased", name, message, tuple(elements))]
 
 
 def _sample(source: str, trials: Trials) -> _Sample | None:

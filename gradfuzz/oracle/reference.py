@@ -182,8 +182,12 @@ def windows(op: Op, case: Case) -> Iterator[Window]:
     if op.coupled_axes is None or case.elements <= 2 * _PIECE_ELEMENTS or not same_rank:
         yield ()
         return
-    named = [case.options[axis] if isinstance(axis, str) else axis for axis in op.coupled_axes]
-    coupled = {axis % len(shape) for axis in named if isinstance(axis, int)}
+    coupled: set[int] = set()
+    for given in op.coupled_axes:
+        axes = case.options.get(given) if isinstance(given, str) else given
+        # An option that is left out, as in `dim=None`, may stand for every axis.
+        axes = (axes,) if isinstance(axes, int) else axes if isinstance(axes, tuple) else None
+        coupled |= {axis % len(shape) for axis in axes or range(len(shape))}
     cuts, remaining = [], case.elements
     for axis, size in enumerate(shape):
         free = axis not in coupled and all(other[axis] == size for other in shapes)

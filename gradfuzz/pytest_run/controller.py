@@ -1,88 +1,152 @@
-"""The side of a pytest run that records what is found, and reports it."""
+"""The plugin's working part, loaded only once a property has been collected."""
 
-import contextlib
-import os
+import sys
 from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import pytest
 
-from gradfuzz.catalog import load_op_files, select_ops
-from gradfuzz.engine.clock import Clock
-from gradfuzz.plugin import FUZZ_OPTIONS
-from gradfuzz.pytest_run.distributor import Distributor
-from gradfuzz.pytest_run.runner import Runner
+from gradfuzz.catalog import adopt, all_ops, find_property, select_properties
+from gradfuzz.model.case import GRADIENTS
+from gradfuzz.model.errors import UsageError
+from gradfuzz.pytest_run.outcomes import Outcomes
+from gradfuzz.reports.statistics import statistics_lines
 from gradfuzz.reports.terminal import closing_lines
-from gradfuzz.run.options import PROFILES
-from gradfuzz.run.progress import stop_on_signals, watching
+from gradfuzz.run.options import FUZZ_OPTIONS, PROFILES
+from gradfuzz.run.plan import Plan, why_left_out
 from gradfuzz.run.recorder import Recorder
+from gradfuzz.run.session import conduct
 from gradfuzz.run.settings import Settings
-from gradfuzz.store.corpus import known_issues
-from gradfuzz.store.summary import Summary
+from gradfuzz.store.casefile import CaseFile
+from gradfuzz.store.corpus import case_paths, corpus_folders
+from gradfuzz.store.verdict import FOUND, verdict_of
 
 
 class Controller:
-    def __init__(self, config: pytest.Config) -> None:
+    def __init__(self, config: pytest.Config, gateways: list[str]) -> None:
         names = [name.replace("-", "_") for name in FUZZ_OPTIONS]
         given = {name: config.getoption(f"fuzz_{name}") for name in names}
         if given["seed"] is None:
             given["seed"] = config.getoption("hypothesis_seed", None)
-        seconds = PROFILES.get(config.getoption("hypothesis_profile", None))
-        settings = self._settings = Settings.parse(given, default_seconds=seconds)
-        load_op_files(settings.target.op_files)
-        select_ops(settings.ops, settings.target.op_files)
-        known_issues(settings)
-        self._recorder = Recorder(settings.out, settings.target.name, [settings.seed])
-        self._summary: Summary | None = None
-        self._last_line = ""
-        # Taken now, since pytest redirects the descriptor while tests run.
-        self._stream = open(os.dup(1), "w")  # noqa: SIM115
-        config.add_cleanup(self._stream.close)
-        if settings.workers > 1 and not config.option.tx:
-            config.option.tx = ["popen"] * settings.workers
-        self._stopper: Distributor | Clock
-        if config.option.tx:
-            config.option.dist, config.option.maxworkerrestart = "each", "0"
-            self._stopper = Distributor(given, settings, self._recorder)
-            config.pluginmanager.register(self._stopper)
-        else:
-            self._stopper = Clock()
-            config.pluginmanager.register(Runner(settings, self._stopper, self._recorder.absorb))
+        profile = config.getoption("hypothesis_profile", None)
+        self._plan = Plan.of(Settings.parse(given, default_seconds=PROFILES.get(profile)))
+        self._ops, self._gateways = self._plan.chosen_ops(), gateways
+        self.outcomes: Outcomes | None = None
+        self._closing: list[str] = []
 
     def pytest_report_header(self) -> str:
-        return f"gradfuzz: {self._settings.heading()}"
+        return f"gradfuzz: {self._plan.settings.heading()}"
+
+    def parametrize(self, metafunc: pytest.Metafunc, claim: str | None) -> None:
+        """Test ids name only the op or the case, so they are the same under every budget."""
+        if claim is None:
+            paths = case_paths(corpus_folders(self._plan.settings.corpus))
+            metafunc.parametrize("case", [case for case in map(self._case, paths) if case])
+            return
+        ops = self._ops
+        if not find_property(claim).built_in:
+            ops = self._adopt(metafunc.module) or ops
+        metafunc.parametrize("op", ops)
+
+    def _adopt(self, module: Any) -> list[str]:
+        """A user's test module is an op file too: workers and replays need what it declares."""
+        path, settings = Path(module.__file__).resolve(), self._plan.settings
+        adopt(module, [name for name, op in all_ops().items() if not (op.built_in or op.source)])
+        if path not in [file.resolve() for file in settings.target.op_files]:
+            target = replace(settings.target, op_files=(*settings.target.op_files, path))
+            self._plan.settings = replace(settings, target=target)
+        return [] if settings.ops else [name for name, op in all_ops().items() if op.source == path]
+
+    def _case(self, path: Path) -> object:
+        settings = self._plan.settings
+        try:
+            file = CaseFile.read(path)
+        except UsageError:
+            # The loop reads it again, and reports the reason.
+            return pytest.param(path, id=path.stem)
+        if (settings.ops or settings.target.op_files or settings.like) and file.op not in self._ops:
+            return None
+        marks = [pytest.mark.large] if file.large else []
+        if reason := why_left_out(path, file, settings, "--fuzz-"):
+            marks.append(pytest.mark.skip(reason=reason))
+        return pytest.param(path, id=path.stem, marks=marks)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_modifyitems(self, config: pytest.Config, items: list[Any]) -> None:
+        if self._plan.settings.properties:
+            try:
+                chosen = {claim.name for claim in select_properties(self._plan.settings.properties)}
+            except UsageError as error:
+                raise pytest.UsageError(str(error)) from None
+            others = [item for item in items if _claim_of(item) not in (None, *chosen)]
+            config.hook.pytest_deselected(items=others)
+            items[:] = [item for item in items if _claim_of(item) in (None, *chosen)]
+        # A bug's minimal case is printed first, and the corpus cases that it also fails last.
+        items.sort(
+            key=lambda item: (_stored_case_of(item) is not None, _claim_of(item) != GRADIENTS)
+        )
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            relay: Any = getattr(self._stopper, "relay_stop", lambda: None)
-            stack.enter_context(stop_on_signals(self._stopper.request_stop))
-            seconds = self._settings.seconds
-            stack.enter_context(
-                watching(self._recorder, seconds, self._stream, under_pytest=True, on_tick=relay)
-            )
-            return (yield)
+        if not session.config.option.collectonly and not session.testsfailed:
+            try:
+                self._run([item for item in session.items if not item.get_closest_marker("skip")])
+            except UsageError as error:
+                raise pytest.UsageError(str(error)) from None
+        return (yield)
+
+    def _run(self, items: list[Any]) -> None:
+        plan, searches = self._plan, dict[str, list[str]]()
+        for item in items:
+            if claim := _claim_of(item):
+                searches.setdefault(item.callspec.params["op"], []).append(claim)
+        plan.search(searches)
+        plan.replay(filter(None, map(_stored_case_of, items)))
+        if not (searches or plan.owed_cases):
+            return
+        recorder = Recorder(plan)
+        summary = conduct(plan, recorder, gateways=self._gateways, progress=sys.stdout)
+        self.outcomes, changes = Outcomes(summary, plan), recorder.changes(summary)
+        self._closing = closing_lines(
+            summary, recorder.folder, with_findings=False, changes=changes
+        )
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if self._recorder.elapsed is None and not self._recorder.summary().errors:
-            # No property was selected.
+        if self.outcomes is None:
             return
-        self._summary = self._recorder.finish(interrupted=self._stopper.stop_requested)
-        if self._stopper.stop_requested:
+        summary = self.outcomes.summary
+        if summary.ending == "interrupted":
             session.exitstatus = pytest.ExitCode.INTERRUPTED
-        elif self._summary.exit_status and session.exitstatus == pytest.ExitCode.OK:
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        elif (status := verdict_of(summary).status) > FOUND or not session.exitstatus:
+            session.exitstatus = status
 
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if self._summary is not None:
-            *lines, self._last_line = closing_lines(
-                self._summary, self._settings.out, with_findings=False
-            )
-            terminalreporter.section("gradfuzz")
-            for line in lines:
-                terminalreporter.write_line(line)
+    def pytest_terminal_summary(self, terminalreporter: Any, config: pytest.Config) -> None:
+        if self.outcomes is None:
+            return
+        wanted = config.getoption("hypothesis_show_statistics", False)
+        sections = {
+            "gradfuzz statistics": statistics_lines(self.outcomes.summary) if wanted else [],
+            "gradfuzz": [*self.outcomes.unprinted(), *self._closing[:-1]],
+        }
+        for title, lines in sections.items():
+            if lines:
+                terminalreporter.section(title)
+                terminalreporter.write_line("\n".join(lines))
 
     def pytest_unconfigure(self) -> None:
         # After pytest's own last line, which does not say what the tests ran on.
-        if self._last_line:
-            print(self._last_line)
+        for line in self._closing[-1:]:
+            print(line)
+
+
+def _claim_of(item: Any) -> str | None:
+    return getattr(getattr(item, "function", None), "gradfuzz_property", None)
+
+
+def _stored_case_of(item: Any) -> Path | None:
+    if _claim_of(item) or "gradfuzz_run" not in getattr(item, "fixturenames", ()):
+        return None
+    path = item.callspec.params["case"]
+    return path if isinstance(path, Path) else None

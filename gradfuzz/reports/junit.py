@@ -22,7 +22,7 @@ def render_junit(summary: Summary, folder: Path) -> str:
     for entry in summary.replayed:
         test = _add_test(suite, "replay", entry.path)
         if entry.status != "passes":
-            excused = entry.known or entry.status == "cannot run"
+            excused = entry.known or entry.warning or entry.status == "cannot run"
             _add_result(test, "skipped" if excused else "failure", wording.replay_result(entry))
     remarks = [*wording.gaps(summary), *wording.notes(summary), wording.headline(summary)]
     SubElement(suite, "system-out").text = printable("\n".join(remarks))
@@ -47,7 +47,7 @@ def _add_properties(suite: Element, summary: Summary) -> None:
 
 def _add_run(suite: Element, summary: Summary) -> None:
     """A test for the run itself, so that one that failed or was cut short never looks whole."""
-    if summary.exit_status >= 2:
+    if wording.status(summary) >= 2:
         test = _add_test(suite, "run", "run")
         _add_result(test, "error", wording.headline(summary), "\n".join(summary.errors))
     elif summary.ending != "complete":

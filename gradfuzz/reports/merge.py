@@ -7,11 +7,11 @@ from pydantic import BaseModel
 
 from gradfuzz.model.errors import UsageError
 from gradfuzz.reports import wording
-from gradfuzz.reports.changes import Changes
+from gradfuzz.reports.changes import changes_between
 from gradfuzz.reports.publish import RUNS_FOLDER, folder_lock, write_json, write_reports
 from gradfuzz.reports.terminal import closing_lines
-from gradfuzz.store.files import FORMAT, read_json, read_text, write_atomically
-from gradfuzz.store.summary import SUMMARY_FILE, Finding, Summary, merge_summaries
+from gradfuzz.store.files import NEWEST_FORMAT, read_json, read_text, write_atomically
+from gradfuzz.store.summary import SUMMARY_FILE, Summary, merge_summaries
 
 _PARTS_FILE = Path(RUNS_FOLDER, "merged", "parts.json")
 
@@ -19,7 +19,7 @@ _PARTS_FILE = Path(RUNS_FOLDER, "merged", "parts.json")
 class _Parts(BaseModel):
     """The runs behind a merged summary, kept so that merging it again counts none twice."""
 
-    format: int = FORMAT
+    format: int = NEWEST_FORMAT
     runs: list[Summary]
 
 
@@ -30,7 +30,11 @@ def report(sources: list[Path], against: Path | None, out: Path) -> tuple[Summar
     found = _distinct_runs(sources)
     earlier = [run for run, _ in _distinct_runs([against])] if against else []
     runs = [run for run, _ in found]
-    changes = _changes(earlier, runs, str(against)) if against else None
+    changes = changes_between(earlier, runs, str(against)) if against else None
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"--out {out}: {error.strerror}") from None
     with folder_lock(out):
         notes = [note for run, folder in found for note in _gather_files(run, folder, out)]
         merged = merge_summaries(runs)
@@ -71,7 +75,7 @@ def _parts(summary: Summary, folder: Path) -> list[Summary]:
 def _gather_files(run: Summary, folder: Path, out: Path) -> list[str]:
     """Copies the findings' files into `out` and points them there. Notes any that are missing."""
     missing = []
-    for finding in run.findings:
+    for finding in run.findings + run.still_open:
         for field, name in (("case", finding.case), ("script", finding.script)):
             if source := wording.finding_file(folder, name):
                 setattr(finding, field, _copy(source, out))
@@ -88,59 +92,3 @@ def _copy(source: Path, out: Path) -> str:
     if not copy.exists():
         write_atomically(copy, text)
     return copy.name
-
-
-def _changes(earlier: list[Summary], later: list[Summary], against: str) -> Changes:
-    before, now = merge_summaries(earlier).findings, merge_summaries(later).findings
-    # Merging keeps one case of each bug, and any of the others may be the one that matches.
-    all_before = [finding for run in earlier for finding in run.findings]
-    all_now = [finding for run in later for finding in run.findings]
-    gone = [finding for finding in before if not _is_among(finding, all_now)]
-    fixed = [
-        finding
-        for finding in gone
-        if all(
-            _retested(finding, run, later) for run in earlier if _is_among(finding, run.findings)
-        )
-    ]
-    return Changes(
-        against,
-        new=[finding for finding in now if not _is_among(finding, all_before)],
-        still_there=[finding for finding in now if _is_among(finding, all_before)],
-        fixed=fixed,
-        not_retested=[finding for finding in gone if finding not in fixed],
-    )
-
-
-def _is_among(finding: Finding, others: list[Finding]) -> bool:
-    # Accepting a bug as a known issue, or running with --no-known, does not fix it.
-    return any(
-        finding.is_same_bug(other)
-        or (finding.status != other.status and _unlisted(finding).is_same_bug(_unlisted(other)))
-        for other in others
-    )
-
-
-def _unlisted(finding: Finding) -> Finding:
-    return finding.model_copy(update={"issue": None})
-
-
-def _retested(finding: Finding, found_in: Summary, later: list[Summary]) -> bool:
-    """Whether its op was compared on the same kind of target, in each format where it failed."""
-    kind = _kind(found_in)
-    if " + " in kind:
-        kind = wording.target_kind(finding)
-    ops = [op for run in later if _kind(run) == kind for op in run.ops if op.op == finding.op]
-    failed_in = {
-        cell.format
-        for op in found_in.ops
-        for cell in op.cells
-        if op.op == finding.op
-        and cell.outcomes.get("failed" if finding.status == "new" else "known")
-    }
-    compared_in = {format for op in ops for format in wording.compared_formats(op)}
-    return any(op.compared for op in ops) and failed_in <= compared_in
-
-
-def _kind(run: Summary) -> str:
-    return run.target.name.partition(":")[0]

@@ -22,12 +22,12 @@ RUNS_FOLDER = "runs"
 _CLOCK_SKEW = 300
 
 
-def publish(summary: Summary, folder: Path, run_id: str) -> None:
+def publish(summary: Summary, folder: Path, run_id: str, changes: Changes | None = None) -> None:
     own_file = folder / RUNS_FOLDER / f"{run_id}.json"
     with folder_lock(folder):
         write_json(own_file, summary)
         runs = sorted([summary, *_overlapping(summary, own_file)], key=lambda run: run.started)
-        write_reports(merge_summaries(runs) if len(runs) > 1 else summary, folder)
+        write_reports(merge_summaries(runs) if len(runs) > 1 else summary, folder, changes)
 
 
 def folder_lock(folder: Path) -> FileLock:

@@ -44,7 +44,7 @@ def _findings(summary: Summary, folder: Path, *, in_full: bool) -> list[list[str
 
 def _changes(changes: Changes) -> list[str]:
     entries = [f"{name}: {line}" for name, lines in changes.sections.items() for line in lines]
-    return _section(changes.tally, entries) or [one_line(changes.tally)]
+    return _section(changes.tally, [changes.upgrade, *entries])
 
 
 def _table(coverage: Coverage) -> list[str]:

@@ -10,6 +10,9 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from gradfuzz.store.summary import COMPARED, Finding, OpSummary, Outcome, Replayed, Summary
+from gradfuzz.store.verdict import verdict_of
+
+_LONGEST_CAUSE = 80
 
 Key = TypeVar("Key")
 Member = TypeVar("Member")
@@ -30,6 +33,7 @@ MARKS: dict[str, Mark] = {
     "uninformative": Mark("weak", "uninformative: zeros would also pass"),
     "out-of-memory": Mark("oom", "out of memory"),
     "avoided": Mark("skip", "avoided: it would crash or hang"),
+    "not-applicable": Mark("n/a", "no chosen property applies"),
     "not-reached": Mark("-", "not reached"),
 }
 # A flag follows a count, so that failing cases never look like passes.
@@ -58,8 +62,10 @@ def headline(summary: Summary) -> str:
 
 
 def verdict(summary: Summary) -> str:
-    new, status = len(summary.new_findings), summary.exit_status
+    new, status = len(summary.new_findings), verdict_of(summary).status
     parts = [counted(new, "new finding")] if new else []
+    if summary.lost_cells:
+        parts.append(f"{counted(len(summary.lost_cells), 'cell')} no longer supported")
     if status == 0:
         parts.append("Nothing new")
     elif status != 1:
@@ -84,16 +90,13 @@ def target(summary: Summary) -> str:
 
 
 def failure_cause(summary: Summary) -> str:
-    """Why the exit status is 3."""
-    if summary.errors:
-        first = one_line(summary.errors[0].strip().partition("\n")[0]).rstrip(".")
-        return textwrap.shorten(first, 80, placeholder=" ...") or "an error"
-    if any(op.unattributed for op in summary.ops):
-        return "the device went bad"
-    replayed = any(entry.status != "cannot run" for entry in summary.replayed)
-    if replayed or any(op.compared for op in summary.ops):
-        return f"{_named_formats(summary.formats_never_obtained)} never obtained"
-    return "nothing was compared"
+    """Why the exit status is 2 or 3."""
+    first = one_line(verdict_of(summary).cause.strip().partition("\n")[0]).rstrip(".")
+    return textwrap.shorten(first, _LONGEST_CAUSE, placeholder=" ...") or "an error"
+
+
+def status(summary: Summary) -> int:
+    return verdict_of(summary).status
 
 
 def versions(summary: Summary) -> str:
@@ -113,8 +116,8 @@ def finding_text(finding: Finding, folder: Path) -> str:
     if finding.script:
         path = str(folder / finding.script)
         words = [f"./{path}" if path.startswith("-") else path]
-        if target_kind(finding) == "emulator":
-            chip = _replay_option(finding, "--chip")
+        if finding.target_kind == "emulator":
+            chip = finding.replay_option("--chip")
             words = ["gradfuzz", "emulate", *(["--chip", chip] if chip else []), *words]
         lines.append(f"  script   {shlex.join(words)}")
     return printable("\n".join(lines))
@@ -132,15 +135,6 @@ def finding_file(folder: Path, name: str) -> Path | None:
         return path if path.is_relative_to(folder.resolve()) and path.is_file() else None
     except (OSError, ValueError, RuntimeError):
         return None
-
-
-def target_kind(finding: Finding) -> str:
-    return _replay_option(finding, "--target").partition(":")[0]
-
-
-def _replay_option(finding: Finding, flag: str) -> str:
-    options = finding.replay_options
-    return options[options.index(flag) + 1] if flag in options[:-1] else ""
 
 
 @dataclass(frozen=True)

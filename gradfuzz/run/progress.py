@@ -1,4 +1,4 @@
-"""Watching over a run: progress, checkpoints, and Ctrl-C or SIGTERM."""
+"""Watching over a run: progress, checkpoints, and signals."""
 
 import contextlib
 import signal
@@ -13,6 +13,8 @@ from rich.text import Text
 from gradfuzz.reports.wording import counted
 from gradfuzz.run.recorder import Recorder
 
+_TICK_SECONDS = 0.5
+# In a log: how many lines a timed run prints, and the time between two.
 _LINES_PER_RUN, _LEAST_SECONDS, _MOST_SECONDS = 20, 10, 300
 
 
@@ -22,7 +24,9 @@ def stop_on_signals(stop: Callable[[], None]) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    numbers = (signal.SIGINT, signal.SIGTERM)
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    # Under nohup, a hang-up is to be ignored.
+    numbers += [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]
     previous = [signal.signal(number, lambda *_: stop()) for number in numbers]
     try:
         yield
@@ -32,34 +36,23 @@ def stop_on_signals(stop: Callable[[], None]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def watching(
-    recorder: Recorder,
-    budget: float | None,
-    stream: TextIO | None,
-    *,
-    under_pytest: bool = False,
-    on_tick: Callable[[], None] = lambda: None,
-) -> Iterator[None]:
+def watching(recorder: Recorder, budget: float | None, stream: TextIO | None) -> Iterator[None]:
     """One line that updates in a terminal, or a plain line now and then in a log."""
     done = threading.Event()
-    # pytest's own progress shares the screen, and would be overwritten.
-    is_live = stream is not None and stream.isatty() and not under_pytest
+    is_live = stream is not None and stream.isatty()
     live = Live(console=Console(file=stream), transient=True, auto_refresh=False)
     interval = min(max((budget or 0) / _LINES_PER_RUN, _LEAST_SECONDS), _MOST_SECONDS)
 
     def watch() -> None:
         due = interval
-        while not done.wait(0.5):
-            on_tick()
+        while not done.wait(_TICK_SECONDS):
             recorder.checkpoint()
             if is_live:
                 live.update(Text(_progress(recorder, budget)), refresh=True)
             elif stream is not None and (recorder.elapsed or 0) >= due:
                 due += interval
                 with contextlib.suppress(OSError):
-                    print(
-                        "\n" * under_pytest + _progress(recorder, budget), file=stream, flush=True
-                    )
+                    print(_progress(recorder, budget), file=stream, flush=True)
 
     thread = threading.Thread(target=watch, daemon=True)
     with live if is_live else contextlib.nullcontext():

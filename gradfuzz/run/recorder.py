@@ -1,45 +1,70 @@
-"""Collecting what sessions find: saves each case at once, and keeps the reports up to date."""
+"""Collecting what the loops find: saves each case at once, and keeps the reports up to date."""
 
+import contextlib
 import os
 import secrets
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from gradfuzz.model.errors import UsageError
+from gradfuzz.reports.changes import Changes, changes_between, lost_cells
 from gradfuzz.reports.publish import publish
+from gradfuzz.run.plan import Plan
 from gradfuzz.store.files import write_atomically
-from gradfuzz.store.summary import Summary, TargetSummary, merge_findings, merge_ops, merge_targets
+from gradfuzz.store.summary import (
+    SUMMARY_FILE,
+    Finding,
+    OpSummary,
+    Summary,
+    TargetSummary,
+    merge_findings,
+    merge_ops,
+    merge_targets,
+)
 from gradfuzz.store.update import Update
 
 _CHECKPOINT_SECONDS = 60
 
 
 class Recorder:
-    """Updates arrive on xdist's threads, so every method takes the lock."""
+    """Updates arrive on other threads too, so every method takes the lock."""
 
-    def __init__(self, folder: Path, target_name: str, seeds: list[int]) -> None:
+    def __init__(self, plan: Plan, on_update: Callable[[Update], None] = lambda _: None) -> None:
+        settings, self._plan, self._on_update = plan.settings, plan, on_update
+        self.folder = folder = settings.out
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise UsageError(f"--out {folder}: {error.strerror}") from None
         if not os.access(folder, os.W_OK):
             raise UsageError(f"--out {folder}: the folder is not writable")
-        self.folder = folder
         self._lock = threading.RLock()
         self._id = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
-        unstarted = TargetSummary(
-            name=target_name,
-            hardware=False,
-            label=f"{target_name} (not started, so not a hardware result)",
+        name = settings.target.name
+        label = f"{name} (not started, so not a hardware result)"
+        self._base = Summary(
+            target=TargetSummary(name=name, hardware=False, label=label),
+            seeds=[settings.seed] if plan.searches else [],
+            started=time.time(),
+            ending="running",
+            notes=plan.notes,
+            # All that is owed counts against the run until it is heard of.
+            ops=[OpSummary(op=op) for op in plan.searches],
+            unreached=plan.owed,
         )
-        self._base = Summary(target=unstarted, seeds=seeds, started=time.time(), ending="running")
         self._targets: list[TargetSummary] = []
-        self._parts: dict[tuple[int, str], Update] = {}
+        self._latest: dict[tuple[int, str], Update] = {}
         self._unsaved: dict[str, str] = {}
+        # The files that this run made, and those that the reports on disk name.
+        self._made: set[str] = set()
+        self._published: set[str] = set()
         self._first_case: float | None = None
         self._last_case = 0.0
-        self._next_checkpoint = time.monotonic() + _CHECKPOINT_SECONDS
+        # An earlier run's green reports must not stand for this one, even if it is killed.
+        wait = 0 if (folder / SUMMARY_FILE).exists() else _CHECKPOINT_SECONDS
+        self._next_checkpoint = time.monotonic() + wait
 
     @property
     def elapsed(self) -> float | None:
@@ -53,14 +78,16 @@ class Recorder:
                 self._targets.append(update.target)
                 self._first_case = self._first_case or now
             if update.op is not None:
-                self._parts[worker, update.part] = update.model_copy(update={"files": {}})
+                self._latest[worker, update.op.op] = update.model_copy(update={"files": {}})
                 self._last_case = now
             base.replayed += [update.replayed] if update.replayed else []
+            if update.settled:
+                settled = set(update.settled)
+                base.unreached = [name for name in base.unreached if name not in settled]
             base.no_longer_failing = sorted({*base.no_longer_failing, *update.no_longer_failing})
             base.notes = list(dict.fromkeys(base.notes + update.notes))
-            base.errors += (
-                [update.error] if update.error and update.error not in base.errors else []
-            )
+            if update.error and update.error not in base.errors:
+                base.errors.append(update.error)
             base.misused |= update.misused
             # A name from another host is never allowed to be a path.
             self._unsaved |= {Path(name).name: text for name, text in update.files.items()}
@@ -68,23 +95,33 @@ class Recorder:
                 self._save_files()
                 if any(finding.status == "new" for finding in update.findings):
                     self._next_checkpoint = now
+            self._on_update(update)
 
     def summary(self) -> Summary:
         with self._lock:
-            ops = merge_ops(part.op for part in self._parts.values() if part.op)
+            base = self._base
+            ops = merge_ops([*base.ops, *(part.op for part in self._latest.values() if part.op)])
+            retested = {Path(e.path).name for e in base.replayed if e.status != "cannot run"}
+            findings = merge_findings(self._findings)
+            dealt_with = retested | {finding.case for finding in findings}
+            inherited = [finding for finding in self._plan.inherited if finding.fails_the_run]
             update = {
-                "target": merge_targets(self._targets) if self._targets else self._base.target,
+                "target": merge_targets(self._targets) if self._targets else base.target,
                 "cases": sum(op.cases for op in ops),
-                "seconds": round(
-                    max(0, self._last_case - (self._first_case or self._last_case)), 3
-                ),
-                "findings": merge_findings(
-                    f for part in self._parts.values() for f in part.findings
-                ),
+                "seconds": round(max(0, self._last_case - (self._first_case or 0)), 3),
+                "findings": findings,
                 "finished": time.time(),
                 "ops": ops,
+                "still_open": [finding for finding in inherited if finding.case not in dealt_with],
             }
-            return self._base.model_copy(update=update)
+            summary = base.model_copy(update=update)
+            if self._plan.against is not None:
+                summary.lost_cells = lost_cells([self._plan.against], [summary])
+            return summary
+
+    def changes(self, summary: Summary) -> Changes | None:
+        earlier, name = self._plan.against, str(self._plan.settings.against)
+        return changes_between([earlier], [summary], name) if earlier else None
 
     def checkpoint(self) -> None:
         """Writes the reports if they are due, so that even a killed run leaves recent ones."""
@@ -96,10 +133,15 @@ class Recorder:
         with self._lock:
             self._base.ending = "interrupted" if interrupted else "complete"
             if error := self._publish():
-                self._base.errors.append(
-                    f"cannot write to {self.folder}: {error.strerror or error}"
-                )
-            return self.summary()
+                cause = error.strerror or error
+                self._base.errors.append(f"cannot write to {self.folder}: {cause}")
+            summary = self.summary()
+            self._remove_files_but(self._published | _files_of(summary.findings))
+            return summary
+
+    @property
+    def _findings(self) -> list[Finding]:
+        return [finding for part in self._latest.values() for finding in part.findings]
 
     def _publish(self) -> OSError | None:
         with self._lock:
@@ -108,17 +150,32 @@ class Recorder:
                 return error
             summary = self.summary()
         try:
-            publish(summary, self.folder, self._id)
+            publish(summary, self.folder, self._id, self.changes(summary))
         except OSError as failure:
             return failure
+        self._published = _files_of(summary.findings)
         return None
 
     def _save_files(self) -> OSError | None:
         """What cannot be written now is kept, in case the disk has room later."""
+        needed = _files_of(self._findings)
+        self._unsaved = {name: text for name, text in self._unsaved.items() if name in needed}
         for name in list(self._unsaved):
+            is_new = not (self.folder / name).exists()
             try:
                 write_atomically(self.folder / name, self._unsaved[name])
             except OSError as error:
                 return error
+            self._made |= {name} if is_new else set()
             del self._unsaved[name]
         return None
+
+    def _remove_files_but(self, kept: set[str]) -> None:
+        """A case is saved when it first fails, and its smaller form then takes its place."""
+        for name in self._made - kept:
+            with contextlib.suppress(OSError):
+                (self.folder / name).unlink()
+
+
+def _files_of(findings: list[Finding]) -> set[str]:
+    return {name for finding in findings for name in (finding.case, finding.script)}

@@ -1,18 +1,24 @@
 """The checked settings of a run."""
 
-import math
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from gradfuzz.model.errors import TargetError, UsageError
+from gradfuzz.model.formats import parse_format
 from gradfuzz.run.options import QUICK_CASES
 from gradfuzz.targets.spec import TargetSpec
 
+T = TypeVar("T")
+
 DEFAULT_OUT = Path("findings")
+# Far more than any host has cards or cores.
+MOST_WORKERS = 1024
+# Enough for a seed of 256 bits, and a time longer than any run.
+_MOST_DIGITS, _MOST_SECONDS = 80, 10**9
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "": 1}
 _NUMBER = r"(\d+\.?\d*|\.\d+)"
 
@@ -34,6 +40,14 @@ class Settings:
     max_elements: int | None
     workers: int
     large: bool
+    risky: bool
+    properties: str | None
+    # None is all of them, or any shape.
+    dtypes: tuple[str, ...] | None
+    formats: tuple[int, ...] | None
+    shapes: tuple[tuple[int, ...], ...] | None
+    like: Path | None
+    against: Path | None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], *, default_seconds: float | None = None) -> "Settings":
@@ -45,11 +59,15 @@ class Settings:
             cases, seconds = (None, default_seconds) if default_seconds else (QUICK_CASES, None)
         if given.get("imprecise") not in (None, "warn", "fail"):
             raise UsageError(f"--imprecise {given['imprecise']!r}: expected warn or fail")
+        if given.get("jit") and given.get("no_jit"):
+            raise UsageError("--jit and --no-jit cannot be combined: give one of them")
+        if given.get("like") and given.get("shape"):
+            raise UsageError("--like has shapes of its own: leave out --shape")
         seed = _count(given, "seed", least=0)
         target = TargetSpec(
             given.get("target") or "auto",
             given.get("chip"),
-            given.get("jit") or None,
+            False if given.get("no_jit") else given.get("jit") or None,
             _paths(given, "preload"),
             _paths(given, "op_file"),
         )
@@ -66,8 +84,15 @@ class Settings:
             seconds,
             secrets.randbelow(10**9) if seed is None else seed,
             _count(given, "max_elements"),
-            _count(given, "workers") or 1,
+            _count(given, "workers", most=MOST_WORKERS) or 1,
             bool(given.get("large")),
+            bool(given.get("risky")),
+            given.get("properties"),
+            _each(given, "dtypes", _float_dtype),
+            _each(given, "formats", parse_format),
+            tuple(map(_shape, given.get("shape") or ())) or None,
+            Path(given["like"]) if given.get("like") else None,
+            Path(given["against"]) if given.get("against") else None,
         )
 
     def heading(self, *, generating: bool = True) -> str:
@@ -78,20 +103,50 @@ class Settings:
             target = self.target
         name = target.name if target.kind == "npu" else f"{target.name} (not NPU hardware)"
         budget = f"{self.cases} cases per op" if self.cases else f"{self.seconds:g} seconds"
-        plan = f", seed {self.seed}, {budget}" * generating
-        return f"target {name}{plan}" + f"\n{target.remark}" * bool(target.remark)
+        plan = f", seed {self.seed}, {budget}" if generating else ""
+        return "\n".join(filter(None, [f"target {name}{plan}", target.remark]))
 
 
 def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _count(given: Mapping[str, Any], name: str, *, least: int = 1) -> int | None:
+def _count(
+    given: Mapping[str, Any], name: str, *, least: int = 1, most: int | None = None
+) -> int | None:
     if (text := given.get(name)) is None:
         return None
-    if not re.fullmatch(r"\d+(_\d+)*", str(text), re.ASCII) or int(text) < least:
-        raise UsageError(f"{_flag(name)} {text!r}: expected a whole number from {least} up")
+    is_number = re.fullmatch(r"\d+(_\d+)*", str(text), re.ASCII) and len(str(text)) <= _MOST_DIGITS
+    if not is_number or not least <= int(text) <= (most or int(text)):
+        limit = f"to {most}" if most else "up"
+        raise UsageError(
+            f"{_flag(name)} {text!r:.90}: expected a whole number from {least} {limit}"
+        )
     return int(text)
+
+
+def _each(given: Mapping[str, Any], name: str, parse: Callable[[str], T]) -> tuple[T, ...] | None:
+    if (text := given.get(name)) is None:
+        return None
+    try:
+        return tuple(dict.fromkeys(parse(word.strip()) for word in text.split(",")))
+    except UsageError as error:
+        raise UsageError(f"{_flag(name)}: {error}") from None
+
+
+def _float_dtype(word: str) -> str:
+    from gradfuzz.model.dtypes import FLOATS, parse_dtype
+
+    if (dtype := parse_dtype(word)) not in FLOATS:
+        raise UsageError(f"{word!r} is not a float dtype: choose from {', '.join(FLOATS)}")
+    return dtype
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    sizes = re.split(r"\s*[xX×*,]\s*", text.strip("()[], ")) if text.strip("()[] ") else []  # noqa: RUF001
+    if not text or not all(re.fullmatch(r"\d{1,18}", size, re.ASCII) for size in sizes):
+        raise UsageError(f"--shape {text!r}: expected sizes such as 4096x1024, or () for a scalar")
+    return tuple(map(int, sizes))
 
 
 def _duration(given: Mapping[str, Any], name: str) -> float | None:
@@ -100,7 +155,7 @@ def _duration(given: Mapping[str, Any], name: str) -> float | None:
     parts = re.findall(f"{_NUMBER}([dhms]?)", text)
     seconds = sum(float(number) * _UNITS[unit] for number, unit in parts)
     # A bare number is seconds, so "1h30" would be misread.
-    if not re.fullmatch(f"({_NUMBER}[dhms])+|{_NUMBER}", text) or not 0 < seconds < math.inf:
+    if not re.fullmatch(f"({_NUMBER}[dhms])+|{_NUMBER}", text) or not 0 < seconds < _MOST_SECONDS:
         raise UsageError(f"{_flag(name)} {text!r}: expected a time such as 45, 90s, 20m or 1h30m")
     return float(seconds)
 

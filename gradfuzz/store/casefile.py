@@ -51,6 +51,10 @@ class Recorded(BaseModel):
     # How many passes it takes to call a flaky finding fixed.
     tries: int | None = Field(default=None, ge=1, le=_MOST_TRIES)
     needs: Condition = Condition()
+    # Whether the op came from an op file, and took the place of a built-in one of its name.
+    own_op: bool = False
+    # How else the same case failed.
+    others: "list[Recorded]" = []
 
     @property
     def failure(self) -> Failure:

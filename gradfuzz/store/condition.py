@@ -1,17 +1,41 @@
 """A condition on cases: what a finding needs, and where a known issue applies."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from collections.abc import Callable, Iterator, Mapping
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict
 
 from gradfuzz.model import formats as storage_formats
 from gradfuzz.model.case import Case, Option
-from gradfuzz.model.values import Arrays
+from gradfuzz.model.dtypes import Array, parse_dtype
+from gradfuzz.model.errors import UsageError
 
-FloatName = Literal["float32", "float16", "bfloat16"]
+
+def _spelt(parse: Callable[[Any], Any]) -> BeforeValidator:
+    def read(value: Any) -> Any:
+        try:
+            return parse(value)
+        except UsageError as error:
+            raise ValueError(str(error)) from None
+
+    return BeforeValidator(read)
+
+
+FloatName = Annotated[Literal["float32", "float16", "bfloat16"], _spelt(parse_dtype)]
+FormatNumber = Annotated[Literal[0, 3, 4, 29], _spelt(storage_formats.parse_format)]
 StrideKind = Literal["permuted", "stepped", "offset", "expanded"]
+
+
+class Extremes(NamedTuple):
+    """All that a condition asks of a case's values."""
+
+    non_finite: bool
+    magnitude: float
+
+    @classmethod
+    def of(cls, arrays: Mapping[str, Array]) -> "Extremes":
+        return cls(has_non_finite(arrays), largest_magnitude(arrays))
 
 
 class Condition(BaseModel):
@@ -21,7 +45,8 @@ class Condition(BaseModel):
 
     dtypes: list[FloatName] | None = None
     mixed_dtypes: bool | None = None
-    formats: list[Literal[0, 3, 4, 29]] | None = None
+    label_dtypes: list[Annotated[str, _spelt(parse_dtype)]] | None = None
+    formats: list[FormatNumber] | None = None
     strides: list[StrideKind] | None = None
     # Whose formats, strides and ranks count; by default anyone's.
     operands: list[str] | None = None
@@ -30,29 +55,14 @@ class Condition(BaseModel):
     except_options: dict[str, list[Option]] | None = None
     given: list[str] | None = None
     requires_grad: list[str] | None = None
+    same_tensor: bool | None = None
     empty: bool | None = None
     broadcast: bool | None = None
     min_elements: int | None = None
     non_finite: bool | None = None
     min_magnitude: float | None = None
 
-    def matches(self, case: Case, arrays: Callable[[Case], Arrays]) -> bool:
-        return next(self.unmet(case, arrays), None) is None
-
-    def widened(self, case: Case, arrays: Callable[[Case], Arrays]) -> "Condition":
-        """The least change after which `case` matches."""
-        traits: dict[str, list[Any]] = {
-            "dtypes": [case.dtype],
-            "formats": sorted(case.private_formats) or [0],
-            "strides": [kind for operand in case.operands for kind in operand.stride_kinds],
-        }
-        update: dict[str, Any] = {
-            key: sorted({*getattr(self, key), *traits[key]}) if traits.get(key) else None
-            for key in self.unmet(case, arrays)
-        }
-        return self.model_copy(update=update)
-
-    def unmet(self, case: Case, arrays: Callable[[Case], Arrays]) -> Iterator[str]:
+    def unmet(self, case: Case, extremes: Callable[[], Extremes]) -> Iterator[str]:
         """The keys that do not hold, those that look at values last."""
         dtypes = {operand.dtype for operand in case.inputs if operand.is_float}
         chosen = [o for o in case.operands if self.operands is None or o.name in self.operands]
@@ -62,6 +72,7 @@ class Condition(BaseModel):
         tests: dict[str, Callable[[], bool]] = {
             "dtypes": lambda: not dtypes.isdisjoint(self.dtypes or ()),
             "mixed_dtypes": lambda: (len(dtypes) > 1) == self.mixed_dtypes,
+            "label_dtypes": lambda: any(o.dtype in (self.label_dtypes or ()) for o in chosen),
             "formats": lambda: not formats.isdisjoint(self.formats or ()),
             "strides": lambda: not strides.isdisjoint(self.strides or ()),
             "ranks": lambda: max((len(o.shape) for o in chosen), default=0) in (self.ranks or ()),
@@ -71,23 +82,39 @@ class Condition(BaseModel):
             "requires_grad": lambda: (
                 {o.name for o in case.inputs if o.requires_grad} >= set(self.requires_grad or ())
             ),
+            "same_tensor": lambda: any(o.same_as for o in case.inputs) == self.same_tensor,
             "empty": lambda: case.has_empty == self.empty,
             "broadcast": lambda: (len(shapes) > 1) == self.broadcast,
             "min_elements": lambda: case.elements >= (self.min_elements or 0),
-            "non_finite": lambda: has_non_finite(arrays(case)) == self.non_finite,
-            "min_magnitude": lambda: largest_magnitude(arrays(case)) >= (self.min_magnitude or 0),
+            "non_finite": lambda: extremes().non_finite == self.non_finite,
+            "min_magnitude": lambda: extremes().magnitude >= (self.min_magnitude or 0),
         }
         return (key for key, test in tests.items() if getattr(self, key) is not None and not test())
 
+    def widened(self, case: Case, extremes: Callable[[], Extremes]) -> "Condition":
+        """The least change after which `case` meets it."""
+        traits: dict[str, list[Any]] = {
+            "dtypes": [case.dtype],
+            "formats": sorted(case.private_formats) or [0],
+            "strides": [kind for operand in case.operands for kind in operand.stride_kinds],
+        }
+        update: dict[str, Any] = {
+            key: sorted({*getattr(self, key), *traits[key]}) if traits.get(key) else None
+            for key in self.unmet(case, extremes)
+        }
+        return self.model_copy(update=update)
+
 
 def _options_among(case: Case, table: dict[str, list[Option]] | None) -> Iterator[bool]:
-    return (case.options.get(name) in values for name, values in (table or {}).items())
+    """What a property drew for a case counts as its options too."""
+    options = {**case.extras, **case.options}
+    return (options.get(name) in values for name, values in (table or {}).items())
 
 
-def has_non_finite(arrays: Arrays) -> bool:
+def has_non_finite(arrays: Mapping[str, Array]) -> bool:
     return not all(np.isfinite(array).all() for array in arrays.values())
 
 
-def largest_magnitude(arrays: Arrays) -> float:
+def largest_magnitude(arrays: Mapping[str, Array]) -> float:
     floats = [array for array in arrays.values() if array.dtype.kind == "f"]
     return max(float(np.fmax.reduce(np.abs(array), None, initial=0)) for array in floats)

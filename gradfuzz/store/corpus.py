@@ -4,25 +4,26 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from gradfuzz.model.errors import UsageError
-from gradfuzz.run.settings import Settings
-from gradfuzz.store.known import KNOWN_FILE, KnownIssue, read_known
+from gradfuzz.store.known import KNOWN_FILE
 
 SHIPPED = (Path(__file__).parent.parent / "corpus").resolve()
 # Where `gradfuzz keep` puts cases. The known-issue file marks the folder as a corpus.
 LOCAL = Path("corpus")
 
 
-def corpus_folders(settings: Settings) -> list[Path]:
+def corpus_folders(given: Iterable[Path]) -> list[Path]:
     local = [LOCAL] if (LOCAL / KNOWN_FILE).is_file() else []
-    folders = {folder.resolve(): folder for folder in (SHIPPED, *local, *settings.corpus)}
+    folders = {folder.resolve(): folder for folder in (SHIPPED, *local, *given)}
     return list(folders.values())
 
 
-def known_issues(settings: Settings) -> list[KnownIssue]:
-    if settings.no_known:
-        return []
-    beside = [folder / KNOWN_FILE for folder in corpus_folders(settings)]
-    return read_known([*filter(Path.is_file, beside), *settings.known])
+def known_files(folders: Iterable[Path]) -> list[Path]:
+    return [folder / KNOWN_FILE for folder in folders if (folder / KNOWN_FILE).is_file()]
+
+
+def is_shipped(path: Path) -> bool:
+    """In a checkout, `keep` puts the user's own cases at the top of the shipped folder."""
+    return path.resolve().parent.parent == SHIPPED
 
 
 def case_paths(paths: Iterable[Path]) -> list[Path]:

@@ -16,8 +16,6 @@ Model = TypeVar("Model", bound=BaseModel)
 # A file is written in the oldest format that holds it, so that earlier releases can read it too.
 OLDEST_FORMAT = 1
 NEWEST_FORMAT = 2
-# The name that writers of known issues and summaries know the oldest format by.
-FORMAT = OLDEST_FORMAT
 _LARGEST_FILE = 2**26
 
 

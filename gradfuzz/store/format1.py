@@ -21,6 +21,10 @@ KINDS = {
     *("wrong-value", "imprecise", "wrong-shape", "wrong-dtype", "missing-gradient"),
     *("mutated-input", "error", "crash", "hang"),
 }
+_ISSUE_KEYS = {
+    *("id", "reason", "ops", "kinds", "results", "error", "alongside", "observed", "same_as"),
+    *("aclop", "avoid", "targets", "until", "case", "own_op"),
+}
 CONDITION_KEYS = {
     *("dtypes", "mixed_dtypes", "formats", "strides", "operands", "ranks", "options"),
     *("except_options", "given", "requires_grad", "empty", "broadcast", "min_elements"),
@@ -43,6 +47,10 @@ def holds_finding(finding: Mapping[str, Any] | None) -> bool:
         and finding["kind"] in KINDS
         and finding.get("needs", {}).keys() <= CONDITION_KEYS
     )
+
+
+def holds_issue(entry: Mapping[str, Any]) -> bool:
+    return entry.keys() <= _ISSUE_KEYS | CONDITION_KEYS and set(entry["kinds"]) <= KINDS
 
 
 def _holds_operand(data: Mapping[str, Any], operand: Operand) -> bool:

@@ -11,12 +11,21 @@ from packaging.version import InvalidVersion, Version
 from pydantic import Field, field_validator
 from tomlkit.exceptions import TOMLKitError
 
-from gradfuzz.catalog import all_ops
-from gradfuzz.model.case import OUTPUT, UPSTREAM, gradient_of
+from gradfuzz.catalog import all_ops, all_properties
+from gradfuzz.model.case import GRADIENTS, OUTPUT, UPSTREAM, gradient_of, is_output
 from gradfuzz.model.errors import UsageError
 from gradfuzz.model.failure import Failure, Kind
+from gradfuzz.model.op import BUILT_IN
+from gradfuzz.store import format1
 from gradfuzz.store.condition import Condition
-from gradfuzz.store.files import FORMAT, check_format, read_text, validate, write_atomically
+from gradfuzz.store.files import (
+    NEWEST_FORMAT,
+    OLDEST_FORMAT,
+    check_format,
+    read_text,
+    validate,
+    write_atomically,
+)
 from gradfuzz.targets.spec import TargetInfo
 
 KNOWN_FILE = "known.toml"
@@ -31,6 +40,7 @@ class KnownIssue(Condition):
     reason: str = Field(min_length=1)
     ops: list[str] = Field(min_length=1)
     kinds: list[Kind] = Field(min_length=1)
+    properties: list[str] = Field(default=[GRADIENTS], min_length=1)
     results: list[str] | None = None
     error: str | None = None
     # Another kind of failure that the same case must show, where this one is its consequence.
@@ -47,6 +57,8 @@ class KnownIssue(Condition):
     until: dict[Literal["torch", "torch_npu", "CANN"], str] = Field(default_factory=dict)
     # A case file that shows it; relative to the known-issue file when written there.
     case: Path | None = None
+    # For an op from an op file, whose names cannot be checked without that file.
+    own_op: bool = False
 
     @field_validator("until")
     @classmethod
@@ -56,13 +68,20 @@ class KnownIssue(Condition):
         return until
 
     def applies_to(self, target: TargetInfo) -> bool:
-        if self.targets is not None and not {target.kind, target.name} & set(self.targets):
-            return False
-        return all(_at_most(target.versions.get(k), newest) for k, newest in self.until.items())
+        return self.targets is None or bool({target.kind, target.name} & set(self.targets))
 
-    def describes(self, failure: Failure, others: list[Failure]) -> bool:
+    def newer_release(self, target: TargetInfo) -> str | None:
+        """The target's version, where that is past the last one on which the issue was seen."""
+        for package, newest in self.until.items():
+            if not _at_most(version := target.versions.get(package), newest):
+                return f"{package} {version or 'unknown'}"
+        return None
+
+    def describes(self, failure: Failure, others: Iterable[Failure]) -> bool:
+        # What was once called a wrong value may now be called lost precision.
+        milder = failure.kind == "imprecise" and "wrong-value" in self.kinds
         return (
-            failure.kind in self.kinds
+            (failure.kind in self.kinds or milder)
             and (self.results is None or failure.result in self.results)
             and (self.error is None or self.error in failure.message)
             and (self.alongside is None or self.alongside in [other.kind for other in others])
@@ -99,21 +118,25 @@ def read_known(paths: Iterable[Path]) -> list[KnownIssue]:
 
 
 def _issue(place: str, entry: dict[str, Any]) -> KnownIssue:
-    own_op = entry.pop("own_op", False)
     for key in entry.keys() - KnownIssue.model_fields.keys():
         raise UsageError(f"{place}: unknown key {key!r}{_hint(key, KnownIssue.model_fields)}")
     issue = validate(place, entry, KnownIssue)
     # An entry for an op from an op file must not spoil the runs that do not load that file.
-    for op in () if own_op else issue.ops:
+    for op in () if issue.own_op else issue.ops:
         if op not in all_ops():
             hint = _hint(op, all_ops()) or "; for an op from an op file, add own_op = true"
             raise UsageError(f"{place}: unknown op {op!r}{hint}")
+    for name in set(issue.properties) - all_properties().keys():
+        # A user's property need not be loaded, so only a near miss is taken for a mistake.
+        if hint := _hint(name, all_properties(), cutoff=0.85):
+            raise UsageError(f"{place}: unknown property {name!r}{hint}")
     for target in issue.targets or ():
         # Any torch device is a target, so only a near miss is taken for a mistake.
         kind = target.partition(":")[0]
         if kind not in (*_TARGETS, "xpu", "hpu") and (hint := _hint(kind, _TARGETS)):
             raise UsageError(f"{place}: unknown target {target!r}{hint}")
-    if not own_op:
+    # Other properties have results, stages and arguments of their own.
+    if not issue.own_op and issue.properties == [GRADIENTS]:
         _check_names(place, issue)
     return issue
 
@@ -123,10 +146,13 @@ def _check_names(place: str, issue: KnownIssue) -> None:
     arguments = {UPSTREAM}
     for op in issue.ops:
         try:
-            arguments |= set(inspect.signature(all_ops()[op].reference).parameters)
+            arguments |= set(
+                inspect.signature(BUILT_IN.get(op, all_ops()[op]).reference).parameters
+            )
         except ValueError:
             return
-    results = {OUTPUT, *_STAGES, *arguments, *map(gradient_of, arguments)}
+    outputs = {name for name in issue.results or () if is_output(name)}
+    results = {OUTPUT, *outputs, *_STAGES, *arguments, *map(gradient_of, arguments)}
     operands = [*(issue.operands or ()), *(issue.given or ()), *(issue.requires_grad or ())]
     for what, names, valid in (
         ("option", [*(issue.options or ()), *(issue.except_options or ())], arguments),
@@ -137,8 +163,8 @@ def _check_names(place: str, issue: KnownIssue) -> None:
             raise UsageError(f"{place}: {issue.ops[0]} has no {what} {name!r}{_hint(name, valid)}")
 
 
-def _hint(word: str, choices: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word, list(choices), n=1)
+def _hint(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
+    close = difflib.get_close_matches(word, list(choices), n=1, cutoff=cutoff)
     return f"; did you mean {close[0]!r}?" if close else ""
 
 
@@ -149,13 +175,18 @@ def _parse(path: Path) -> tomlkit.TOMLDocument:
         raise UsageError(f"{path}: not valid TOML: {error}") from None
 
 
-def add_known(path: Path, entry: dict[str, Any] | None) -> None:
-    """Creates the file if need be, and adds `entry` in place of any with its id."""
-    if path.exists() and entry is None:
+def add_known(path: Path, entries: list[dict[str, Any]]) -> None:
+    """Creates the file if need be, and adds each entry in place of any with its id."""
+    if path.exists() and not entries:
         return
-    document = _parse(path) if path.exists() else tomlkit.parse(f"format = {FORMAT}\n")
-    if entry is not None:
+    if path.exists():
+        # Nothing is added to a file that no run could read.
+        read_known([path])
+    document = _parse(path) if path.exists() else tomlkit.parse(f"format = {OLDEST_FORMAT}\n")
+    for entry in entries:
         _issue(str(path), dict(entry))
+        if not format1.holds_issue(entry):
+            document["format"] = NEWEST_FORMAT
         issues = document.setdefault("issue", tomlkit.aot())
         for index in reversed(range(len(issues))):
             if issues[index].get("id") == entry["id"]:

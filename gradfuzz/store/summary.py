@@ -5,10 +5,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
+from gradfuzz.model.case import GRADIENTS
 from gradfuzz.model.failure import Kind
-from gradfuzz.store.files import FORMAT, read_json
+from gradfuzz.store.files import NEWEST_FORMAT, read_json
+from gradfuzz.store.symptom import Symptom
 
 SUMMARY_FILE = "summary.json"
 
@@ -25,6 +27,7 @@ Outcome = Literal[
     "absent",
     "out-of-memory",
     "avoided",
+    "not-applicable",
 ]
 # The outcomes of cases that ran on the target as asked, and whose results meant something.
 COMPARED: tuple[Outcome, ...] = ("passed", "failed", "known")
@@ -41,6 +44,9 @@ class TargetSummary(BaseModel):
     dtypes: list[str] = []
     # The private formats that the chip should have.
     formats: list[int] = []
+    # Whether base formats take the aclop route too: for every op with JIT on, else for these.
+    jit: bool = False
+    always_aclop: list[str] = []
 
 
 class Cell(BaseModel):
@@ -65,12 +71,19 @@ class OpSummary(BaseModel):
     worst: float = 0.0
     outcomes: dict[Outcome, int] = {}
     cells: list[Cell] = []
-    # The formats that the op should be tested in on this target, 0 included.
+    # The dtypes and formats that the op should be tested in on this target, 0 included.
+    dtypes: list[str] = []
     formats: list[int] = []
+    # By property, for each that applies to the op.
+    properties: dict[str, dict[Outcome, int]] = {}
+    # By dtype: the smallest relative error, in every element of a gradient, that would have shown.
+    detectable: dict[str, float] = {}
+    # How many cases had each trait, for Hypothesis's statistics.
+    generated: dict[str, int] = {}
     # By private format: how many casts asked for it, and how many got it.
     asked: dict[int, int] = {}
     obtained: dict[int, int] = {}
-    # Failures on a device that had gone bad, which no case could be blamed for.
+    # Format 1 only: failures on a device that had gone bad, which are now findings too.
     unattributed: int = 0
     notes: list[str] = []
 
@@ -92,14 +105,18 @@ class Picture(BaseModel):
     rows: list[str]
 
 
-class Finding(BaseModel):
+class Finding(BaseModel, populate_by_name=True, serialize_by_alias=True):
     op: str
     kind: Kind
     status: Literal["new", "known"]
     # Relative to the output folder, like `script`.
     case: str
     elements: int
+    # Named so that `property` below still means Python's.
+    claim: str = Field(GRADIENTS, alias="property")
     flaky: bool = False
+    # Whether it failed again when its case was run again.
+    confirmed: bool = True
     # An imprecise result under --imprecise warn: shown, but it does not fail the run.
     warning: bool = False
     result: str = ""
@@ -108,7 +125,8 @@ class Finding(BaseModel):
     report: str = ""
     # The options, besides the case, that replaying it takes.
     replay_options: list[str] = []
-    # What is the same whenever this bug is found.
+    # What tells this bug from others. Format 1 has only a hash of that, the signature.
+    symptom: Symptom | None = None
     signature: str = ""
     # How many cases ran into it, and how far into the op's search the first did.
     hits: int = 1
@@ -128,13 +146,24 @@ class Finding(BaseModel):
         return self.status == "new" and not self.warning
 
     def is_same_bug(self, other: "Finding") -> bool:
-        if self.op != other.op or self.issue != other.issue:
+        if self.issue != other.issue:
             return False
         if self.issue is not None or self.case == other.case:
-            return True
+            return self.op == other.op
+        if self.symptom and other.symptom:
+            return self.symptom.is_same_bug(other.symptom)
         small, large = sorted((max(self.elements, 1), max(other.elements, 1)))
         comparable = large <= 8 * small or not (self.shrunk and other.shrunk)
-        return bool(self.signature) and self.signature == other.signature and comparable
+        alike = self.op == other.op and self.signature == other.signature
+        return bool(self.signature) and alike and comparable
+
+    @property
+    def target_kind(self) -> str:
+        return self.replay_option("--target").partition(":")[0]
+
+    def replay_option(self, flag: str) -> str:
+        options = self.replay_options
+        return options[options.index(flag) + 1] if flag in options[:-1] else ""
 
 
 class Replayed(BaseModel):
@@ -144,10 +173,12 @@ class Replayed(BaseModel):
     detail: str = ""
     # Whether every failure was a known issue.
     known: bool = False
+    # Whether every other one was lost precision, under --imprecise warn.
+    warning: bool = False
 
 
 class Summary(BaseModel):
-    format: int = FORMAT
+    format: int = NEWEST_FORMAT
     target: TargetSummary
     cases: int = 0
     seconds: float = 0.0
@@ -167,6 +198,12 @@ class Summary(BaseModel):
     no_longer_failing: list[str] = []
     ops: list[OpSummary] = []
     replayed: list[Replayed] = []
+    # The stored or recorded cases that the run had to try, and did not reach.
+    unreached: list[str] = []
+    # The cells that the run given as --against compared, and that are now refused or fall back.
+    lost_cells: list[str] = []
+    # Earlier runs' findings in this folder that were not retested, kept for a run that can.
+    still_open: list[Finding] = []
 
     @classmethod
     def read(cls, path: Path) -> "Summary":
@@ -185,29 +222,24 @@ class Summary(BaseModel):
         asked = {format for op in self.ops for format, count in op.asked.items() if count}
         return sorted(f for f in asked if not any(op.obtained.get(f) for op in self.ops))
 
-    @property
-    def exit_status(self) -> int:
-        if self.errors:
-            return 2 if self.misused else 3
-        if self.new_findings:
-            return 1
-        if any(op.unattributed for op in self.ops):
-            return 3
-        # A replayed case is asked for by name, so its pass counts even where it proves little.
-        replayed = any(entry.status != "cannot run" for entry in self.replayed)
-        compared = replayed or any(op.compared for op in self.ops)
-        return 0 if compared and not self.formats_never_obtained else 3
-
 
 def merge_findings(findings: Iterable[Finding]) -> list[Finding]:
     """Each bug once, in its smallest case, the new ones first."""
     merged: list[Finding] = []
-    for finding in sorted(findings, key=lambda f: (f.status != "new", not f.shrunk, f.elements)):
+    for finding in sorted(findings, key=_preference):
         if same := next((kept for kept in merged if kept.is_same_bug(finding)), None):
             same.hits += finding.hits
         else:
             merged.append(finding.model_copy())
-    return sorted(merged, key=lambda f: (f.status != "new", f.op, f.issue or "", f.case))
+    return sorted(
+        merged, key=lambda f: (f.status != "new", not f.shrunk, f.op, f.issue or "", f.case)
+    )
+
+
+def _preference(finding: Finding) -> tuple[object, ...]:
+    """A failing finding never gives way to a warning."""
+    rank = finding.symptom.rank if finding.symptom else (False, not finding.shrunk)
+    return finding.status != "new", finding.warning, rank, finding.elements
 
 
 def merge_ops(parts: Iterable[OpSummary]) -> list[OpSummary]:
@@ -222,6 +254,12 @@ def merge_ops(parts: Iterable[OpSummary]) -> list[OpSummary]:
         total.outcomes = dict(Counter(total.outcomes) + Counter(part.outcomes))
         total.asked = dict(Counter(total.asked) + Counter(part.asked))
         total.obtained = dict(Counter(total.obtained) + Counter(part.obtained))
+        total.generated = dict(Counter(total.generated) + Counter(part.generated))
+        for name, outcomes in part.properties.items():
+            total.properties[name] = dict(Counter(total.properties.get(name)) + Counter(outcomes))
+        for dtype, error in part.detectable.items():
+            total.detectable[dtype] = min(error, total.detectable.get(dtype, error))
+        total.dtypes = list(dict.fromkeys(total.dtypes + part.dtypes))
         total.formats = sorted({*total.formats, *part.formats})
         total.notes = list(dict.fromkeys(total.notes + part.notes))
         for cell in part.cells:
@@ -249,6 +287,8 @@ def merge_targets(targets: list[TargetSummary]) -> TargetSummary:
         versions={p: joined(target.versions.get(p) for target in targets) for p in packages},
         dtypes=list(dict.fromkeys(dtype for target in targets for dtype in target.dtypes)),
         formats=sorted({format for target in targets for format in target.formats}),
+        jit=all(target.jit for target in targets),
+        always_aclop=sorted({op for target in targets for op in target.always_aclop}),
     )
 
 
@@ -280,4 +320,7 @@ def merge_summaries(runs: list[Summary]) -> Summary:
         no_longer_failing=sorted({issue for run in runs for issue in run.no_longer_failing}),
         ops=merge_ops(op for run in runs for op in run.ops),
         replayed=[entry for run in runs for entry in run.replayed],
+        unreached=list(dict.fromkeys(name for run in runs for name in run.unreached)),
+        lost_cells=list(dict.fromkeys(cell for run in runs for cell in run.lost_cells)),
+        still_open=list({f.case: f for run in runs for f in run.still_open}.values()),
     )

@@ -1,4 +1,6 @@
-"""What a session tells the recorder, which may be in another process or on another host."""
+"""What a loop tells the recorder, which may be in another process or on another host."""
+
+import json
 
 from pydantic import BaseModel
 
@@ -9,17 +11,26 @@ from gradfuzz.store.summary import Finding, OpSummary, Replayed, TargetSummary
 class Update(BaseModel):
     # Sent once, when the target has started.
     target: TargetSummary | None = None
-    # Names the search or replay whose earlier `op` and `findings` these replace.
-    part: str = ""
+    # These two replace what the same worker said of that op before.
     op: OpSummary | None = None
     findings: list[Finding] = []
     # The text of case files and scripts not sent before, by name.
     files: dict[str, str] = {}
     replayed: Replayed | None = None
+    # The stored and recorded cases that have been tried.
+    settled: list[str] = []
     no_longer_failing: list[str] = []
     notes: list[str] = []
     error: str | None = None
     misused: bool = False
+
+    def to_wire(self) -> str:
+        """Plain ASCII, which holds even the surrogates that stand for undecodable bytes."""
+        return json.dumps(self.model_dump())
+
+    @classmethod
+    def from_wire(cls, text: str) -> "Update":
+        return cls.model_validate(json.loads(text))
 
     @classmethod
     def of_error(cls, error: GradfuzzError) -> "Update":

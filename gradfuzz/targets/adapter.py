@@ -68,6 +68,9 @@ class Adapter(Place):
         leaf = torch.ones(2).to(self.device).requires_grad_()
         torch.autograd.grad(leaf.clone(), leaf, torch.ones(2).to(self.device))
 
+    def time_a_compilation(self) -> float:
+        return 0.0
+
     def check_health(self) -> None:
         known = [1.0, -2.0, 3.0]
         returned = torch.tensor(known).to(self.device).clone().cpu().tolist()
@@ -97,9 +100,6 @@ class Adapter(Place):
 
     def upload(self, host: Tensor, format: int = formats.NO_CAST) -> Tensor:
         return host.to(self.device, copy=True)
-
-    def has_format(self, tensor: Tensor, format: int) -> bool:
-        return True
 
     def synchronize(self) -> None:
         if self.device != "cpu":

@@ -1,8 +1,10 @@
 """torch_npu, on a card or on the emulator. Past the import, nothing here tells them apart."""
 
 import importlib.util
+import os
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from gradfuzz.model import formats
@@ -26,6 +28,8 @@ _310B = range(240, 250)
 _LEAKED_ENTRIES_TOLERATED = 24
 _ALWAYS_ACLOP = ("npu_softmax_cross_entropy_with_logits",)
 _ACLOP_BEFORE_950 = ("npu_scaled_masked_softmax",)
+# A cast takes a millisecond unless it is compiled first.
+_COMPILED_SECONDS, _ODD_SHAPES = 0.1, 1000
 
 # Small calls on the aclop route, as (op, dtype, format). Any one that works shows it is alive.
 _ACLOP_TRIALS = (("mul", "float32", 3), ("add", "float16", 29), ("mul", "float16", 4))
@@ -130,6 +134,19 @@ class AscendAdapter(Adapter):
             f"no call works on the aclop route, which private formats need: {errors[0]}. {MEND}"
         )
 
+    def time_a_compilation(self) -> float:
+        """One cast, in a shape that no cache is likely to hold. Only a run's first worker asks."""
+        marker = self.scratch.parent / "compilation-timed"
+        if not self._formats or marker.exists():
+            return 0.0
+        marker.parent.mkdir(mode=0o700, exist_ok=True)
+        marker.touch()
+        began = time.perf_counter()
+        with suppress(RuntimeError):
+            self.upload(torch.ones(3, 3 + os.getpid() % _ODD_SHAPES), self._formats[0])
+        seconds = time.perf_counter() - began
+        return seconds if seconds > _COMPILED_SECONDS else 0.0
+
     def has_npu_op(self, name: str) -> bool:
         return hasattr(torch.ops.npu, name)
 
@@ -142,9 +159,6 @@ class AscendAdapter(Adapter):
     def format_of(self, tensor: Tensor) -> int:
         on_device = tensor.device.type == "npu"
         return formats.canonical(int(self._torch_npu.get_npu_format(tensor)) if on_device else 0)
-
-    def has_format(self, tensor: Tensor, format: int) -> bool:
-        return format == formats.NO_CAST or self.format_of(tensor) == formats.canonical(format)
 
     def synchronize(self) -> None:
         self._npu.synchronize()

@@ -1,105 +1,115 @@
-"""Running one case on an adapter. This happens inside the worker."""
+"""Running one request on an adapter. This happens inside the worker."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from gradfuzz.model.case import OUTPUT, UPSTREAM, Case, Operand, gradient_of
+from gradfuzz.catalog import find_op, find_steps
+from gradfuzz.model.case import OUTPUT, Case, Operand
 from gradfuzz.model.dtypes import Array, dtype_name
 from gradfuzz.model.errors import GradfuzzError
 from gradfuzz.model.failure import Failure
-from gradfuzz.model.op import Op
 from gradfuzz.model.pytorch import Tensor, torch
-from gradfuzz.model.values import Arrays, host_array, storage_of
+from gradfuzz.model.steps import BoundCall, Place, forward_and_backward
+from gradfuzz.model.values import Arrays, arrays_of, host_array, storage_of
 from gradfuzz.targets.adapter import Adapter
-from gradfuzz.targets.messages import Reply
-from gradfuzz.targets.writable import Writable
+from gradfuzz.targets.messages import Reply, Request
 
 
 @dataclass
-class _Placed:
+class Placed:
     operand: Operand
     sent: Array
     storage: Tensor
     leaf: Tensor
 
 
-def execute(adapter: Adapter, op: Op, case: Case, arrays: Arrays) -> Reply:
-    reply = Reply()
-    function = adapter.implementation(op)
-    if function is None:
-        reply.excuse = "absent"
-        return reply
-    overwritten = op.overwritten(case.inputs[0].name, case.options)
-    stage = "cast"
-    placed: dict[str, _Placed] = {}
+def execute(adapter: Adapter, request: Request) -> Reply:
+    case, reply = request.case, Reply()
+    if adapter.implementation(find_op(case.op)) is None:
+        return Reply(excuse="absent")
+    steps = find_steps(*request.steps) if request.steps else forward_and_backward
+    call = None
     try:
-        for operand in case.operands:
-            placed[operand.name] = _place(adapter, operand, arrays[operand.name], reply)
-        stage = "forward"
-        inputs = {operand.name: placed[operand.name].leaf for operand in case.inputs}
-        for name in inputs.keys() & set(overwritten):
-            inputs[name] = Writable.apply(inputs[name])  # type: ignore[no-untyped-call]
-        with adapter.computing():
-            output = adapter.forward(function, inputs, case.options)
-        if not isinstance(output, Tensor):
-            raise TypeError(f"the implementation returned {type(output).__name__}, not a tensor")
-        # An in-place call owes its result to the input's memory.
-        in_place = case.options.get("inplace")
-        # Copied, as the backward pass may still write to it.
-        reply.results[OUTPUT] = _result(
-            inputs[case.inputs[0].name] if in_place else output, copy=True
-        )
-        stage = "backward"
-        if output.shape == case.upstream.shape:
-            _backward(adapter, output, placed, reply)
+        placed = place(adapter, case, request.arrays)
+        reply.downgraded = [
+            name
+            for name, item in placed.items()
+            if adapter.format_of(item.leaf) != max(item.operand.format, 0)
+        ]
+        arguments = {name: _argument(adapter, value) for name, value in request.arguments.items()}
+        call = _bound(adapter, case, placed)
+        for results in steps(call, **arguments):
+            for name, tensor in results.items():
+                # An in-place call owes its result to the input's memory.
+                if name == OUTPUT and case.options.get("inplace"):
+                    tensor = call.inputs[case.inputs[0].name]
+                reply.results[name] = None if tensor is None else _copied(tensor)
     except GradfuzzError:
         raise
     except Exception as error:
         adapter.classify(error, reply)
         reply.detail = reply.detail or adapter.describe(error)
+        stage = call.stage if call else "cast"
         reply.failures.append(Failure("error", stage, adapter.describe(error)))
-    if stage != "cast" and not (reply.spoilt or reply.excuse):
-        _check_inputs(adapter, placed, overwritten, reply)
+    if call is not None:
+        reply.failures += [Failure("violation", *complaint) for complaint in call.complaints]
+        if not (reply.spoilt or reply.excuse):
+            _check_inputs(adapter, case, placed, reply)
     return reply
 
 
-def _place(adapter: Adapter, operand: Operand, array: Array, reply: Reply) -> _Placed:
+def place(where: Place, case: Case, arrays: Arrays) -> dict[str, Placed]:
+    placed: dict[str, Placed] = {}
+    for operand in case.operands:
+        twin = placed.get(operand.same_as or "")
+        placed[operand.name] = twin or _place(where, operand, arrays[operand.name])
+    return placed
+
+
+def _place(where: Place, operand: Operand, array: Array) -> Placed:
     """Converts on the CPU, moves, casts, and only then cuts views, which a move would flatten."""
     sent = storage_of(operand, array)
     host = torch.from_numpy(sent).to(getattr(torch, operand.dtype))
-    view = storage = adapter.upload(host, operand.format)
+    view = storage = where.upload(host, operand.format)
     if operand.strides:
         view = storage.permute(operand.strides.permutation)[operand.strides.window]
         view = view.expand(operand.shape)
-    leaf = view.detach().requires_grad_(operand.requires_grad)
-    if not adapter.has_format(leaf, operand.format):
-        reply.downgraded.append(operand.name)
-    return _Placed(operand, sent, storage, leaf)
+    return Placed(operand, sent, storage, view.detach().requires_grad_(operand.requires_grad))
 
 
-def _backward(adapter: Adapter, output: Tensor, placed: dict[str, _Placed], reply: Reply) -> None:
-    leaves = {name: item.leaf for name, item in placed.items() if item.operand.requires_grad}
-    gradients: tuple[Tensor | None, ...] = (None,) * len(leaves)
-    if leaves and output.requires_grad:
-        with adapter.computing():
-            gradients = torch.autograd.grad(
-                output, list(leaves.values()), placed[UPSTREAM].leaf, allow_unused=True
-            )
-    for name, gradient in zip(leaves, gradients, strict=True):
-        reply.results[gradient_of(name)] = None if gradient is None else _result(gradient)
+def _argument(adapter: Adapter, value: Any) -> Any:
+    """The steps get another case as a call of its own."""
+    if not isinstance(value, Case):
+        return value
+    return _bound(adapter, value, place(adapter, value, arrays_of(find_op(value.op), value)))
 
 
-def _result(tensor: Tensor, *, copy: bool = False) -> tuple[str, Array]:
+def _bound(adapter: Adapter, case: Case, placed: dict[str, Placed]) -> BoundCall:
+    op = find_op(case.op)
+    function = adapter.implementation(op)
+    assert function is not None
+    return BoundCall(
+        lambda tensors: adapter.forward(function, tensors, case.options),
+        {operand.name: placed[operand.name].leaf for operand in case.inputs},
+        {output: placed[operand.name].leaf for output, operand in case.upstreams.items()},
+        adapter,
+        op.overwritten(case.inputs[0].name, case.options),
+    )
+
+
+def _copied(tensor: Tensor) -> tuple[str, Array]:
+    """A later step may still write to the tensor, whose memory the array can share."""
     array = host_array(tensor)
-    return dtype_name(tensor.dtype), array.copy() if copy else np.require(array, requirements="C")
+    return dtype_name(tensor.dtype), array if array.flags.owndata else array.copy(order="C")
 
 
-def _check_inputs(
-    adapter: Adapter, placed: dict[str, _Placed], overwritten: tuple[str, ...], reply: Reply
-) -> None:
+def _check_inputs(adapter: Adapter, case: Case, placed: dict[str, Placed], reply: Reply) -> None:
+    overwritten = find_op(case.op).overwritten(case.inputs[0].name, case.options)
     for name, item in placed.items():
+        if name != item.operand.name:
+            continue
         try:
             now = host_array(item.storage)
         except Exception as error:
@@ -111,7 +121,7 @@ def _check_inputs(
             reply.failures.append(Failure("mutated-input", name, change))
 
 
-def _change(item: _Placed, now: Array, *, may_write: bool) -> str | None:
+def _change(item: Placed, now: Array, *, may_write: bool) -> str | None:
     if item.leaf.shape != item.operand.shape or now.shape != item.sent.shape:
         return f"its shape became {tuple(item.leaf.shape)}"
     if (now == item.sent).all():

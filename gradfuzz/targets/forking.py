@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-from gradfuzz.catalog import all_ops
+from gradfuzz.catalog import all_ops, all_properties
 from gradfuzz.model.errors import GradfuzzError
 from gradfuzz.targets.ascend_setup import import_torch_npu
 from gradfuzz.targets.descendants import end_group
@@ -155,6 +155,7 @@ def main() -> None:
 def _import_ahead(spec: TargetSpec) -> None:
     keep_freed_memory()
     all_ops()
+    all_properties()
     # What a first backward pass, and a first dispatch mode, would each import in every worker.
     importlib.import_module("torch.fx.experimental.symbolic_shapes")
     if spec.preload or spec.kind == "decomp":

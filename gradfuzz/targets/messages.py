@@ -9,11 +9,32 @@ from typing import Any, Literal
 
 import numpy as np
 
+from gradfuzz.model.case import Case
 from gradfuzz.model.dtypes import Array
 from gradfuzz.model.failure import Failure
 
 # Reasons why a case says nothing about the kernel.
-Excuse = Literal["unsupported", "absent", "not-emulated", "fallback", "out-of-memory", "avoided"]
+Excuse = Literal[
+    "unsupported",
+    "absent",
+    "not-emulated",
+    "fallback",
+    "out-of-memory",
+    "avoided",
+    "not-applicable",
+]
+
+
+@dataclass
+class Request:
+    case: Case
+    arrays: dict[str, Array]
+    # The file and the name of the steps to take. None is one forward and one backward pass.
+    steps: tuple[str, str] | None = None
+    # Their other arguments: plain values, or cases.
+    arguments: dict[str, Any] = field(default_factory=dict)
+    # Whether it goes to the worker that uses deterministic algorithms.
+    deterministic: bool = False
 
 
 @dataclass

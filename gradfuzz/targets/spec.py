@@ -98,6 +98,8 @@ class TargetInfo:
     absent: tuple[str, ...] = ()
     # The ops that take the aclop route on this chip even in base formats.
     always_aclop: tuple[str, ...] = ()
+    # How long one aclop kernel takes to compile for a new shape, if it does.
+    compile_seconds: float = 0.0
 
     @property
     def kind(self) -> str:

@@ -6,6 +6,7 @@ import socket
 import sys
 import time
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 from gradfuzz.catalog import find_op, load_op_files
@@ -36,14 +37,14 @@ def serve(connection: socket.socket, spec: TargetSpec, scratch: Path) -> None:
         adapter = _ADAPTERS.get(spec.kind, Adapter)(spec, scratch)
         send(connection, _start(adapter, spec))
         while True:
-            case, arrays = receive(connection)
-            op, began = find_op(case.op), time.perf_counter()
-            reply = execute(adapter, op, case, arrays)
+            request, began = receive(connection), time.perf_counter()
+            reply = execute(adapter, request)
             reply.seconds = time.perf_counter() - began
-            reply.fallback = adapter.fallback(op, _take_printed())
+            reply.fallback = adapter.fallback(find_op(request.case.op), _take_printed())
             if reply.failures and not reply.spoilt:
                 reply.spoilt = reply.faulted = not _healthy(adapter)
-            del arrays
+            reply.memory = None if reply.spoilt else adapter.memory_in_use()
+            del request
             send(connection, reply)
             del reply
     except GradfuzzError as error:
@@ -65,6 +66,7 @@ def _start(adapter: Adapter, spec: TargetSpec) -> TargetInfo:
     try:
         adapter.warm_up()
         adapter.check_health()
+        info = replace(info, compile_seconds=adapter.time_a_compilation())
     except GradfuzzError:
         raise
     except Exception as error:

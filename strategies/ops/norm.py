@@ -61,20 +61,11 @@ def _npu_rms_norm_arguments(draw: st.DrawFn) -> Arguments:
     return {"input": values, "gamma": gamma, "epsilon": epsilon}
 
 
-def _first(input: Tensor, gamma: Tensor, epsilon: float) -> Tensor:
-    return _rms_norm(input, gamma, epsilon)[0]
-
-
-def npu_rms_norm(input: Tensor, gamma: Tensor, epsilon: float) -> Tensor:
-    output: Tensor = torch.ops.npu.npu_rms_norm(input, gamma, epsilon)[0]
-    return output
-
-
 define(
     "npu_rms_norm",
     family="norm",
-    reference=_first,
-    implementation=npu_rms_norm,
+    reference=_rms_norm,
+    implementation="torch_npu:npu_rms_norm",
     arguments=_npu_rms_norm_arguments(),
     formats=(),
 )
@@ -99,20 +90,11 @@ def _npu_add_rms_norm_arguments(draw: st.DrawFn) -> Arguments:
     return {"x1": x1, "x2": x2, "gamma": gamma, "epsilon": epsilon}
 
 
-def _first_of_sum(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> Tensor:
-    return _add_rms_norm(x1, x2, gamma, epsilon)[0]
-
-
-def npu_add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> Tensor:
-    output: Tensor = torch.ops.npu.npu_add_rms_norm(x1, x2, gamma, epsilon)[0]
-    return output
-
-
 define(
     "npu_add_rms_norm",
     family="norm",
-    reference=_first_of_sum,
-    implementation=npu_add_rms_norm,
+    reference=_add_rms_norm,
+    implementation="torch_npu:npu_add_rms_norm",
     arguments=_npu_add_rms_norm_arguments(),
     formats=(),
 )

@@ -1,0 +1,58 @@
+"""Each test's part of a run that has ended: it passes, fails, is expected to, or is skipped."""
+
+from pathlib import Path
+
+import pytest
+
+from gradfuzz.reports.wording import finding_text, why_not_compared
+from gradfuzz.run.plan import Plan
+from gradfuzz.store.summary import COMPARED, Finding, Summary
+from gradfuzz.store.verdict import is_unaccounted_for
+
+
+class Outcomes:
+    def __init__(self, summary: Summary, plan: Plan) -> None:
+        self.summary, self._plan = summary, plan
+        self._ops = {op.op: op for op in summary.ops}
+        self._unprinted = summary.new_findings
+
+    def report(self, claim: str, op: str) -> None:
+        # A finding under a property that was not collected goes to the op's first test.
+        collected = self._plan.searches[op]
+        self._fail_on(
+            [f for f in self._unprinted if f.op == op and f.claim not in {*collected} - {claim}]
+        )
+        summary = self._ops[op]
+        if not any(summary.properties.get(claim, {}).get(outcome) for outcome in COMPARED):
+            if is_unaccounted_for(summary) and claim == collected[0] and self.summary.cases:
+                pytest.fail(f"{op} was not compared ({why_not_compared(summary)})", pytrace=False)
+            pytest.skip("nothing compared: it does not apply, or see Gaps")
+
+    def replay(self, case: Path) -> None:
+        entries = [entry for entry in self.summary.replayed if entry.path == str(case)]
+        for error in self.summary.errors:
+            if error.startswith(f"{case}:"):
+                pytest.fail(error, pytrace=False)
+        if not entries:
+            pytest.skip("not reached in the time; `gradfuzz replay` runs the whole corpus")
+        entry = entries[0]
+        if entry.status == "cannot run":
+            pytest.skip(f"cannot run on this target: {entry.detail}")
+        if entry.status == "passes":
+            return
+        if entry.known or entry.warning:
+            pytest.xfail(entry.detail)
+        self._fail_on([finding for finding in self._unprinted if finding.op == entry.op])
+        pytest.fail(f"{entry.status} by a bug that is shown above: {entry.detail}", pytrace=False)
+
+    def unprinted(self) -> list[str]:
+        """The findings that no test has shown, as when -x ended the tests."""
+        return [f"{self._text(finding)}\n" for finding in self._unprinted]
+
+    def _fail_on(self, findings: list[Finding]) -> None:
+        if findings:
+            self._unprinted = [finding for finding in self._unprinted if finding not in findings]
+            pytest.fail("\n\n".join(map(self._text, findings)), pytrace=False)
+
+    def _text(self, finding: Finding) -> str:
+        return finding_text(finding, self._plan.settings.out)

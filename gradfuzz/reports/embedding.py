@@ -1,0 +1,49 @@
+"""The source of a function and of all that it uses, for a script that needs only torch."""
+
+import inspect
+import sys
+from collections.abc import Iterator
+from types import CodeType, ModuleType
+from typing import Any
+
+# Every script has these.
+_PROVIDED = {"torch", "F", "Tensor"}
+_PLAIN = (bool, int, float, str, tuple, list, dict, type(None))
+
+
+def definitions_of(*roots: Any) -> list[str]:
+    """What each one needs comes before it."""
+    found: dict[str, str] = {}
+
+    def add(name: str, value: Any, home: str) -> None:
+        if name in found or name in _PROVIDED:
+            return
+        found[name] = ""
+        module = getattr(value, "__module__", "")
+        if isinstance(value, ModuleType):
+            text = f"import {value.__name__} as {name}"
+        elif isinstance(value, _PLAIN):
+            text = f"{name} = {value!r}"
+        elif not (module == home or module.startswith("gradfuzz.")):
+            text = f"from {module} import {value.__name__} as {name}"
+        else:
+            text, names = inspect.getsource(value), vars(sys.modules[module])
+            for used in dict.fromkeys(_names_in(compile(_FUTURE + text, name, "exec"))):
+                if used in names and not used.startswith("__"):
+                    add(used, names[used], module)
+        found[name] = found.pop(name) or text.strip()
+
+    for root in roots:
+        add(root.__name__, root, root.__module__)
+    return list(found.values())
+
+
+# Annotations are then not evaluated, and what they name is not needed.
+_FUTURE = "from __future__ import annotations\n"
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)

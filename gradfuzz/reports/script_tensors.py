@@ -1,0 +1,76 @@
+"""The lines of a standalone script that build a case's tensors."""
+
+import base64
+import zlib
+
+import numpy as np
+
+from gradfuzz.catalog import find_op
+from gradfuzz.model import formats
+from gradfuzz.model.case import Case, Operand
+from gradfuzz.model.dtypes import Array
+from gradfuzz.model.values import arrays_of, storage_of
+from gradfuzz.reports.text import cycle_of, literal, variable_name
+from gradfuzz.targets.spec import ASCEND, TargetSpec
+
+# Up to the first, values are always written out; up to the second, unless they repeat.
+_FEW_ELEMENTS, _LITERAL_ELEMENTS = 16, 256
+
+_CYCLE = """
+def cycle(values, dtype, shape):
+    count = math.prod(shape)
+    return torch.tensor(values, dtype=dtype).repeat(count // len(values) + 1)[:count].view(shape)
+"""
+_UNPACK = """
+def unpack(text, dtype, shape):
+    raw = bytearray(zlib.decompress(zlib.decompress(base64.b64decode(text))))
+    if dtype.is_floating_point:
+        return torch.frombuffer(raw, dtype=torch.float32).to(dtype).view(shape)
+    return torch.frombuffer(raw, dtype=torch.int64).cumsum(0).to(dtype).view(shape)
+"""
+# By the text that shows that a script needs it.
+HELPERS = {"cycle(": _CYCLE, "unpack(": _UNPACK}
+
+
+def building(case: Case, spec: TargetSpec, *, watched: str | None) -> list[str]:
+    """The `watched` operand's memory is also kept as `storage`, and its values as `before`."""
+    arrays = arrays_of(find_op(case.op), case)
+    return [
+        line
+        for operand in case.operands
+        for line in _operand(operand, arrays[operand.name], spec, operand.name == watched)
+    ]
+
+
+def _operand(operand: Operand, array: Array, spec: TargetSpec, is_watched: bool) -> list[str]:
+    name = variable_name(operand.name)
+    if operand.same_as:
+        return [f"{name} = {variable_name(operand.same_as)}"]
+    lines = [f"{name} = {_tensor(storage_of(operand, array), operand.dtype)}.to(device)"]
+    if operand.format != formats.NO_CAST and spec.kind in ASCEND:
+        lines.append(f"{name} = torch_npu.npu_format_cast({name}, {operand.format})")
+    if is_watched:
+        lines.append(f"storage, before = {name}, {name}.cpu().clone()")
+    view = name
+    if strides := operand.strides:
+        view += f".permute{strides.permutation}" if "permuted" in strides.kinds else ""
+        if {"stepped", "offset"} & set(strides.kinds):
+            cuts = (f"{s.start or ''}:{f':{s.step}' if s.step else ''}" for s in strides.window)
+            view += f"[{', '.join(cuts)}]"
+        view += f".expand({operand.shape})" if "expanded" in strides.kinds else ""
+    view += ".detach().requires_grad_()" if operand.requires_grad else ""
+    return lines if view == name else [*lines, f"{name} = {view}"]
+
+
+def _tensor(array: Array, dtype: str) -> str:
+    if array.size == 0:
+        return f"torch.zeros({array.shape}, dtype=torch.{dtype})"
+    if array.size > _FEW_ELEMENTS and (pattern := cycle_of(array)) is not None:
+        return f"cycle({literal(pattern, dtype)}, torch.{dtype}, {array.shape})"
+    if array.size <= _LITERAL_ELEMENTS:
+        return f"torch.tensor({literal(array, dtype)}, dtype=torch.{dtype})"
+    flat = array.ravel()
+    raw = flat if array.dtype.kind == "f" else np.diff(flat.astype(np.int64), prepend=0)
+    # Twice, as one pass leaves a long repetition repetitive.
+    packed = base64.b64encode(zlib.compress(zlib.compress(raw.tobytes()), 9)).decode()
+    return f'unpack("{packed}", torch.{dtype}, {array.shape})'

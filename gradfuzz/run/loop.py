@@ -1,0 +1,219 @@
+"""The one loop. The command line, pytest and every worker on another card or host all run this."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from gradfuzz.catalog import find_op, find_property, load_op_files
+from gradfuzz.engine.bench import Shared
+from gradfuzz.engine.bugs import Bugs
+from gradfuzz.engine.clock import Clock, StoppedError
+from gradfuzz.engine.device import Judge
+from gradfuzz.engine.known import KnownIssues
+from gradfuzz.engine.replay import replay
+from gradfuzz.engine.sampler import Sampler, support_of
+from gradfuzz.engine.search import Search
+from gradfuzz.engine.supply import Supply
+from gradfuzz.engine.workers import Workers
+from gradfuzz.model.case import GRADIENTS, REPEATABLE
+from gradfuzz.model.errors import TargetError, UsageError, own_error
+from gradfuzz.run import schedule
+from gradfuzz.run.plan import Plan
+from gradfuzz.run.reporter import Reporter
+from gradfuzz.store.known import read_known
+from gradfuzz.store.summary import Replayed
+from gradfuzz.store.update import Update
+from gradfuzz.store.validation import load_case
+from gradfuzz.targets.spec import TargetSpec
+from gradfuzz.targets.target import Target
+
+# The shipped corpus gets at most this part of a timed run.
+_CORPUS_PART = 1 / 3
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Which of a run's workers this is."""
+
+    worker: int = 0
+    workers: int = 1
+    # Its card among those of its host. None leaves the target as it was named.
+    card: int | None = None
+    # Where a file that the plan names lies on this host.
+    locate: Callable[[Path], Path] = Path
+
+
+class Loop:
+    def __init__(
+        self,
+        plan: Plan,
+        clock: Clock,
+        emit: Callable[[Update], None],
+        launch: Callable[[TargetSpec], Target],
+        seat: Seat,
+    ) -> None:
+        self._plan, self._settings, self._clock = plan, plan.settings, clock
+        self._emit, self._launch, self._seat = emit, launch, seat
+        self._searches: dict[str, Search] = {}
+        self._current: str | None = None
+        # Ops that an error has ended, and stored cases that have been tried.
+        self._dropped: set[str] = set()
+        self._replayed: dict[Path, Replayed | None] = {}
+
+    def run(self) -> None:
+        """However it ends, what was found and why it ended have been emitted."""
+        try:
+            with self._recording_errors(), self._started():
+                self._work()
+        except StoppedError:
+            pass
+        except TargetError as error:
+            self._emit(Update.of_error(error))
+
+    @contextmanager
+    def _started(self) -> Iterator[None]:
+        settings, seat, clock = self._settings, self._seat, self._clock
+        shown = settings.target.resolved()
+        shown = shown if seat.card is None else shown.on_card(seat.card)
+        spec = replace(
+            shown,
+            preload=tuple(map(seat.locate, shown.preload)),
+            op_files=tuple(map(seat.locate, shown.op_files)),
+        )
+        load_op_files(spec.op_files)
+        issues = read_known(map(seat.locate, self._plan.known_files))
+        workers = Workers(spec, self._launch, clock, timeout=settings.timeout, risky=settings.risky)
+        judge = Judge(workers, clock)
+        known = KnownIssues(issues, judge, lambda note: self._emit(Update(notes=[note])))
+        # The bound is calibrated on CPU arithmetic only, so on a card a near miss is a warning.
+        lenient = (settings.imprecise or ("warn" if spec.kind == "npu" else "fail")) == "warn"
+        self._shared = Shared(clock, judge, known, Bugs(self._report), {}, lenient)
+        self._reporter = Reporter(self._shared, shown, self._emit)
+        self._reporter.announce_target()
+        if any(REPEATABLE in claims for claims in self._plan.searches.values()):
+            # It starts while the first cases run.
+            workers.target("deterministic")
+        clock.on_tick(lambda: self._report({self._current} if self._current else set()))
+        if settings.seconds is not None and self._plan.searches:
+            clock.end = clock.now() + settings.seconds
+            workers.pace.start(settings.seconds)
+        try:
+            yield
+        finally:
+            self._report(set(self._searches))
+
+    def _work(self) -> None:
+        plan, seat, clock = self._plan, self._seat, self._clock
+        ops, timed = list(plan.searches), clock.end < math.inf
+        for path in plan.open_cases:
+            self._replay(path)
+        if timed:
+            self._survey(ops)
+        for path in plan.owed_cases[seat.worker :: seat.workers]:
+            self._replay(path)
+        if timed:
+            for op, part in schedule.sweeps(ops):
+                self._with(op, lambda search, part=part: search.sweep(part))
+        with clock.share(clock.remaining * _CORPUS_PART):
+            for path in plan.optional_cases[seat.worker :: seat.workers]:
+                self._replay(path, optional=True)
+        cases = self._settings.cases
+        quota = math.inf if cases is None else schedule.share(cases, seat.worker, seat.workers)
+        turns = schedule.turns(ops, self._settings.seconds)
+        for index, op in enumerate(turns):
+            self._try_known_issues(op) if timed else None
+            later = sum(other not in self._dropped for other in turns[index:])
+            until = clock.now() + clock.remaining / max(later, 1)
+            self._with(op, lambda search, until=until: search.run(cases=quota, until=until))
+            self._try_known_issues(op)
+        if plan.against is not None and not timed:
+            for op in ops:
+                self._with(op, lambda search: search.sweep(1))
+        for op in list(self._searches):
+            self._with(
+                op, lambda search: search.examiner.catch_up(search.op.name, shrink=bool(ops))
+            )
+
+    def _survey(self, ops: list[str]) -> None:
+        """Every op is compared before anything slow can use up a timed run."""
+        clock, timeout = self._clock, self._shared.judge.workers.timeout
+        latest = clock.end + timeout
+        for op in schedule.quick_first(ops, self._shared.judge.workers.info):
+            self._with(op, Search.survey)
+            if any(bug.hit.failure.kind == "hang" for bug in self._shared.bugs.of_op(op)):
+                # Waiting for it was not the other ops' time.
+                clock.end = min(clock.end + timeout, latest)
+
+    def _with(self, op: str, work: Callable[..., object]) -> None:
+        """An error in one op's declaration, or in our handling of it, leaves the others to run."""
+        if op in self._dropped:
+            return
+        self._current = op
+        self._dropped.add(op)
+        with self._recording_errors(op):
+            search = self._search(op)
+            work(search)
+            if not search.exhausted:
+                self._dropped.remove(op)
+        self._report({op})
+
+    @contextmanager
+    def _recording_errors(self, op: str | None = None) -> Iterator[None]:
+        try:
+            yield
+        except TargetError:
+            raise
+        except UsageError as error:
+            self._emit(Update.of_error(error))
+        except Exception as error:
+            self._emit(Update.of_error(own_error(error, op)))
+
+    def _search(self, name: str) -> Search:
+        if name not in self._searches:
+            op, settings, workers = find_op(name), self._settings, self._shared.judge.workers
+            shapes = settings.shapes if name in self._plan.searches else None
+            support = support_of(op, workers.info, settings.dtypes, settings.formats, shapes)
+            seed = f"{settings.seed}/{self._seat.worker}/{name}"
+            sampler = Sampler(op, support, seed, settings.max_elements)
+            calls = list(self._plan.recorded.get(name, {}).items())
+            ours = dict(calls[self._seat.worker :: self._seat.workers])
+            supply = Supply(sampler, workers.pace, self._clock, dict(calls), ours)
+            claims = [find_property(c) for c in self._plan.searches.get(name, [GRADIENTS])]
+            self._searches[name] = Search(op, self._shared, sampler, claims, supply)
+        return self._searches[name]
+
+    def _replay(self, path: Path, *, optional: bool = False, listed: bool = True) -> None:
+        """A case that is not `listed` is a known issue's own, and is left out of the counts."""
+        self._clock.pulse()
+        place = self._seat.locate(path) if listed else path
+        if place.resolve() in self._replayed:
+            self._emit(Update(settled=[str(path)]))
+            return
+        with self._recording_errors():
+            file = load_case(place)
+            if optional and not self._shared.judge.workers.pace.allows_stored(file.case):
+                return
+            search = self._search(file.op)
+            entry, checked = replay(str(path), file, search.bench)
+            self._replayed[place.resolve()] = entry
+            if checked is not None and listed:
+                search.tally.count(checked.verdict, next(iter(checked.hits.values()), None))
+            elif checked is not None:
+                search.tally.note_known(checked.verdict)
+            self._reporter.replayed(entry, place, listed=listed)
+            self._report({file.op})
+            if not self._plan.searches:
+                search.examiner.catch_up(file.op, shrink=False)
+
+    def _try_known_issues(self, op: str) -> None:
+        """Runs each known issue's own case, to learn whether it still fails."""
+        for path in self._shared.known.cases_of(op, self._settings.max_elements):
+            self._replay(path, optional=True, listed=False)
+        if op in self._searches and any(bug.pending for bug in self._shared.bugs.of_op(op)):
+            self._with(op, lambda search: search.examiner.catch_up(op))
+
+    def _report(self, ops: set[str]) -> None:
+        for op in ops & self._searches.keys():
+            self._reporter.report(self._searches[op])

@@ -1,0 +1,45 @@
+"""A run from its plan to its reports: in this process, or on several cards and hosts."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import TextIO
+
+from gradfuzz.engine.clock import Clock
+from gradfuzz.model.errors import GradfuzzError, own_error
+from gradfuzz.run.hosts import distribute
+from gradfuzz.run.local import run_here
+from gradfuzz.run.loop import Seat
+from gradfuzz.run.plan import Plan
+from gradfuzz.run.progress import stop_on_signals, watching
+from gradfuzz.run.recorder import Recorder
+from gradfuzz.store.summary import Summary
+from gradfuzz.store.update import Update
+from gradfuzz.targets.nursery import Nursery
+
+
+def conduct(
+    plan: Plan,
+    recorder: Recorder,
+    *,
+    gateways: list[str] | None = None,
+    nursery: Nursery | None = None,
+    progress: TextIO | None = None,
+) -> Summary:
+    """Whatever happens in between, the reports are written and say what happened."""
+    clock, settings = Clock(), plan.settings
+    gateways = gateways or (["popen"] * settings.workers if settings.workers > 1 else [])
+    with stop_on_signals(clock.request_stop):
+        with _recording_errors(recorder.absorb), watching(recorder, settings.seconds, progress):
+            if gateways:
+                distribute(plan, gateways, recorder, lambda: clock.stop_requested)
+            else:
+                run_here(plan, clock, recorder.absorb, Seat(), nursery)
+        return recorder.finish(interrupted=clock.stop_requested)
+
+
+@contextlib.contextmanager
+def _recording_errors(emit: Callable[[Update], None]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        emit(Update.of_error(error if isinstance(error, GradfuzzError) else own_error(error)))

@@ -1,0 +1,130 @@
+"""The one rule for whether two failures are the same bug.
+
+It works on plain data, so that a search, several workers and merged reports all agree.
+"""
+
+import sys
+from dataclasses import replace
+from typing import Any
+
+from pydantic import BaseModel
+
+from gradfuzz.model.case import Case, is_output
+from gradfuzz.model.failure import NUMERIC, Failure, Kind
+from gradfuzz.store.condition import Condition, Extremes
+
+# Needs that mark out a kernel's code path. The others may be accidents of the minimal case.
+_FIRM = frozenset({"dtypes", "mixed_dtypes", "label_dtypes", "formats", "strides", "same_tensor"})
+# Shrinking one bug twice ends within this factor.
+_SAME_SIZE = 4
+
+
+class Symptom(BaseModel):
+    """How a case fails and, once it has been examined, what the failure needs."""
+
+    # The case without its values.
+    outline: Case
+    extremes: Extremes
+    kind: Kind
+    result: str
+    # An error's words, without what changes from case to case.
+    words: str = ""
+    # The other results that go wrong with it.
+    also: list[str] = []
+    shrunk: bool = False
+    # None until it has been examined.
+    needs: Condition | None = None
+    # The operands whose strides bring it on.
+    strided: list[str] = []
+    # Whether it goes away on small, plain values.
+    particular_values: bool = False
+    # Whether the wrong element is anywhere near its bound.
+    close: bool = False
+
+    @classmethod
+    def of(cls, case: Case, failure: Failure, extremes: Extremes) -> "Symptom":
+        operands = tuple(replace(operand, values=()) for operand in case.operands)
+        extras: dict[str, Any] = {
+            name: v for name, v in case.extras.items() if not isinstance(v, Case)
+        }
+        return cls.model_construct(
+            outline=replace(case, operands=operands, extras=extras),
+            # JSON has no infinity.
+            extremes=Extremes(extremes.non_finite, min(extremes.magnitude, sys.float_info.max)),
+            kind=failure.kind,
+            result=failure.result,
+            words=failure.signature[2],
+            close=failure.is_close,
+        )
+
+    @property
+    def is_near_miss(self) -> bool:
+        """Lost precision, whose every instance has needs and a size of its own."""
+        return self.particular_values and (self.close or self.kind == "imprecise")
+
+    def looks_like(self, other: "Symptom") -> bool:
+        """Whether `other` fails as this does, or more mildly, wherever it does so."""
+        ours, theirs = self.outline, other.outline
+        # A cast comes before the op, and fails alike for all of them.
+        if self.result != "cast" and (ours.op, ours.claim) != (theirs.op, theirs.claim):
+            return False
+        if self.kind in NUMERIC and other.kind in (self.kind, "imprecise"):
+            return other.result in (self.result, *self.also)
+        return (self.kind, self.result, self.words) == (other.kind, other.result, other.words)
+
+    def unmet_by(self, other: "Symptom") -> set[str]:
+        return set((self.needs or Condition()).unmet(other.outline, lambda: other.extremes))
+
+    def firmly_unmet_by(self, other: "Symptom") -> set[str]:
+        unmet = self.unmet_by(other) & _FIRM
+        # Which kinds of stride show a bug depends on the shape; whose strides do, does not.
+        if any(o.strides for o in other.outline.operands if o.name in self.strided):
+            unmet.discard("strides")
+        return unmet
+
+    def rules_out(self, other: "Symptom") -> bool:
+        """Whether the experiments on this bug show that something else fails in `other`."""
+        cures, options = (self.needs and self.needs.except_options) or {}, other.outline.options
+        switches = [name for name in cures if isinstance(options.get(name), bool | str)]
+        return bool(self.firmly_unmet_by(other)) or any(options[n] in cures[n] for n in switches)
+
+    def is_same_bug(self, other: "Symptom") -> bool:
+        if not (self.looks_like(other) or other.looks_like(self)):
+            return False
+        if self.result == "cast":
+            return True
+        return self._accounts_for(other) or other._accounts_for(self)
+
+    def _accounts_for(self, other: "Symptom") -> bool:
+        if self.needs is None:
+            # Nothing can be said against it, unless the other has been examined.
+            return other.needs is None
+        firm = self.firmly_unmet_by(other)
+        unmet = firm | (self.unmet_by(other) - _FIRM)
+        if other.needs is None:
+            return not unmet
+        both = self, other
+        particular = self.particular_values and other.particular_values
+        if particular and self.needs.non_finite != other.needs.non_finite:
+            return False
+        faint = any(s.is_near_miss and s.kind == "imprecise" for s in both)
+        if faint or all(s.is_near_miss for s in both):
+            return not firm - {"dtypes"}
+        small, large = sorted(max(s.outline.elements, 1) for s in both)
+        if (particular or (self.shrunk and other.shrunk)) and large > _SAME_SIZE * small:
+            return False
+        # Two minimal cases of one bug fail in the same dtypes, formats and strides.
+        if self.shrunk and other.shrunk:
+            unmet |= other.firmly_unmet_by(self)
+        if self.particular_values:
+            # Values that trip one 16-bit dtype need not trip the other.
+            if all(s.outline.dtype != "float32" for s in both):
+                unmet.discard("dtypes")
+            unmet |= other.unmet_by(self) & {"non_finite", "min_magnitude"}
+        return not unmet - {"min_elements"}
+
+    @property
+    def rank(self) -> tuple[bool, bool, bool, bool, int]:
+        """Of several symptoms of one bug, the lowest makes the best report."""
+        mild, unexamined = self.kind == "imprecise", self.needs is None
+        return mild, not self.shrunk, unexamined, not is_output(self.result), self.outline.elements

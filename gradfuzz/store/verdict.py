@@ -1,0 +1,48 @@
+"""What a run's status means. Every front end and report asks here, and nothing else decides it.
+
+0 needs evidence: a run is green only if nothing below can be said against it.
+"""
+
+from typing import NamedTuple
+
+from gradfuzz.store.summary import OpSummary, Outcome, Summary
+
+GREEN, FOUND, MISUSED, INCOMPLETE = range(4)
+# Why an op may go uncompared in a green run: the target said so, or no chosen property applies.
+_EXCUSES: tuple[Outcome, ...] = ("unsupported", "fallback", "not-emulated")
+_EXCUSES_FOR_ALL_DTYPES: tuple[Outcome, ...] = ("absent", "not-applicable")
+
+
+class Verdict(NamedTuple):
+    status: int
+    # Why the status is 2 or 3.
+    cause: str = ""
+
+
+def verdict_of(summary: Summary) -> Verdict:
+    if summary.errors:
+        return Verdict(MISUSED if summary.misused else INCOMPLETE, summary.errors[0])
+    if summary.new_findings or summary.lost_cells:
+        return Verdict(FOUND)
+    if any(op.unattributed for op in summary.ops):
+        return Verdict(INCOMPLETE, "the device went bad")
+    # A replayed case is asked for by name, so its pass counts even where it proves little.
+    replayed = any(entry.status != "cannot run" for entry in summary.replayed)
+    if not (replayed or any(op.compared for op in summary.ops)):
+        return Verdict(INCOMPLETE, "nothing was compared")
+    if formats := summary.formats_never_obtained:
+        named = "formats" if len(formats) > 1 else "format"
+        return Verdict(INCOMPLETE, f"{named} {', '.join(map(str, formats))} never obtained")
+    if missed := [op.op for op in summary.ops if summary.seeds and is_unaccounted_for(op)]:
+        return Verdict(INCOMPLETE, f"not compared: {', '.join(missed)}")
+    if summary.unreached:
+        return Verdict(INCOMPLETE, f"not run: {', '.join(summary.unreached)}")
+    return Verdict(GREEN)
+
+
+def is_unaccounted_for(op: OpSummary) -> bool:
+    """Whether an op was not compared, though the target gave no reason for some dtype."""
+    if op.compared or any(op.outcomes.get(outcome) for outcome in _EXCUSES_FOR_ALL_DTYPES):
+        return False
+    excused = {cell.dtype for cell in op.cells if any(map(cell.outcomes.get, _EXCUSES))}
+    return not (excused and excused >= set(op.dtypes))

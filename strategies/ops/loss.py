@@ -125,12 +125,20 @@ def _class_indices(draw: st.DrawFn) -> Arguments:
 _CLASS_INDICES = _class_indices()
 
 
+def _smooths_uint8_labels(arguments: Arguments) -> bool:
+    """Whether PyTorch's label smoothing, which is also the reference, is right for them."""
+    # It gathers weights, which takes int64. It also wraps ignore_index to 8 bits, so that it
+    # ignores a class that the rest of the loss counts.
+    ignore_index = arguments["ignore_index"]
+    wraps = not holds("uint8", ignore_index) and ignore_index % 2**8 <= arguments["target"].high
+    return not arguments["weight"] and not wraps
+
+
 @st.composite
 def _cross_entropy(draw: st.DrawFn) -> Arguments:
     probabilities, smoothing = draw(_SOMETIMES), draw(_SMOOTHING)
     arguments = {**draw(_CLASS_INDICES), "label_smoothing": smoothing}
-    if smoothing and arguments["weight"]:
-        # That path gathers the weights, which takes int64.
+    if smoothing and not _smooths_uint8_labels(arguments):
         arguments["target"] = replace(arguments["target"], dtype="int64")
     if probabilities:
         arguments["target"] = tensor(arguments["input"].shape, low=0.0, high=1.0)

@@ -29,6 +29,7 @@ from gradfuzz.model.failure import Failure, WrongElement
 from gradfuzz.model.pytorch import torch
 from gradfuzz.model.values import EXACT_ELEMENTS, arrays_of
 from gradfuzz.strategies import cases
+from gradfuzz.strategies.calls import Call
 from gradfuzz.strategies.cases import support_for
 from gradfuzz.strategies.seeded import quiet_settings
 from gradfuzz.strategies.styles import Style
@@ -75,9 +76,14 @@ def _has_late_maximum(case: Case) -> bool:
         return bool((rows[..., 64:].max(-1) - rows[..., :64].max(-1) > 10).any())
 
 
-def _ignores_one_of_two(case: Case) -> bool:
-    ignored = _values(case, "target") == case.options["ignore_index"]
-    return len(case.inputs[0].shape) == 2 and bool(ignored.any() and not ignored.all())
+def _ignored_label_points_at_another(case: Case) -> bool:
+    """A label of -100 needs 101 elements for that, and one of -1 only two."""
+    if len(case.inputs[0].shape) != 2:
+        return False
+    target = _values(case, "target").astype(np.int64)
+    offsets = np.arange(len(target)) * case.inputs[0].shape[1] + target
+    ignored = target == case.options["ignore_index"]
+    return bool(set(offsets[ignored]) & set(offsets[~ignored]))
 
 
 def _is_permuted(case: Case) -> bool:
@@ -107,7 +113,7 @@ FAULTS = {
     "a kink": Fault("relu6", 1, lambda c: _values(c) == 6),
     "a large value": Fault("celu", 1, lambda c: np.nan_to_num(_values(c), posinf=0) > 89),
     "a late maximum": Fault("softmax", 65, _has_late_maximum),
-    "an ignored label": Fault("nll_loss", 2, _ignores_one_of_two),
+    "an ignored label": Fault("nll_loss", 2, _ignored_label_points_at_another),
     "two options": Fault("cross_entropy", 1, _weighs_and_smooths),
     "a far index": Fault("max_unpool2d", 301, lambda c: bool((_values(c, "indices") >= 300).any())),
 }
@@ -200,8 +206,8 @@ def _hypothesis_alone(fault: Fault, seed: int) -> Result:
 
 
 class OneChance(Shrinker):
-    def other_chances(self) -> Iterator[Style]:
-        return islice(super().other_chances(), 1)
+    def other_chances(self, call: Call) -> Iterator[Style]:
+        return islice(super().other_chances(call), 1)
 
 
 def _without(name: str) -> type[Shrinker]:
@@ -212,6 +218,7 @@ PASSES = [
     "shorten_axes",
     "merge_axes",
     "shrink_call",
+    "draw_afresh",
     "simplify_style",
     "simplify_values",
     "simplify_elements",

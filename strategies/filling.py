@@ -27,7 +27,7 @@ def fill(
     if spec.pooling is not None:
         return Recipe("pooled", style.seed, pooling=spec.pooling)
     if style.exact and all(map(spec.admits, style.exact)):
-        return style.exact
+        return style.exact[: math.prod(spec.shape)]
     if spec.choices:
         return Recipe("choice", style.seed, specials=spec.choices)
     recipe = _bulk(spec, style, dtype) if spec.is_float else _labels(spec, style)

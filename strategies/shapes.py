@@ -139,9 +139,10 @@ def _ranks(lowest: int, highest: int, format: int) -> st.SearchStrategy[int]:
 
 
 @cache
-def _axes(rank: int, favoured: tuple[int, ...] = (-1,)) -> st.SearchStrategy[int]:
+def _axes(rank: int, favoured: tuple[int, ...] = ()) -> st.SearchStrategy[int]:
     # Counted from the end, so that an axis stays itself when shrinking drops a leading one.
-    return st.sampled_from([*range(-1, -rank - 1, -1), *favoured])
+    # In models it is the rows and the features that grow long.
+    return st.sampled_from([*range(-1, -rank - 1, -1), *(favoured or (-1, -rank))])
 
 
 def _draw_sizes(draw: st.DrawFn, rank: int, wish: Wanted, scale: int) -> list[int]:
@@ -154,7 +155,7 @@ def _draw_sizes(draw: st.DrawFn, rank: int, wish: Wanted, scale: int) -> list[in
     if kind == "model":
         return _draw_as_in_models(draw, rank, limit)
     if kind in ("long", "long and bulky"):
-        sizes = _draw_long(draw, rank, draw(_axes(rank, 2 * tiled_axes or (-1,))), limit)
+        sizes = _draw_long(draw, rank, draw(_axes(rank, 2 * tiled_axes)), limit)
     else:
         sizes = _fitted(_draw_each(draw, rank), min(_MOST_IN_SMALL, limit))
     if kind == "empty":

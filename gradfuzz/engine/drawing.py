@@ -19,7 +19,7 @@ from gradfuzz.strategies.styles import Support
 
 T = TypeVar("T")
 
-_REDRAWS, _REDRAWS_TO_GIVE_UP = 40, 6
+_REDRAWS, _REDRAWS_TO_GIVE_UP = 40, 10
 
 
 class Origin(NamedTuple):

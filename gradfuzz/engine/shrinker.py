@@ -7,28 +7,34 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import count, islice
+from itertools import islice
 
 from gradfuzz.engine.bugs import Hit
 from gradfuzz.engine.drawing import Origin
 from gradfuzz.engine.reproducer import Reproducer
 from gradfuzz.engine.sample import Sample
 from gradfuzz.engine.sampler import Sampler
-from gradfuzz.engine.simpler import bisect, plainer_styles, round_numbers
+from gradfuzz.engine.simpler import (
+    bisect,
+    cropped_styles,
+    plainer_styles,
+    reseeded_styles,
+    round_numbers,
+)
 from gradfuzz.model.values import EXACT_ELEMENTS, arrays_of
 from gradfuzz.strategies.calls import Call, InvalidCallError
-from gradfuzz.strategies.shapes import Shape
+from gradfuzz.strategies.shapes import LARGE, Shape, Wanted
 from gradfuzz.strategies.styles import Style, ValueStyle
 
 # How many sets of values a call is tried with, by the most elements in it.
-_CHANCES = {4: 16, 2**12: 4, 2**17: 2, math.inf: 1}
+_CHANCES = {4: 16, 2**12: 5, 2**17: 2, math.inf: 1}
 # Above this every try counts, and a size within 2% of the least is near enough.
 _COSTLY, _NEAR_ENOUGH = 2**17, 0.02
-_ROUNDS = 4
+_ROUNDS = 6
+_FRESH_DRAWS, _TINY = 800, 24
 _PATTERNS = [(1.0,), (0.0,), (-1.0,), (0.0, 1.0), (1.0, 2.0, 3.0), (0.5,), (2.0,)]
 _PLAIN_VALUES = [ValueStyle(exact=pattern) for pattern in _PATTERNS] + [ValueStyle()]
 _STRETCHES_TRIED = 48
-_SEED_STEP = 104729
 
 
 class Shrinker:
@@ -48,9 +54,15 @@ class Shrinker:
             self.merge_axes()
             self.simplify_style()
             self.shrink_call()
-            if self._sample.call.arguments == before or self._size > _COSTLY:
+            if self._size > LARGE:
                 break
-        for _ in range(1 if self._size > _COSTLY else 2):
+            if self._sample.call.arguments == before and not self.draw_afresh():
+                break
+        self.simplify_values()
+        self.simplify_style()
+        if self._size <= _COSTLY:
+            # With plain values, and perhaps another dtype, a shorter axis may do.
+            self.shorten_axes()
             self.simplify_values()
             self.simplify_style()
 
@@ -111,45 +123,51 @@ class Shrinker:
         origin = self._sample.origin
         self._drawer.shrink(origin, lambda call: self._adopt_call(call, origin))
 
-    def _adopt_call(self, call: Call, origin: Origin) -> bool:
+    def draw_afresh(self) -> bool:
+        """Looks for a tiny call of the same rank: an option may have to change with the shape."""
+        if self._size <= _TINY or self._reproducer.flaky:
+            return False
+        sample = self._sample
+        for seed, style in zip(range(_FRESH_DRAWS), reseeded_styles(sample), strict=False):
+            origin = Origin(seed, Wanted(_TINY))
+            call = self._drawer.draw(origin)
+            if call is None or len(call.shape) != len(sample.call.shape):
+                continue
+            is_tiny = call.input_elements <= _TINY and self._is_no_larger(call)
+            if is_tiny and self._adopt(replace(sample, call=call, style=style, origin=origin)):
+                return True
+        return False
+
+    def _is_no_larger(self, call: Call) -> bool:
         shapes = [spec.shape for spec in call.specs.values()]
         # An empty tensor is an edge case of its own, not a smaller example.
         if any(0 in shape for shape in shapes) and not self._sample.case.has_empty:
             return False
         try:
-            if max(map(_extent, shapes)) > self._size or call.elements > self._size:
-                return False
+            return max(map(_extent, shapes)) <= self._size and call.elements <= self._size
         except InvalidCallError:
+            return False
+
+    def _adopt_call(self, call: Call, origin: Origin) -> bool:
+        if not self._is_no_larger(call):
             return False
         chances = next(number for most, number in _CHANCES.items() if call.input_elements <= most)
         styles = islice(
-            self.other_chances(), min(chances, 2) if self._reproducer.flaky else chances
+            self.other_chances(call), min(chances, 2) if self._reproducer.flaky else chances
         )
         samples = (replace(self._sample, call=call, style=style, origin=origin) for style in styles)
         return any(map(self._adopt, samples))
 
-    def other_chances(self) -> Iterator[Style]:
+    def other_chances(self, call: Call) -> Iterator[Style]:
         """Another shape moves the values about, so a failure that needs some gets a few chances."""
-        sample, failure = self._sample, self.best.failure
+        sample = self._sample
         yield sample.style
         if strided := [operand.name for operand in sample.case.operands if operand.strides]:
             # The one kind of stride that a single axis can have.
             yield sample.changing(strided, strides=("stepped",)).style
-        if failure.elements and failure.wrong is not None and self._size <= _COSTLY:
-            # Every element like the one that went wrong.
-            witness = sample
-            for name, array in arrays_of(sample.call.op, sample.case).items():
-                if array.shape == failure.wrong.shape:
-                    value = float(array[failure.elements[0].index])
-                    witness = witness.changing([name], values=ValueStyle(exact=(value,)))
-            yield witness.style
-        for turn in count(1):
-            style = sample.style
-            for name in sample.names:
-                own = style.of(name)
-                values = replace(own.values, seed=own.values.seed + turn * _SEED_STEP)
-                style = style.changing([name], values=values, stride_seed=own.stride_seed + turn)
-            yield style
+        if self._size <= _COSTLY and call.input_elements <= EXACT_ELEMENTS:
+            yield from cropped_styles(sample, self.best.failure, call)
+        yield from reseeded_styles(sample)
 
     def simplify_style(self) -> None:
         """Toward no format, no strides, separate tensors, few gradients and the first dtype."""

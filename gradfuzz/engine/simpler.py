@@ -1,14 +1,22 @@
-"""What the shrinker tries: shorter axes, plainer styles and rounder numbers."""
+"""What the shrinker tries: shorter axes, plainer styles, other values and rounder numbers."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
 
 from gradfuzz.engine.sample import Sample
 from gradfuzz.model import formats
-from gradfuzz.strategies.styles import Support
+from gradfuzz.model.failure import Failure
+from gradfuzz.model.values import arrays_of
+from gradfuzz.strategies.calls import Call
+from gradfuzz.strategies.styles import Style, Support, ValueStyle
 
 # An op that cannot take a length may take the next multiple of one of these.
 _MULTIPLES = (1, 2, 16, 32)
+_SEED_STEP = 104729
 _ROUND_NUMBERS = [0.0, 1.0, -1.0, 2.0, -2.0, 0.5, 3.0]
 
 
@@ -74,6 +82,38 @@ def plainer_styles(sample: Sample, support: Support) -> Iterator[tuple[str, Samp
         if dtype == sample.style.dtype and not is_mixed:
             break
         yield f"all in {dtype}", sample.in_dtype(dtype)
+
+
+def cropped_styles(sample: Sample, failure: Failure, call: Call) -> Iterator[Style]:
+    """The sample's own values, cut down to `call`: around a wrong element, then at the far end."""
+    arrays = arrays_of(sample.call.op, sample.case)
+    wrong_shape = None if failure.wrong is None or not failure.elements else failure.wrong.shape
+    for keeps_wrong_element in (True, False):
+        cropped = sample
+        for name, spec in call.specs.items():
+            if name not in arrays or arrays[name].ndim < len(spec.shape) or not arrays[name].size:
+                continue
+            array = arrays[name]
+            shape = (1,) * (array.ndim - len(spec.shape)) + spec.shape
+            last = tuple(size - 1 for size in array.shape)
+            if keeps_wrong_element:
+                last = failure.elements[0].index if array.shape == wrong_shape else (0,) * len(last)
+            starts = (max(0, index + 1 - size) for index, size in zip(last, shape, strict=True))
+            window = tuple(slice(at, at + size) for at, size in zip(starts, shape, strict=True))
+            exact = tuple(np.ravel(array[window]).astype(float).tolist())
+            cropped = cropped.changing([name], values=ValueStyle(exact=exact))
+        yield cropped.style
+
+
+def reseeded_styles(sample: Sample) -> Iterator[Style]:
+    """The same kinds of values and strides, from ever other seeds."""
+    for turn in itertools.count(1):
+        style = sample.style
+        for name in sample.names:
+            own = style.of(name)
+            values = replace(own.values, seed=own.values.seed + turn * _SEED_STEP)
+            style = style.changing([name], values=values, stride_seed=own.stride_seed + turn)
+        yield style
 
 
 def round_numbers(value: float) -> list[float]:

@@ -12,7 +12,7 @@ from gradfuzz.model.op import Arguments, define
 from gradfuzz.model.pytorch import F, Tensor, torch
 from gradfuzz.strategies import TensorSpec, labels, shapes, tensor
 from gradfuzz.strategies.axes import draw_broadcastable
-from gradfuzz.strategies.shapes import Shape
+from gradfuzz.strategies.shapes import Shape, wanted
 from gradfuzz.strategies.specs import holds
 from gradfuzz.strategies.tables import below, weighted
 
@@ -90,11 +90,16 @@ def _soft_margin(draw: st.DrawFn) -> Arguments:
     return {"input": tensor(shape), "target": target, "reduction": reduction}
 
 
+def _draw_fewest_classes(draw: st.DrawFn) -> int:
+    fewest = draw(_FEWEST_CLASSES)
+    return fewest if wanted.get().shape is None else 1
+
+
 def _scores(draw: st.DrawFn) -> tuple[Shape, Shape, int]:
     """The shape of scores with at least one class, that of their labels, and the class count."""
-    sizes = list(draw(shapes(min_rank=1)))
+    fewest, sizes = _draw_fewest_classes(draw), list(draw(shapes(min_rank=1)))
     class_axis = min(1, len(sizes) - 1)
-    sizes[class_axis] = classes = max(sizes[class_axis], draw(_FEWEST_CLASSES))
+    sizes[class_axis] = classes = max(sizes[class_axis], fewest)
     return tuple(sizes), (*sizes[:class_axis], *sizes[class_axis + 1 :]), classes
 
 
@@ -149,8 +154,9 @@ def _cross_entropy(draw: st.DrawFn) -> Arguments:
 
 
 def _rows_of_scores(draw: st.DrawFn, *, min_rank: int = 0, min_size: int = 0) -> tuple[Shape, int]:
+    fewest = _draw_fewest_classes(draw)
     shape = draw(shapes(min_rank=min_rank, max_rank=2, min_size=min_size))
-    classes = max(shape[-1], draw(_FEWEST_CLASSES)) if shape else 1
+    classes = max(shape[-1], fewest) if shape else 1
     return (*shape[:-1], classes) if shape else (), classes
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from gradfuzz.catalog import all_ops, load_op_files
 from gradfuzz.engine.drawing import Drawer, Origin
+from gradfuzz.model import formats
 from gradfuzz.model.op import Op
 
 _DRAWS, _VALUES_LISTED = 150, 4
@@ -35,15 +36,17 @@ def _varied(op: Op) -> list[str]:
             tensors[name] = tensors.get(name, False) or (spec.is_float and spec.differentiable)
         for name, value in call.options.items():
             options.setdefault(name, {})[value] = None
-    ranks = [len(next(iter(call.specs.values())).shape) for call in calls] or [0]
-    parts = [", ".join(name + "*" * checked for name, checked in tensors.items())]
-    parts.append(f"rank {min(ranks)}" + f"-{max(ranks)}" * (max(ranks) > min(ranks)))
+    ranks = [len(call.shape) for call in calls] or [0]
+    parts = [", ".join(f"{name}*" if checked else name for name, checked in tensors.items())]
+    lowest, highest = min(ranks), max(ranks)
+    parts.append(f"rank {lowest}" if lowest == highest else f"rank {lowest}-{highest}")
     for name, values in options.items():
         parts.append(
             f"{name}={'|'.join(sorted(map(str, values)))}"
             if len(values) <= _VALUES_LISTED
             else name
         )
-    parts.append(", ".join(op.dtypes) + " (also mixed)" * op.mixed_dtypes)
-    parts.append(f"formats {', '.join(map(str, (0, *op.formats)))}")
-    return parts + ["strides"] * op.strided
+    parts.append(", ".join(op.dtypes) + (" (also mixed)" if op.mixed_dtypes else ""))
+    taken = (formats.BASE, *op.formats) if op.base_formats else op.formats
+    parts.append(f"formats {', '.join(map(str, taken))}")
+    return [*parts, "strides"] if op.strided else parts

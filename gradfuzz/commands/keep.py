@@ -40,9 +40,7 @@ def keep(path: Path, corpus: Path, reason: str | None) -> None:
         raise UsageError(f"cannot write to {corpus}: {error.strerror}") from None
     print(f"kept {corpus / name}")
     for entry in entries:
-        print(
-            f"accepted its {entry['kinds'][0]} as known issue {entry['id']} in {corpus / KNOWN_FILE}"
-        )
+        print(f"accepted as known issue {entry['id']} in {corpus / KNOWN_FILE}")
 
 
 def _entry(file: CaseFile, finding: Recorded, reason: str) -> dict[str, Any]:

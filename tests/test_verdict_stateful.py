@@ -94,7 +94,9 @@ class Nights(RuleBasedStateMachine):
         # In a thread, as the engine runs Hypothesis too.
         with mock.patch(broken or "fake_target.replace", step if broken else replace):
             with ThreadPoolExecutor(1) as pool:
-                status, summary = pool.submit(self.card.run, self.out, ",".join(ops), **given).result()
+                status, summary = pool.submit(
+                    self.card.run, self.out, ",".join(ops), **given
+                ).result()
         assert verdict_of(Summary.read(self.out / "summary.json")).status == status
         self.no_failure_is_lost(status, summary)
         self.green_has_evidence(status, ops)
@@ -133,7 +135,10 @@ class Nights(RuleBasedStateMachine):
     def fixed_means_retested(self, summary):
         now_open = summary.new_findings + summary.still_open
         for finding, file in self.open:
-            if finding.op not in {other.op for other in now_open} and "leak" not in self.planted.values():
+            if (
+                finding.op not in {other.op for other in now_open}
+                and "leak" not in self.planted.values()
+            ):
                 runs = [true for case, true in self.card.log if same_call(case, file.case)]
                 assert sum(runs) >= (file.finding.tries or 1), finding.report
         self.open = [(finding, CaseFile.read(self.out / finding.case)) for finding in now_open]

@@ -40,7 +40,9 @@ class Reproducer:
         ):
             self._workers.refresh()
         slow = self._is_slow(subject)
-        for attempt in range(1, _CONFIRMATIONS[slow] + 1):
+        # Memory that runs out only after more calls is a leak, which is traced in another way.
+        attempts = 1 if self._seen.out_of_memory else _CONFIRMATIONS[slow]
+        for attempt in range(1, attempts + 1):
             if hit := self._once(subject, patiently=patiently)[0]:
                 repeats = 0 if patiently or (slow and self._costly) else _REPEATS[slow]
                 failed = 1 + sum(bool(self._once(subject)[0]) for _ in range(repeats))

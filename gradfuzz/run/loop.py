@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -140,11 +140,17 @@ class Loop:
         """Every op is compared before anything slow can use up a timed run."""
         clock, timeout = self._clock, self._shared.judge.workers.timeout
         latest = clock.end + timeout
-        for op in schedule.quick_first(ops, self._shared.judge.workers.info):
-            self._with(op, Search.survey)
-            if any(bug.hit.failure.kind == "hang" for bug in self._shared.bugs.of_op(op)):
+
+        def survey(search: Search) -> None:
+            with suppress(StoppedError):
+                search.survey()
+            if any(b.hit.failure.kind == "hang" for b in self._shared.bugs.of_op(search.op.name)):
                 # Waiting for it was not the other ops' time.
                 clock.end = min(clock.end + timeout, latest)
+            clock.pulse()
+
+        for op in schedule.quick_first(ops, self._shared.judge.workers.info):
+            self._with(op, survey)
 
     def _with(self, op: str, work: Callable[..., object]) -> None:
         """An error in one op's declaration, or in our handling of it, leaves the others to run."""

@@ -42,6 +42,7 @@ class Shrinker:
 
     def __init__(self, sampler: Sampler, reproducer: Reproducer, start: Hit) -> None:
         self._drawer, self._support, self._reproducer = sampler.drawer, sampler.support, reproducer
+        self._with_new_values = sampler.with_new_values
         self.best = start
         self._passed: set[str] = set()
 
@@ -124,18 +125,19 @@ class Shrinker:
         self._drawer.shrink(origin, lambda call: self._adopt_call(call, origin))
 
     def draw_afresh(self) -> bool:
-        """Looks for a tiny call of the same rank: an option may have to change with the shape."""
+        """Looks for a tiny call of the same rank: options or values may have to change too."""
         if self._size <= _TINY or self._reproducer.flaky:
             return False
         sample = self._sample
-        for seed, style in zip(range(_FRESH_DRAWS), reseeded_styles(sample), strict=False):
+        for seed in range(_FRESH_DRAWS):
             origin = Origin(seed, Wanted(_TINY))
             call = self._drawer.draw(origin)
             if call is None or len(call.shape) != len(sample.call.shape):
                 continue
-            is_tiny = call.input_elements <= _TINY and self._is_no_larger(call)
-            if is_tiny and self._adopt(replace(sample, call=call, style=style, origin=origin)):
-                return True
+            if call.input_elements <= _TINY and self._is_no_larger(call):
+                tiny = replace(sample, call=call, origin=origin)
+                if self._adopt(self._with_new_values(tiny) if seed % 2 else tiny):
+                    return True
         return False
 
     def _is_no_larger(self, call: Call) -> bool:

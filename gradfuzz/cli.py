@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 
 Command = Callable[..., Any]
 _PATH = click.Path(path_type=Path)
+_verbose = click.option(
+    "-v", "--verbose", is_flag=True, help="list every op, gap, known issue and note"
+)
 
 
 def _with(table: options.OptionTable) -> Callable[[Command], Command]:
@@ -58,6 +61,7 @@ def _commands() -> None:
 @click.option(
     "--tx", multiple=True, metavar="SPEC", help="an xdist gateway to run on, such as 8*ssh=host"
 )
+@_verbose
 def run(tx: tuple[str, ...], **given: Any) -> None:
     """Generate cases, and shrink and save what fails."""
     with _head_start(given, wanted=not tx) as nursery:
@@ -69,6 +73,7 @@ def run(tx: tuple[str, ...], **given: Any) -> None:
 @_commands.command()
 @click.argument("paths", nargs=-1, type=_PATH)
 @_with(options.COMMON | options.REPLAY)
+@_verbose
 def replay(paths: tuple[Path, ...], **given: Any) -> None:
     """Run case files or folders of them; by default, the corpus."""
     with _head_start(given) as nursery:
@@ -94,12 +99,13 @@ def keep(case: Path, known: str | None, corpus: Path) -> None:
     "--against", type=_PATH, metavar="DIR", help="an earlier run: show what is new or fixed"
 )
 @click.option("--out", type=_PATH, default="report", metavar="DIR", help="default: report")
-def report(runs: tuple[Path, ...], against: Path | None, out: Path) -> None:
+@_verbose
+def report(runs: tuple[Path, ...], against: Path | None, out: Path, verbose: bool) -> None:
     """Merge the reports of several runs."""
     from gradfuzz.reports.merge import report
     from gradfuzz.store.verdict import verdict_of
 
-    summary, lines = report(list(runs), against, out)
+    summary, lines = report(list(runs), against, out, verbose=verbose)
     print("\n".join(lines))
     sys.exit(verdict_of(summary).status)
 

@@ -36,7 +36,8 @@ def replay(given: Mapping[str, Any], paths: list[Path], nursery: Nursery | None)
         plan.replay([path])
     heading, recorder = settings.heading(generating=False), Recorder(plan, _print_entry)
     print("\n".join([f"gradfuzz: {heading}", *left_out]), flush=True)
-    return conclude(conduct(plan, recorder, nursery=nursery), recorder)
+    summary = conduct(plan, recorder, nursery=nursery)
+    return conclude(summary, recorder, verbose=bool(given.get("verbose")))
 
 
 def _print_entry(update: Update) -> None:

@@ -26,10 +26,13 @@ def run(given: Mapping[str, Any], gateways: list[str], nursery: Nursery | None) 
     heading, recorder = settings.heading(), Recorder(plan)
     print(f"gradfuzz: {heading}", flush=True)
     summary = conduct(plan, recorder, gateways=gateways, nursery=nursery, progress=sys.stdout)
-    return conclude(summary, recorder)
+    return conclude(summary, recorder, verbose=bool(given.get("verbose")))
 
 
-def conclude(summary: Summary, recorder: Recorder) -> int:
+def conclude(summary: Summary, recorder: Recorder, *, verbose: bool) -> int:
     changes = recorder.changes(summary)
-    print("\n".join(closing_lines(summary, recorder.folder, with_findings=True, changes=changes)))
+    lines = closing_lines(
+        summary, recorder.folder, with_findings=True, changes=changes, verbose=verbose
+    )
+    print("\n".join(lines))
     return verdict_of(summary).status

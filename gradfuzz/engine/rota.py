@@ -24,6 +24,12 @@ class Rota:
         # Cases had, each counted as the inverse of the property's share.
         self._had = {claim.name: 1 / claim.share for claim in properties}
         self._in_vain: Counter[str] = Counter()
+        # Those whose `where` has turned a case down.
+        self.declined: set[str] = set()
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._had)
 
     def assign(self, sample: Sample) -> Sample | None:
         """None if no property takes it."""
@@ -38,6 +44,7 @@ class Rota:
                     return sample
                 extras = {k: self._sampler.draw_extra(drawn) for k, drawn in claim.extras.items()}
                 return replace(sample, claim=claim.name, extras=extras)
+            self.declined.add(claim.name)
         return None
 
     def note(self, claim: str, verdict: Verdict) -> None:

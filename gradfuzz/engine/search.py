@@ -41,6 +41,7 @@ class Search:
         self._rota, support = Rota(properties, sampler), sampler.support
         wanted = [formats.BASE, *support.formats] if support.base else list(support.formats)
         summary = OpSummary(op=op.name, dtypes=list(support.dtypes), formats=wanted)
+        summary.family = op.family
         self.tally = Tally(summary, self._clock.now, has_gradients=self._rota.has_gradients)
         self.bench = Bench(shared, sampler, self.tally)
         self.examiner = Examiner(self.bench)
@@ -120,6 +121,7 @@ class Search:
         finally:
             self.tally.summary.seconds, self.tally.began = self.tally.progress[1], None
             self.tally.summary.draws = self._sampler.draws
+            self.tally.note_properties(self._rota.names, self._rota.declined)
 
     def _give_up(self, outcome: str, note: str) -> None:
         self._fruitless = _FRUITLESS_CASES

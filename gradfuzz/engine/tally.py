@@ -1,14 +1,16 @@
 """Counting what became of an op's cases."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
 from gradfuzz.engine.bugs import Bug
 from gradfuzz.engine.verdict import Verdict
 from gradfuzz.model import formats
-from gradfuzz.model.case import GRADIENTS, Case, is_output
+from gradfuzz.model.case import GRADIENTS, Case
+from gradfuzz.model.dtypes import FLOAT_INFO
 from gradfuzz.model.failure import Failure
+from gradfuzz.reports.wording import EXPLANATIONS
 from gradfuzz.store.known import KnownIssue
 from gradfuzz.store.summary import Cell, OpSummary, Outcome
 from gradfuzz.targets.messages import Request
@@ -16,14 +18,6 @@ from gradfuzz.targets.messages import Request
 _NOTES_KEPT = 8
 # Two explanations that begin alike differ only in their sizes.
 _TELLING_CHARACTERS = 40
-_EXPLANATIONS = {
-    "unsupported": "refused: {}",
-    "not-emulated": "the emulator has no {} kernel",
-    "fallback": "{} did not run on the target",
-    "avoided": "cases were left out because of {}",
-    "absent": "this target does not have the op",
-    "out-of-memory": "out of memory: {}",
-}
 
 
 class Tally:
@@ -42,6 +36,8 @@ class Tally:
         self._cases: Counter[tuple[str, frozenset[int], Outcome, Bug | None]] = Counter()
         self._asked: Counter[int] = Counter()
         self._obtained: Counter[int] = Counter()
+        # By dtype and gradient: the smallest relative error that some case would have shown.
+        self._detectable: defaultdict[str, dict[str, float]] = defaultdict(dict)
         self._noted: set[tuple[str, str]] = set()
 
     @property
@@ -53,9 +49,9 @@ class Tally:
     def count(self, verdict: Verdict, bug: Bug | None) -> None:
         case, summary, outcome = verdict.case, self.summary, outcome_of(verdict)
         self.note_known(verdict)
+        self.by_property[case.claim][outcome] += 1
         if outcome == "not-applicable":
             return
-        self.by_property[case.claim][outcome] += 1
         if verdict.excuse is None and not verdict.out_of_memory:
             summary.cases += 1
             summary.largest = max(summary.largest, case.elements)
@@ -73,11 +69,24 @@ class Tally:
                     self._obtained[operand.format] += operand.name not in verdict.reply.downgraded
         if outcome == "passed" and verdict.comparison:
             summary.worst = max(summary.worst, verdict.comparison.worst)
-            errors = [e for name, e in verdict.comparison.detectable.items() if not is_output(name)]
-            self.note_detectable(case.dtype, max(errors, default=1.0))
+            # Other properties may run other kernels, such as those with `out=`.
+            if case.claim == GRADIENTS or not self._has_gradients:
+                self._note_detectable(verdict, verdict.comparison.detectable)
 
-    def note_detectable(self, dtype: str, error: float) -> None:
-        self.summary.detectable[dtype] = min(error, self.summary.detectable.get(dtype, 1.0))
+    def _note_detectable(self, verdict: Verdict, errors: dict[str, float]) -> None:
+        dtype = verdict.case.dtype
+        for name, result in verdict.reply.results.items():
+            if name.endswith(".grad") and name in errors and result and result[0] == dtype:
+                best = self._detectable[dtype]
+                # Even where the bound is exact, an error below one rounding leaves no trace.
+                best[name] = min(max(errors[name], FLOAT_INFO[dtype].roundoff), best.get(name, 1.0))
+
+    def note_properties(self, chosen: Iterable[str], declined: Collection[str]) -> None:
+        """Gives each a place. One that has no outcome at all was not reached."""
+        for name in chosen:
+            outcomes = self.by_property[name]
+            if name in declined and not outcomes:
+                outcomes["not-applicable"] = 1
 
     def note_known(self, verdict: Verdict) -> None:
         for failure, issue in verdict.known.items():
@@ -93,9 +102,9 @@ class Tally:
 
     def _explain(self, outcome: Outcome, detail: str, prefix: str = "") -> None:
         key = outcome, detail[:_TELLING_CHARACTERS]
-        if outcome in _EXPLANATIONS and key not in self._noted and len(self._noted) < _NOTES_KEPT:
+        if outcome in EXPLANATIONS and key not in self._noted and len(self._noted) < _NOTES_KEPT:
             self._noted.add(key)
-            self.summary.notes.append(prefix + _EXPLANATIONS[outcome].format(detail))
+            self.summary.notes.append(prefix + EXPLANATIONS[outcome].format(detail))
 
     def snapshot(self) -> OpSummary:
         cells: defaultdict[tuple[str, int], Counter[Outcome]] = defaultdict(Counter)
@@ -110,6 +119,8 @@ class Tally:
             "outcomes": dict(self.outcomes),
             "cells": [Cell(dtype=d, format=f, outcomes=o) for (d, f), o in sorted(cells.items())],
             "properties": {name: dict(outcomes) for name, outcomes in self.by_property.items()},
+            # A fault may lie in any one gradient, so the least sensitive one counts.
+            "detectable": {dtype: max(best.values()) for dtype, best in self._detectable.items()},
             "generated": dict(self.generated),
             "asked": dict(self._asked),
             "obtained": dict(self._obtained),

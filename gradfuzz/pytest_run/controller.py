@@ -35,6 +35,7 @@ class Controller:
         self._ops, self._gateways = self._plan.chosen_ops(), gateways
         self.outcomes: Outcomes | None = None
         self._closing: list[str] = []
+        self._verbose = config.get_verbosity() > 0
 
     def pytest_report_header(self) -> str:
         return f"gradfuzz: {self._plan.settings.heading()}"
@@ -110,7 +111,7 @@ class Controller:
         summary = conduct(plan, recorder, gateways=self._gateways, progress=sys.stdout)
         self.outcomes, changes = Outcomes(summary, plan), recorder.changes(summary)
         self._closing = closing_lines(
-            summary, recorder.folder, with_findings=False, changes=changes
+            summary, recorder.folder, with_findings=False, changes=changes, verbose=self._verbose
         )
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:

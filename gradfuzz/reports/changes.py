@@ -37,6 +37,10 @@ class Changes:
         return lines | {"no longer supported": self.no_longer_supported}
 
     @property
+    def entries(self) -> list[str]:
+        return [f"{name}: {line}" for name, lines in self.sections.items() for line in lines]
+
+    @property
     def tally(self) -> str:
         counts = ", ".join(f"{len(lines)} {name}" for name, lines in self.sections.items())
         return f"Against {self.against}: {counts}"

@@ -13,6 +13,8 @@ from gradfuzz.model.errors import UsageError
 from gradfuzz.reports import wording
 from gradfuzz.reports.changes import Changes
 from gradfuzz.reports.coverage import coverage_of
+from gradfuzz.reports.gaps import gaps
+from gradfuzz.reports.sensitivity import loose_bounds
 from gradfuzz.store.files import read_text
 from gradfuzz.store.summary import Finding, Picture, Summary
 
@@ -22,7 +24,7 @@ _LONGEST_SCRIPT = 100_000
 _TILE = 16
 # In pixels.
 _PLOT_WIDTH, _PLOT_HEIGHT = 288, 160
-_LARGEST_ELEMENT = 16
+_LARGEST_ELEMENT, _THINNEST = 16, 1.5
 _LINE_SPACING, _LABEL_SPACING = 6, 34
 
 
@@ -53,8 +55,10 @@ def render_html(summary: Summary, folder: Path, changes: Changes | None = None) 
         folder=folder,
         changes=changes,
         say=wording,
-        coverage_of=coverage_of,
-        started=_date(summary.started),
+        coverage=coverage_of(summary),
+        gaps=gaps(summary),
+        loose_bounds=loose_bounds(summary),
+        started=_date(summary.started) if summary.started > 0 else "",
         script_of=_script,
         plot_of=_plot,
     )
@@ -75,7 +79,7 @@ def _template() -> jinja2.Template:
 
 def _date(seconds: float) -> str:
     try:
-        return f"{datetime.fromtimestamp(seconds, timezone.utc):%Y-%m-%d %H:%M} UTC" * (seconds > 0)
+        return f"{datetime.fromtimestamp(seconds, timezone.utc):%Y-%m-%d %H:%M} UTC"
     except (OverflowError, OSError, ValueError):
         return ""
 
@@ -108,7 +112,7 @@ def _plot(picture: Picture | None) -> Plot | None:
         for run in re.finditer("#+", row):
             left, right = (min(n * across.block, across.length) for n in run.span())
             # A last, partial block may be thinner than a pixel, and it is the likeliest to matter.
-            left, top = min(left, right - 1.5), min(top, bottom - 1.5)
+            left, top = min(left, right - _THINNEST), min(top, bottom - _THINNEST)
             boxes.append(f"M{left:.1f} {top:.1f}H{right:.1f}V{bottom:.1f}H{left:.1f}z")
     return Plot(tuple(picture.shape), across, down, "".join(boxes))
 

@@ -5,13 +5,17 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
 from gradfuzz.reports import wording
+from gradfuzz.reports.changes import Changes
+from gradfuzz.reports.gaps import gaps
+from gradfuzz.reports.sensitivity import loose_bounds, sensitivity_of
 from gradfuzz.reports.wording import one_line, printable
-from gradfuzz.store.summary import OpSummary, Summary
+from gradfuzz.store.summary import COMPARED, OpSummary, Summary
+from gradfuzz.store.verdict import FOUND
 
 JUNIT_FILE = "junit.xml"
 
 
-def render_junit(summary: Summary, folder: Path) -> str:
+def render_junit(summary: Summary, folder: Path, changes: Changes | None = None) -> str:
     root = Element("testsuites")
     suite = SubElement(root, "testsuite", name=f"gradfuzz on {wording.target(summary)}")
     _add_properties(suite, summary)
@@ -24,7 +28,19 @@ def render_junit(summary: Summary, folder: Path) -> str:
         if entry.status != "passes":
             excused = entry.known or entry.warning or entry.status == "cannot run"
             _add_result(test, "skipped" if excused else "failure", wording.replay_result(entry))
-    remarks = [*wording.gaps(summary), *wording.notes(summary), wording.headline(summary)]
+    for cell in summary.lost_cells:
+        _add_result(_add_test(suite, "support", cell), "failure", f"no longer supported: {cell}")
+    for finding, line in zip(summary.still_open, wording.still_open(summary, folder), strict=True):
+        _add_result(_add_test(suite, "open", finding.case), "skipped", f"not retested: {line}")
+    remarks = [
+        *([changes.tally, changes.upgrade, *changes.entries] if changes else []),
+        *map(wording.finding_title, summary.warnings),
+        *gaps(summary),
+        *loose_bounds(summary),
+        *wording.no_longer_failing(summary),
+        *wording.notes(summary),
+        wording.headline(summary),
+    ]
     SubElement(suite, "system-out").text = printable("\n".join(remarks))
     suite.set("time", f"{summary.seconds:.3f}")
     suite.set("tests", str(len(suite.findall("testcase"))))
@@ -47,7 +63,7 @@ def _add_properties(suite: Element, summary: Summary) -> None:
 
 def _add_run(suite: Element, summary: Summary) -> None:
     """A test for the run itself, so that one that failed or was cut short never looks whole."""
-    if wording.status(summary) >= 2:
+    if wording.status(summary) > FOUND:
         test = _add_test(suite, "run", "run")
         _add_result(test, "error", wording.headline(summary), "\n".join(summary.errors))
     elif summary.ending != "complete":
@@ -61,10 +77,27 @@ def _add_ops(suite: Element, summary: Summary, folder: Path) -> None:
         test = _add_test(suite, "ops", name, op.seconds)
         findings = [finding for finding in summary.new_findings if finding.op == name]
         for finding in findings:
-            _add_result(test, "failure", finding.title, wording.finding_text(finding, folder))
+            _add_result(
+                test,
+                "failure",
+                wording.finding_title(finding),
+                wording.finding_text(finding, folder),
+            )
         if not findings and not op.compared:
             why = f"not compared ({wording.why_not_compared(op)})"
             _add_result(test, "skipped", why, "\n".join(op.notes))
+        elif evidence := _evidence(op):
+            SubElement(test, "system-out").text = printable(evidence)
+
+
+def _evidence(op: OpSummary) -> str:
+    """What the coverage table says of an op, but for its cells."""
+    compared = [
+        f"{name} {sum(outcomes.get(outcome, 0) for outcome in COMPARED):,}"
+        for name, outcomes in op.properties.items()
+    ]
+    parts = {"cases compared": ", ".join(compared), "smallest error caught": sensitivity_of(op)}
+    return "\n".join(f"{title}: {text}" for title, text in parts.items() if text)
 
 
 def _add_test(suite: Element, group: str, name: str, seconds: float = 0.0) -> Element:

@@ -6,7 +6,9 @@ from pathlib import Path
 from gradfuzz.reports import wording
 from gradfuzz.reports.changes import Changes
 from gradfuzz.reports.coverage import Coverage, coverage_of
+from gradfuzz.reports.gaps import gaps
 from gradfuzz.reports.html import HTML_FILE
+from gradfuzz.reports.sensitivity import loose_bounds
 from gradfuzz.reports.wording import clipped, one_line, printable
 from gradfuzz.store.summary import Summary
 
@@ -43,10 +45,13 @@ def render_markdown(summary: Summary, folder: Path, changes: Changes | None = No
         _section("Errors", [_fenced(error) for error in summary.errors]),
         *(_changes(changes) if changes else []),
         _section("New findings", findings, _FINDINGS_BYTES),
-        _section("Known issues", _bullets(known)),
+        _section("No longer supported", _bullets([] if changes else summary.lost_cells)),
+        _section("Earlier findings, not retested", _bullets(wording.still_open(summary, folder))),
         _section("Known issues that no longer fail", _bullets(wording.no_longer_failing(summary))),
-        _section("Gaps", _bullets(wording.gaps(summary))),
-        _section("Coverage", _table(coverage) if coverage else []),
+        _section("Gaps", _bullets(gaps(summary))),
+        _section("Loose bounds", _bullets(loose_bounds(summary))),
+        _section("Coverage", _tables(coverage) if coverage else []),
+        _section("Known issues", _bullets(known)),
         _section("Replayed cases that did not pass", _bullets(replays)),
         _section("Notes", _bullets(wording.notes(summary))),
     ]
@@ -57,23 +62,32 @@ def _changes(changes: Changes) -> list[str]:
     sections = changes.sections.items()
     return [
         f"### {_escaped(changes.tally)}",
+        _escaped(changes.upgrade),
         *(_section(name.capitalize(), _bullets(lines), level=4) for name, lines in sections),
     ]
 
 
-def _table(coverage: Coverage) -> list[str]:
-    legend = "".join(f"; `{mark.sign}` {mark.meaning}" for mark in coverage.legend.values())
-    headings = [
-        "<br>".join(map(_escaped, filter(None, (group.route, group.name, dtype))))
-        for group in coverage.groups
-        for dtype in coverage.dtypes
-    ]
-    rows = [["op", *headings], [":--", *["--:"] * len(headings)]]
-    rows += [
-        [_escaped(op), *(square.text + _escaped(square.flag) for group in row for square in group)]
-        for op, row in coverage.rows.items()
-    ]
-    return [f"Numbers are cases compared{legend}.\n", *(f"| {' | '.join(row)} |" for row in rows)]
+def _tables(coverage: Coverage) -> list[str]:
+    legend = [f"`{mark.sign}` {mark.meaning}" for mark in coverage.legend.values()]
+    lines = ["; ".join(["Counts are cases compared", *legend]) + ".", ""]
+    lines += [*_bullets(coverage.remarks), ""]
+    for groups in filter(None, coverage.tables):
+        headings = [
+            "<br>".join(map(_escaped, filter(None, (group.route, group.name, column.heading))))
+            for group in groups
+            for column in group.columns
+        ]
+        columns = [column for group in groups for column in group.columns]
+        rows = [["op", *headings], [":--", *["--:"] * len(headings)]]
+        rows += [
+            [
+                _escaped(name),
+                *(c.squares[row].text + _escaped(c.squares[row].flag) for c in columns),
+            ]
+            for row, name in enumerate(coverage.rows)
+        ]
+        lines += [*(f"| {' | '.join(row)} |" for row in rows), ""]
+    return lines
 
 
 def _section(title: str, blocks: list[str], room: int = _SECTION_BYTES, level: int = 3) -> str:

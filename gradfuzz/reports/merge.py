@@ -23,7 +23,9 @@ class _Parts(BaseModel):
     runs: list[Summary]
 
 
-def report(sources: list[Path], against: Path | None, out: Path) -> tuple[Summary, list[str]]:
+def report(
+    sources: list[Path], against: Path | None, out: Path, *, verbose: bool = False
+) -> tuple[Summary, list[str]]:
     if not sources:
         raise UsageError("nothing to report on: give an output folder or a summary file")
     # Everything is read before anything is written, as `out` may be among the inputs.
@@ -43,7 +45,7 @@ def report(sources: list[Path], against: Path | None, out: Path) -> tuple[Summar
         merged.notes = list(dict.fromkeys(merged.notes + notes))
         write_json(out / _PARTS_FILE, _Parts(runs=runs))
         write_reports(merged, out, changes)
-    return merged, closing_lines(merged, out, with_findings=True, changes=changes)
+    return merged, closing_lines(merged, out, with_findings=True, changes=changes, verbose=verbose)
 
 
 def _distinct_runs(sources: list[Path]) -> list[tuple[Summary, Path]]:

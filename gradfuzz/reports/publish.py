@@ -38,7 +38,7 @@ def folder_lock(folder: Path) -> FileLock:
 def write_reports(summary: Summary, folder: Path, changes: Changes | None = None) -> None:
     # First, because the others can be made again from it.
     write_json(folder / SUMMARY_FILE, summary)
-    write_atomically(folder / JUNIT_FILE, render_junit(summary, folder))
+    write_atomically(folder / JUNIT_FILE, render_junit(summary, folder, changes))
     write_atomically(folder / MARKDOWN_FILE, render_markdown(summary, folder, changes))
     write_atomically(folder / HTML_FILE, render_html(summary, folder, changes))
 

@@ -1,32 +1,46 @@
-"""The plain text that ends a run."""
+"""The plain text that ends a run. For a green run it fits one screen, unless it is verbose."""
 
 import textwrap
 from pathlib import Path
 
 from gradfuzz.reports import wording
 from gradfuzz.reports.changes import Changes
-from gradfuzz.reports.coverage import Coverage, coverage_of
+from gradfuzz.reports.coverage import coverage_of
+from gradfuzz.reports.gaps import gaps
+from gradfuzz.reports.grid import grids
 from gradfuzz.reports.html import HTML_FILE
+from gradfuzz.reports.sensitivity import loose_bounds
 from gradfuzz.reports.wording import one_line, printable
 from gradfuzz.store.summary import Summary
 
 _WIDTH = 100
+# With more ops than this, a row stands for a family and long lists are counted.
+_MOST_OPS_LISTED = 12
 
 
 def closing_lines(
-    summary: Summary, folder: Path, *, with_findings: bool, changes: Changes | None = None
+    summary: Summary,
+    folder: Path,
+    *,
+    with_findings: bool,
+    changes: Changes | None = None,
+    verbose: bool = False,
 ) -> list[str]:
-    coverage = coverage_of(summary)
+    brief = not verbose and len(summary.ops) > _MOST_OPS_LISTED
+    known = [known.line for known in wording.known_issues(summary)]
+    notes = wording.notes(summary, brief=not verbose)
+    held_back = not verbose and (brief or known or notes != wording.notes(summary))
     place = [wording.seeds(summary), f"reports in {folder} (open {HTML_FILE})"]
+    place += ["-v shows more"] if held_back else []
     paragraphs = [
-        _table(coverage) if coverage else [],
-        [line for total in wording.totals(summary) for line in _wrapped(total)],
-        _section("Notes", wording.notes(summary)),
-        _section("Known issues", [known.line for known in wording.known_issues(summary)]),
+        *_coverage(summary, by_family=brief),
+        _section("Notes", notes),
+        _section("Known issues", known if verbose else []),
         _section("Known issues that no longer fail", wording.no_longer_failing(summary)),
         *_findings(summary, folder, in_full=with_findings),
-        _changes(changes) if changes else [],
-        _section("Gaps", wording.gaps(summary)),
+        _still_open(summary, folder),
+        _changes(changes) if changes else _section("No longer supported", summary.lost_cells),
+        _section("Gaps", [*gaps(summary, brief=brief), *loose_bounds(summary, brief=brief)]),
         # An error may hold a command to copy, so it is not wrapped.
         [line for error in summary.errors for line in printable(f"Error: {error}").splitlines()],
         [printable("; ".join(filter(None, place))), wording.headline(summary)],
@@ -36,46 +50,34 @@ def closing_lines(
 
 def _findings(summary: Summary, folder: Path, *, in_full: bool) -> list[list[str]]:
     # Nothing else prints a warning, as it fails no test.
-    shown = [*summary.new_findings * in_full, *summary.warnings]
+    shown = [*summary.new_findings, *summary.warnings] if in_full else summary.warnings
     texts = [wording.finding_text(finding, folder).split("\n") for finding in shown]
-    titles = [] if in_full else [finding.title for finding in summary.new_findings]
+    titles = [] if in_full else list(map(wording.finding_title, summary.new_findings))
     return [*texts, _section("New findings", titles)]
 
 
+def _still_open(summary: Summary, folder: Path) -> list[str]:
+    """Each line ends in a command to copy, so it is not wrapped."""
+    lines = [f"  {printable(line)}" for line in wording.still_open(summary, folder)]
+    return ["Earlier findings, not retested", *lines] if lines else []
+
+
 def _changes(changes: Changes) -> list[str]:
-    entries = [f"{name}: {line}" for name, lines in changes.sections.items() for line in lines]
-    return _section(changes.tally, [changes.upgrade, *entries])
+    return _section(changes.tally, [changes.upgrade, *changes.entries])
 
 
-def _table(coverage: Coverage) -> list[str]:
-    roomy = _grid(coverage, column_width=6)
-    grid = roomy if max(map(len, roomy)) <= _WIDTH else _grid(coverage, column_width=4)
-    legend = ["numbers are cases compared"]
+def _coverage(summary: Summary, *, by_family: bool) -> list[list[str]]:
+    totals = [line for total in wording.totals(summary) for line in _wrapped(total)]
+    if not (coverage := coverage_of(summary, by_family=by_family)):
+        return [totals]
+    legend = ["counts are cases compared"]
     legend += [f"{mark.sign} = {mark.meaning}" for mark in coverage.legend.values()]
     # Lines break between entries only.
     unbroken = "; ".join(entry.replace(" ", "\xa0") for entry in legend)
-    return grid + [line.replace("\xa0", " ") for line in textwrap.wrap(unbroken, _WIDTH)]
-
-
-def _grid(coverage: Coverage, *, column_width: int) -> list[str]:
-    def columns(entries: list[tuple[str, str]]) -> str:
-        return "".join(f"{text:>{column_width}}{flag:1}" for text, flag in entries)
-
-    dtypes = columns([(one_line(dtype), "") for dtype in coverage.dtypes])
-    rows = [("", [f" {group.route}" for group in coverage.groups])]
-    rows += [("", [f" {group.name}" for group in coverage.groups])]
-    rows = rows if len(coverage.groups) > 1 else []
-    rows += [("op", [dtypes] * len(coverage.groups))]
-    rows += [
-        (one_line(op), [columns([(s.text, s.flag) for s in group]) for group in row])
-        for op, row in coverage.rows.items()
-    ]
-    name_width = max(len(name) for name, _ in rows) + 1
-    group_width = max(len(group) for _, groups in rows for group in groups)
-    return [
-        "|".join([name.ljust(name_width), *(group.ljust(group_width) for group in groups)]).rstrip()
-        for name, groups in rows
-    ]
+    below = [line.replace("\xa0", " ") for line in textwrap.wrap(unbroken, _WIDTH)]
+    below += [line for remark in coverage.remarks for line in _wrapped(remark)]
+    *first, last = grids(coverage, "family" if by_family else "op", _WIDTH)
+    return [*first, last + below + totals]
 
 
 def _section(title: str, entries: list[str]) -> list[str]:

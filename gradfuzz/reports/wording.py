@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from gradfuzz.store.summary import COMPARED, Finding, OpSummary, Outcome, Replayed, Summary
-from gradfuzz.store.verdict import verdict_of
+from gradfuzz.store.verdict import FOUND, GREEN, verdict_of
 
 _LONGEST_CAUSE = 80
+# How many names a brief list has before it counts the rest.
+_FEW = 4
 
 Key = TypeVar("Key")
 Member = TypeVar("Member")
@@ -33,7 +35,7 @@ MARKS: dict[str, Mark] = {
     "uninformative": Mark("weak", "uninformative: zeros would also pass"),
     "out-of-memory": Mark("oom", "out of memory"),
     "avoided": Mark("skip", "avoided: it would crash or hang"),
-    "not-applicable": Mark("n/a", "no chosen property applies"),
+    "not-applicable": Mark("n/a", "does not apply"),
     "not-reached": Mark("-", "not reached"),
 }
 # A flag follows a count, so that failing cases never look like passes.
@@ -41,6 +43,7 @@ FLAGS: dict[Outcome, Mark] = {
     "failed": Mark("!", "some failed"),
     "known": Mark("*", "some hit a known issue"),
 }
+SHORT_DTYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 OUTCOME_WORDS = {
     "known": "hit a known issue",
     "unsupported": "refused",
@@ -48,6 +51,19 @@ OUTCOME_WORDS = {
     "not-emulated": "not emulated",
     "out-of-memory": "out of memory",
 }
+# The notes that quote why some of an op's cases were not compared.
+EXPLANATIONS: dict[Outcome, str] = {
+    "unsupported": "refused: {}",
+    "not-emulated": "the emulator has no {} kernel",
+    "fallback": "{} did not run on the target",
+    "avoided": "cases were left out because of {}",
+    "absent": "this target does not have the op",
+    "out-of-memory": "out of memory: {}",
+}
+# Any of those, which may follow a property's name.
+_EXPLANATION = re.compile(
+    rf"(\w+: )?({'|'.join(text.format('.*') for text in EXPLANATIONS.values())})", re.DOTALL
+)
 _ENDINGS = {
     "complete": "",
     "interrupted": " (interrupted)",
@@ -66,16 +82,18 @@ def verdict(summary: Summary) -> str:
     parts = [counted(new, "new finding")] if new else []
     if summary.lost_cells:
         parts.append(f"{counted(len(summary.lost_cells), 'cell')} no longer supported")
-    if status == 0:
+    if status == GREEN:
         parts.append("Nothing new")
-    elif status != 1:
+    elif status != FOUND:
         parts.insert(0, f"Failed: {failure_cause(summary)}")
     if summary.warnings:
         parts.append(counted(len(summary.warnings), "imprecision warning"))
     if known := known_issues(summary):
         parts.append(counted(len(known), "known issue"))
-    if status < 2 and (untested := len(_untested_ops(summary))):
+    if status <= FOUND and (untested := len(untested_ops(summary))):
         parts.append(f"{counted(untested, 'op')} not compared")
+    if summary.still_open:
+        parts.append(f"{counted(len(summary.still_open), 'earlier finding')} not retested")
     return ", ".join(parts) + _ENDINGS[summary.ending]
 
 
@@ -109,8 +127,13 @@ def seeds(summary: Summary) -> str:
     return f"{word} {', '.join(map(str, summary.seeds))}" if summary.seeds else ""
 
 
+def finding_title(finding: Finding) -> str:
+    title = f"warning: {finding.title}" if finding.warning else finding.title
+    return title if finding.confirmed else f"{title} (unconfirmed)"
+
+
 def finding_text(finding: Finding, folder: Path) -> str:
-    lines = ["warning: " * finding.warning + (finding.report.rstrip() or finding.title)]
+    lines = [finding_title(finding), *finding.report.rstrip().split("\n")[1:]]
     if finding.case:
         lines.append(f"  replay   {replay_command(folder / finding.case, finding.replay_options)}")
     if finding.script:
@@ -156,7 +179,7 @@ class KnownHit:
 
 
 def known_issues(summary: Summary) -> list[KnownHit]:
-    known = _grouped((f.issue or f.kind, f) for f in summary.findings if f.status == "known")
+    known = grouped((f.issue or f.kind, f) for f in summary.findings if f.status == "known")
     return [KnownHit(issue, findings) for issue, findings in known.items()]
 
 
@@ -168,9 +191,17 @@ def no_longer_failing(summary: Summary) -> list[str]:
     ]
 
 
+def still_open(summary: Summary, folder: Path) -> list[str]:
+    """Earlier runs' findings in this folder, which this run did not retest."""
+    return [
+        f"{finding_title(f)}: {replay_command(folder / f.case, f.replay_options)}"
+        for f in summary.still_open
+    ]
+
+
 def totals(summary: Summary) -> list[str]:
     """What became of the cases that did not pass, and of the replayed ones."""
-    outcomes = _total(op.outcomes for op in summary.ops)
+    outcomes = total(op.outcomes for op in summary.ops)
     del outcomes["passed"]
     others = [f"{n:,} {OUTCOME_WORDS.get(name, name)}" for name, n in outcomes.most_common()]
     statuses = Counter(map(_replay_status, summary.replayed))
@@ -187,35 +218,35 @@ def _replay_status(entry: Replayed) -> str:
     return entry.status + (" (known issue)" if entry.known and entry.status != "passes" else "")
 
 
-def notes(summary: Summary) -> list[str]:
-    by_text = _grouped((note, op.op) for op in summary.ops for note in op.notes)
-    return summary.notes + [f"{', '.join(ops)}: {note}" for note, ops in by_text.items()]
+def notes(summary: Summary, *, brief: bool = False) -> list[str]:
+    """`brief` leaves out the target's own words for what the gaps and the totals show already."""
+    # Where the run failed, why an op was not compared may be the cause.
+    failed = verdict_of(summary).status > FOUND
+    by_text = grouped(
+        (note, op.op)
+        for op in summary.ops
+        for note in op.notes
+        if not (brief and _EXPLANATION.fullmatch(note)) or (failed and not op.compared)
+    )
+    names = OpNames(summary, brief=brief)
+    return summary.notes + [f"{names.of(ops)}: {note}" for note, ops in by_text.items()]
 
 
 def only_replayed(summary: Summary) -> bool:
     return bool(summary.replayed) and not summary.seeds
 
 
-def gaps(summary: Summary) -> list[str]:
-    """Every op, and every format of an op, for which the run is no evidence."""
-    untested = _untested_ops(summary)
-    groups = _grouped((f"not compared ({why})", op) for op, why in untested.items())
-    if not only_replayed(summary):
-        groups |= _grouped(
-            (f"not compared in {_named_formats(missing)} ({why})", op.op)
-            for op in summary.ops
-            if op.compared
-            for why, missing in _untested_formats(op).items()
-        )
-    return [f"{what}: {', '.join(ops)}" for what, ops in groups.items()]
-
-
 def why_not_compared(op: OpSummary) -> str:
     return MARKS[obstacle(op.outcomes)].meaning
 
 
-def _untested_ops(summary: Summary) -> dict[str, str]:
-    untested = {op.op: why_not_compared(op) for op in summary.ops if not op.compared}
+def untested_ops(summary: Summary) -> dict[str, str]:
+    """With the reason for each. An op that no chosen property applies to is not among them."""
+    untested = {
+        op.op: why_not_compared(op)
+        for op in summary.ops
+        if not op.compared and obstacle(op.outcomes) != "not-applicable"
+    }
     if not only_replayed(summary):
         return untested
     ran = {entry.op for entry in summary.replayed if entry.status != "cannot run"}
@@ -227,30 +258,33 @@ def _untested_ops(summary: Summary) -> dict[str, str]:
     }
 
 
-def _untested_formats(op: OpSummary) -> dict[str, list[int]]:
-    return _grouped(
-        (MARKS[obstacle(_total(c.outcomes for c in op.cells if c.format == f))].meaning, f)
-        for f in op.formats
-        if f not in compared_formats(op)
-    )
-
-
-def compared_formats(op: OpSummary) -> set[int]:
-    return {cell.format for cell in op.cells if cell.compared}
-
-
 def obstacle(outcomes: Mapping[Outcome, int]) -> str:
     """The commonest reason why cases were not compared, as a key of `MARKS`."""
     counts: dict[str, int] = {o: n for o, n in outcomes.items() if n and o not in COMPARED}
     return max(MARKS, key=lambda state: counts.get(state, 0)) if counts else "not-reached"
 
 
-def _named_formats(numbers: list[int]) -> str:
-    return f"format{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
+class OpNames:
+    """Names a set of a run's ops in few words."""
+
+    def __init__(self, summary: Summary, *, brief: bool = False) -> None:
+        self.brief, self._all = brief, {op.op for op in summary.ops}
+
+    def of(self, ops: Iterable[str]) -> str:
+        names = list(dict.fromkeys(ops))
+        if len(names) > _FEW and set(names) == self._all:
+            return f"all {len(names)} ops"
+        return listed(names, brief=self.brief)
+
+
+def listed(names: list[str], *, brief: bool, most: int | None = None) -> str:
+    shown = names[: _FEW if brief else most]
+    rest = len(names) - len(shown)
+    return f"{', '.join(shown)} and {rest:,} more" if rest > 1 else ", ".join(names)
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def printable(text: str) -> str:
@@ -265,11 +299,11 @@ def clipped(text: str, length: int) -> str:
     return text if len(text) <= length else text[: length - 3] + "..."
 
 
-def _total(parts: Iterable[Mapping[Outcome, int]]) -> Counter[Outcome]:
+def total(parts: Iterable[Mapping[Outcome, int]]) -> Counter[Outcome]:
     return sum(map(Counter, parts), Counter[Outcome]())
 
 
-def _grouped(pairs: Iterable[tuple[Key, Member]]) -> dict[Key, list[Member]]:
+def grouped(pairs: Iterable[tuple[Key, Member]]) -> dict[Key, list[Member]]:
     groups: dict[Key, list[Member]] = {}
     for key, member in pairs:
         groups.setdefault(key, []).append(member)

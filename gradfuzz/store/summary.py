@@ -63,6 +63,7 @@ class Cell(BaseModel):
 
 class OpSummary(BaseModel):
     op: str
+    family: str = ""
     cases: int = 0
     draws: int = 0
     seconds: float = 0.0
@@ -74,7 +75,7 @@ class OpSummary(BaseModel):
     # The dtypes and formats that the op should be tested in on this target, 0 included.
     dtypes: list[str] = []
     formats: list[int] = []
-    # By property, for each that applies to the op.
+    # For each chosen property. One that has no outcome was not reached.
     properties: dict[str, dict[Outcome, int]] = {}
     # By dtype: the smallest relative error, in every element of a gradient, that would have shown.
     detectable: dict[str, float] = {}
@@ -246,6 +247,7 @@ def merge_ops(parts: Iterable[OpSummary]) -> list[OpSummary]:
     merged: dict[str, OpSummary] = {}
     for part in parts:
         total = merged.setdefault(part.op, OpSummary(op=part.op))
+        total.family = total.family or part.family
         total.cases += part.cases
         total.unattributed += part.unattributed
         total.draws += part.draws

@@ -1,0 +1,54 @@
+"""How small an error a run would have caught, and the warning where that is not small."""
+
+import math
+
+from gradfuzz.reports.wording import SHORT_DTYPES, listed
+from gradfuzz.store.summary import OpSummary, Summary
+
+# A bound is loose if a gradient can be off by more than this. In 16 bits that is 10 to 20
+# roundings, more than a composite of a few ops needs; in fp32, a constant wrong in its fifth digit.
+_LOOSEST = {"float32": 1e-4, "float16": 0.01, "bfloat16": 0.05}
+_REMEDY = (
+    "If such an op is one kernel that keeps every step in fp32, say so with fused=True in "
+    "gradfuzz.define. Otherwise more cases may help."
+)
+
+
+def is_loose(dtype: str, error: float) -> bool:
+    return error > _LOOSEST.get(dtype, math.inf)
+
+
+def error_text(error: float) -> str:
+    """Rounded up to one digit, so as never to claim too much."""
+    if not error < 1:
+        return "none"
+    if error <= 0:
+        return "0"
+    unit = 10.0 ** math.floor(math.log10(error))
+    # Rounded first, or 0.03 / 0.01 could come out a speck above 3.
+    rounded = math.ceil(round(error / unit, 6)) * unit
+    return (
+        f"{rounded * 100:g}%"
+        if rounded > _LOOSEST["float32"]
+        else f"{rounded:.0e}".replace("e-0", "e-")
+    )
+
+
+def sensitivity_of(op: OpSummary) -> str:
+    return ", ".join(_in_dtype(dtype, error) for dtype, error in op.detectable.items())
+
+
+def loose_bounds(summary: Summary, *, brief: bool = False) -> list[str]:
+    """A replay draws nothing, so it is no measure of an op's bound."""
+    entries = []
+    for op in summary.ops if summary.seeds else ():
+        errors = [_in_dtype(*each) for each in op.detectable.items() if is_loose(*each)]
+        entries += [f"{op.op} ({', '.join(errors)})"] if errors else []
+    if not entries:
+        return []
+    named = listed(entries, brief=brief)
+    return [f"warning: the smallest error caught in a gradient is large for {named}. {_REMEDY}"]
+
+
+def _in_dtype(dtype: str, error: float) -> str:
+    return f"{error_text(error)} in {SHORT_DTYPES.get(dtype, dtype)}"

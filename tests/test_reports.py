@@ -13,13 +13,16 @@ from xml.etree import ElementTree
 import pytest
 
 from gradfuzz.model.errors import UsageError
+from gradfuzz.reports.changes import changes_between
+from gradfuzz.reports.gaps import gaps
 from gradfuzz.reports.html import render_html
 from gradfuzz.reports.junit import render_junit
 from gradfuzz.reports.markdown import render_markdown
 from gradfuzz.reports.merge import report
 from gradfuzz.reports.publish import publish
+from gradfuzz.reports.sensitivity import error_text
 from gradfuzz.reports.terminal import closing_lines
-from gradfuzz.reports.wording import finding_text, gaps, headline
+from gradfuzz.reports.wording import finding_text, headline
 from gradfuzz.store.summary import (
     Cell,
     Finding,
@@ -29,6 +32,7 @@ from gradfuzz.store.summary import (
     Summary,
     TargetSummary,
 )
+from gradfuzz.store.verdict import verdict_of
 
 OUT = Path("findings")
 DTYPES = ["float32", "float16", "bfloat16"]
@@ -50,7 +54,7 @@ def op(name="glu", by_format=None, **fields):
         op=name,
         outcomes=sum(map(Counter, by_format.values()), Counter()),
         cells=[Cell(dtype="float32", format=f, outcomes=o) for f, o in by_format.items()],
-        **{"formats": list(by_format)} | fields,
+        **{"formats": list(by_format), "dtypes": ["float32"]} | fields,
     )
 
 
@@ -76,8 +80,9 @@ def run(**fields):
     return Summary(**defaults | {"ops": [op()]} | fields)
 
 
-def terminal(summary, folder=OUT):
-    return "\n".join(closing_lines(summary, folder, with_findings=True))
+def terminal(summary, folder=OUT, changes=None, *, verbose=True):
+    lines = closing_lines(summary, folder, with_findings=True, changes=changes, verbose=verbose)
+    return "\n".join(lines)
 
 
 def saved(folder, summary, script="import torch\n"):
@@ -110,17 +115,23 @@ def test_reports_do_not_import_torch():
         ({"findings": [finding()], "errors": ["lost\nmore"]}, 3, "Failed: lost, 1 new finding;"),
         ({"ops": [op("glu", {0: {"uninformative": 9}})]}, 3, "Failed: nothing was compared;"),
         ({"ops": [op(asked={29: 5})]}, 3, "Failed: format 29 never obtained;"),
+        ({"ops": [op(), OpSummary(op="elu")]}, 3, "Failed: not compared: elu;"),
+        ({"ops": [op(), OpSummary(op="elu", outcomes={"not-applicable": 1})]}, 0, "Nothing new;"),
+        ({"unreached": ["mine.json"]}, 3, "Failed: not run: mine.json;"),
+        ({"errors": ["bad file"], "misused": True}, 2, "Failed: bad file;"),
+        ({"lost_cells": ["glu: absent"]}, 1, "1 cell no longer supported;"),
+        ({"still_open": [finding()]}, 0, "Nothing new, 1 earlier finding not retested;"),
     ],
 )
 def test_the_headline_and_junit_agree_with_the_exit_status(fields, status, start):
     summary = run(**fields)
-    assert summary.exit_status == status
+    assert verdict_of(summary).status == status
     assert headline(summary).startswith(start)
     assert headline(summary).endswith("10 cases in 0.0 s on npu:0 (Ascend910B3)")
     assert terminal(summary).splitlines()[-1] == headline(summary)
     suite = ElementTree.fromstring(render_junit(summary, OUT))[0]
-    assert int(suite.get("errors")) == (status == 3)
-    assert int(suite.get("failures")) == len(summary.new_findings)
+    assert int(suite.get("errors")) == (status >= 2)
+    assert int(suite.get("failures")) == len(summary.new_findings) + len(summary.lost_cells)
 
 
 @every_report
@@ -180,7 +191,7 @@ def test_the_table_counts_only_real_comparisons_and_fits_a_terminal():
         29: {"passed": 2, "failed": 1, "fallback": 50},
     }
     name = "binary_cross_entropy_with_logits"
-    lines = terminal(run(ops=[op(name, by_format)])).splitlines()
+    lines = terminal(run(ops=[op(name, by_format, dtypes=DTYPES)])).splitlines()
     row = next(line for line in lines if line.startswith(name))
     groups = [group.split() for group in row.split("|")[1:]]
     assert groups == [["123k", "-", "-"], ["down", "-", "-"], [], ["3!", "-", "-"]]
@@ -347,28 +358,170 @@ def test_bad_input_is_named_and_nothing_is_written(tmp_path, text):
     assert not (tmp_path / "out").exists()
 
 
-RETESTED = [op("glu", {0: {"passed": 5}, 29: {"passed": 5}})]
+def replayed(status, path="before/glu-1.json"):
+    return {"replayed": [Replayed(path=path, op="glu", status=status)]}
 
 
 @pytest.mark.parametrize(
     ("later", "changes"),
     [
-        ({"ops": RETESTED}, ["fixed"]),
-        ({"ops": RETESTED, "target": NPU.model_copy(update={"name": "npu:3"})}, ["fixed"]),
-        ({"ops": RETESTED, "target": EMULATOR}, ["not retested"]),
-        ({"ops": [op("relu")]}, ["not retested"]),
-        ({"ops": [op("glu", {0: {"passed": 5}, 29: {"downgraded": 5}})]}, ["not retested"]),
-        ({"ops": RETESTED, "findings": [finding(case="glu-2.json")]}, ["still there"]),
-        ({"ops": RETESTED, "findings": [known("glu")]}, ["still there"]),
-        ({"ops": RETESTED, "findings": [finding("relu")]}, ["new", "fixed"]),
+        (replayed("passes"), ["fixed"]),
+        (replayed("passes") | {"target": NPU.model_copy(update={"name": "npu:3"})}, ["fixed"]),
+        (replayed("passes") | {"target": EMULATOR}, ["not retested"]),
+        (replayed("passes", "glu-2.json"), ["not retested"]),
+        (replayed("cannot run"), ["not retested"]),
+        (replayed("still fails"), ["still there"]),
+        ({"ops": [op("glu", {0: {"passed": 500}, 29: {"passed": 500}})]}, ["not retested"]),
+        ({"ops": [op("glu", {0: {"unsupported": 5}})]}, ["not retested", "no longer supported"]),
+        ({"findings": [finding(case="glu-2.json")]}, ["still there"]),
+        ({"findings": [known("glu")]}, ["still there"]),
+        (replayed("passes") | {"findings": [finding("relu")]}, ["new", "fixed"]),
     ],
 )
-def test_a_bug_is_fixed_only_if_it_was_retested(tmp_path, later, changes):
+def test_a_bug_is_fixed_only_if_its_very_case_passed(tmp_path, later, changes):
     failing = [op("glu", {0: {"passed": 5}, 29: {"failed": 5}})]
     before = saved(tmp_path / "before", run(ops=failing, findings=[finding()]))
     after = saved(tmp_path / "after", run(**later))
     _, lines = report([after], before, after)
-    names = "new|still there|fixed|not retested"
+    names = "new|still there|fixed|not retested|no longer supported"
     assert re.findall(f"(?m)^  ({names}): ", "\n".join(lines)) == changes
+    assert re.findall(f"(?m)^({names}): ", (after / "junit.xml").read_text()) == changes
     assert re.findall(f"#### ({names})", (after / "summary.md").read_text().lower()) == changes
     assert re.findall(f"<h3>({names})<", (after / "report.html").read_text().lower()) == changes
+
+
+@every_report
+def test_an_upgrade_names_both_runs_versions(render):
+    older = run(target=NPU.model_copy(update={"versions": {"torch_npu": "2.12.0"}}))
+    text = render(run(), OUT, changes_between([older], [run()], "before"))
+    assert "then: torch_npu 2.12.0; now: torch_npu 2.13.0" in text
+
+
+@every_report
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"still_open": [finding("elu")]}, "gradfuzz replay findings/elu-1.json"),
+        ({"unreached": ["a.json", "b.json"]}, "not run (2 cases): a.json, b.json"),
+        (
+            {"lost_cells": ["glu in float16, format 3: refused"]},
+            "glu in float16, format 3: refused",
+        ),
+        ({"findings": [finding(confirmed=False)]}, "glu: wrong gradient (unconfirmed)"),
+        ({"no_longer_failing": ["nan-gradient"]}, "nan-gradient: its case passes"),
+        ({"ops": [op(detectable={"bfloat16": 0.27})]}, "glu (30% in bf16)"),
+        ({"ops": [op(detectable={"float32": 2e-4})]}, "fused=True"),
+        ({"ops": [op(detectable={"float32": 2.1e-7})]}, "3e-7"),
+        ({"ops": [op(properties={"additive": {"passed": 4321}})]}, "additive"),
+        ({"ops": [op(properties={"autocast": {"fallback": 2}})]}, "not compared under autocast"),
+    ],
+)
+def test_every_report_shows(render, fields, words):
+    assert words in " ".join(render(run(**fields), OUT).split())
+    assert words not in " ".join(render(run(), OUT).split())
+
+
+def test_a_tight_bound_gets_no_warning():
+    tight = op(detectable={"float32": 9e-5, "float16": 0.002, "bfloat16": 0.02})
+    assert "warning" not in terminal(run(ops=[tight]))
+
+
+@pytest.mark.parametrize(
+    ("error", "text"),
+    [(2**-24, "6e-8"), (1e-4, "1e-4"), (0.0039, "0.4%"), (0.03, "3%"), (1, "none")],
+)
+def test_the_error_caught_is_never_rounded_down(error, text):
+    assert error_text(error) == text
+
+
+def test_every_cell_that_was_asked_for_and_not_compared_is_a_gap():
+    outcomes = {(dtype, f): {"passed": 1} for dtype in DTYPES for f in (0, 3, 29)}
+    outcomes |= {("bfloat16", f): {"unsupported": 1} for f in (0, 3, 29)}
+    outcomes |= {("float16", 29): {"unsupported": 1}, ("float32", 4): {"fallback": 1}}
+    del outcomes["float16", 3]
+    cells = [Cell(dtype=dtype, format=f, outcomes=o) for (dtype, f), o in outcomes.items()]
+    glu = op(formats=[0, 3, 29], dtypes=DTYPES).model_copy(update={"cells": cells})
+    assert gaps(run(ops=[glu])) == [
+        "not compared in bf16 (refused by the target): glu",
+        "not compared in format 29, f16 (refused by the target): glu",
+        "not compared in format 3, f16 (not reached): glu",
+    ]
+
+
+def test_cells_that_were_not_asked_for_are_blank():
+    summary = run(ops=[op("glu", {29: {"passed": 7}})])
+    row = next(line for line in terminal(summary).splitlines() if line.startswith("glu"))
+    assert row.replace("|", "").split() == ["glu", "7"]
+    assert gaps(summary) == []
+
+
+def test_a_property_is_a_gap_only_where_it_applied():
+    properties = {
+        "autocast": {"not-applicable": 9},
+        "forward_mode": {"not-applicable": 9, "unsupported": 1},
+        "repeatable": {"passed": 1, "unsupported": 9},
+        "unbiased": {},
+    }
+    summary = run(ops=[op(properties=properties)])
+    assert gaps(summary) == [
+        "not compared under forward_mode (refused by the target): glu",
+        "not compared under unbiased (not reached): glu",
+    ]
+    assert re.search(r"n/a +ref +1 +-", terminal(summary))
+
+
+@pytest.mark.parametrize("render", [terminal, render_markdown, render_html])
+def test_routes_are_labelled_as_they_are(render):
+    def text(**target):
+        return render(run(ops=[op(), op("prelu")], target=NPU.model_copy(update=target)), OUT)
+
+    assert "aclnn" in text()
+    assert "aclnn" not in text(jit=True)
+    assert "on aclop in base formats too: prelu" in text(always_aclop=["prelu", "not_run"])
+    assert "acl" not in text(name="cpu", formats=[])
+
+
+def test_a_green_run_of_many_ops_fits_one_screen_and_verbose_has_the_rest():
+    names = [f"op_with_a_long_name_{n}" for n in range(53)]
+    cells = [(dtype, f) for dtype in DTYPES for f in (0, 3, 4, 29)]
+    claims = ["gradients", "repeatable", "backward_twice", "out_variants", "second_derivative"]
+    claims += ["forward_mode", "autocast", "rejects_invalid", "unbiased"]
+    ops = [
+        op(
+            name,
+            family=f"family{n % 6}",
+            dtypes=DTYPES,
+            formats=[0, 3, 4, 29],
+            detectable={"float32": 1e-7, "float16": 0.0005, "bfloat16": 0.004},
+            properties={
+                c: {"unsupported" if (n + k) % 9 == 0 else "passed": 40}
+                for k, c in enumerate(claims)
+            },
+            notes=[f"refused: text {n}", *(["its fused kernel was not tested"] if n == 7 else [])],
+        ).model_copy(
+            update={
+                "cells": [
+                    Cell(dtype=d, format=f, outcomes={"passed": 30})
+                    for d, f in cells
+                    if (d, f) != cells[n % 12]
+                ]
+            }
+        )
+        for n, name in enumerate(names)
+    ]
+    issues = [known(name).model_copy(update={"issue": f"issue-{name}"}) for name in names]
+    summary = run(ops=ops, findings=issues, notes=["a cast was refused: no"], target=EMULATOR)
+    brief, verbose = terminal(summary, verbose=False), terminal(summary)
+    assert len(brief.splitlines()) <= 45
+    assert max(map(len, brief.splitlines()[:-1])) <= 100
+    for words in ("family5 (8)", "in 53 cells", "kernel was not tested", "a cast was", "-v shows"):
+        assert words in brief
+    for words in (f"\n{names[52]} ", f"issue-{names[52]}", "refused: text 52", "format 4, bf16"):
+        assert words in verbose
+        assert words not in brief
+
+
+def test_the_page_puts_what_is_new_first_and_folds_known_issues():
+    page = render_html(run(findings=[known("relu"), finding()]), OUT)
+    assert re.findall("<h2>(.*)</h2>", page) == ["New findings", "Coverage", "Known issues"]
+    assert "<details open" not in page

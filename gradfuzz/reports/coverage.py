@@ -160,7 +160,7 @@ def _property(ops: list[OpSummary], name: str) -> Square:
 
 
 def _square(outcomes: Mapping[Outcome, int]) -> Square:
-    applied = {o: n for o, n in outcomes.items() if n and o != "not-applicable"}
+    applied: dict[Outcome, int] = {o: n for o, n in outcomes.items() if n and o != "not-applicable"}
     detail = ", ".join(f"{n:,} {OUTCOME_WORDS.get(o, o)}" for o, n in applied.items())
     if compared := sum(outcomes.get(outcome, 0) for outcome in COMPARED):
         flagged = next((outcome for outcome in FLAGS if outcomes.get(outcome)), None)

@@ -128,6 +128,8 @@ class Bench:
         for failure in verdict.failures:
             if issue := shared.known.issue_for(verdict, failure):
                 verdict.known[failure] = issue
+        for equivalent in verdict.equivalents:
+            self._borrow_issues(verdict, equivalent)
         if case.claim != GRADIENTS:
             return self._as_plain(verdict) if verdict.unexcused else verdict
         if error and error in verdict.unexcused and refused:
@@ -136,6 +138,15 @@ class Bench:
             if reason is not None:
                 verdict.excuse_as("unsupported", reason)
         return verdict
+
+    def _borrow_issues(self, verdict: Verdict, equivalent: Case) -> None:
+        if not verdict.unexcused or any(f.kind in FATAL for f in verdict.failures):
+            return
+        other = self.shared.judge.check(equivalent, avoided=self.shared.known.to_avoid)
+        for theirs in other.failures:
+            if issue := self.shared.known.issue_for(other, theirs):
+                alike = (f for f in verdict.unexcused if f.result == theirs.result)
+                verdict.known |= {f: issue for f in alike if issue.describes(f, verdict.failures)}
 
     def _as_plain(self, verdict: Verdict) -> Verdict:
         """What also goes wrong in one forward and backward pass is not this property's finding."""

@@ -99,6 +99,10 @@ class Device:
             raise NotApplicable
         return run
 
+    def shares_issues_with(self, *cases: Case) -> None:
+        """A result that a known issue makes wrong in one of these is excused here too."""
+        self.verdict.equivalents += cases
+
     def takes(self, case: Case) -> bool:
         """Whether a case that no strategy drew is valid, and in dtypes that the target has."""
         try:

@@ -37,6 +37,8 @@ class Verdict:
     # None where the property held nothing against a bound.
     comparison: Comparison | None = None
     seconds: float = 0.0
+    # Plain calls that the property's call may come down to, and whose known issues it then has.
+    equivalents: list[Case] = field(default_factory=list)
 
     @property
     def unexcused(self) -> list[Failure]:
@@ -98,26 +100,30 @@ class Run(Mapping[str, Tensor | None]):
             raise Falsified(*broken)
         return self
 
+    def lacks(self, expected: Expectation) -> bool:
+        """Whether a derivative is None though the reference's is not zero."""
+        absent = {name: None for name, result in self.reply.results.items() if result is None}
+        return bool(absent and expected.compare(absent).failures)
+
     def gap(self, reason: str) -> Excused:
         """To raise where the target lacks what the property is about. It shows under Gaps."""
         return Excused("unsupported", reason)
 
 
 def assert_within_bound(
-    run: Run, expected: Expectation | None = None, *, any_dtype: bool = False
+    run: Run, expected: Expectation | None = None, *, or_fp32: bool = False
 ) -> None:
     """Every element of every result is within its bound, and of the right shape and dtype.
 
     Args:
         expected: from `device.reference`. By default that of the run's case, forward and backward.
-        any_dtype: judges float results as if they had come in the dtype of the verdict's case.
+        or_fp32: a result may come in fp32, and is judged as if it had the expected dtype.
     """
-    results = run.reply.results
-    if any_dtype:
-        expected_dtype = dict.fromkeys(FLOATS, run.verdict.case.dtype)
-        results = {n: r and (expected_dtype.get(r[0], r[0]), r[1]) for n, r in results.items()}
-    expected = expected or run.expected
+    results, expected = dict(run.reply.results), expected or run.expected
     expected.prepare()
+    for name, result in results.items() if or_fp32 else ():
+        if result and result[0] == "float32" and expected.dtypes.get(name) in FLOATS:
+            results[name] = expected.dtypes[name], result[1]
     comparison = run.verdict.comparison = expected.compare(results, saturates=run.saturates)
     if comparison.failures:
         raise Falsified(*comparison.failures)

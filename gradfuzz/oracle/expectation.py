@@ -57,6 +57,10 @@ class Expectation:
     def is_prepared(self) -> bool:
         return self._whole is not None
 
+    @property
+    def dtypes(self) -> Mapping[str, str]:
+        return self._reference().dtypes
+
     def prepare(self) -> None:
         """Does what can be done before the target answers. May raise `NoReferenceError`."""
         if self._windows == [()]:

@@ -1,10 +1,11 @@
 """Running steps on an op's reference, which gives each result with its bound."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import product
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -46,8 +47,29 @@ class _Tracking(Place):
     def writable(self, leaf: Tensor) -> Tensor:
         return leaf.clone()
 
+    def compute(self, work: Callable[[], Any]) -> Any:
+        if torch.autograd.forward_ad._current_level < 0:
+            return work()
+        with _DenseZeros():  # type: ignore[no-untyped-call]
+            return work()
+
 
 _PLACE = _Tracking("cpu")
+
+
+class _DenseZeros(torch.utils._python_dispatch.TorchDispatchMode):  # type: ignore[no-untyped-call]
+    """Makes a missing tangent real zeros, as torch_npu does. On the CPU it is a symbolic zero,
+    which even Inf times is 0. The bound leaves 0 times Inf open, so both ways pass."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Nothing is compiled here, and hiding from the compiler would take seconds to import it.
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten._efficientzerotensor.default:
+            func = torch.ops.aten.zeros.default
+        return func(*args, **(kwargs or {}))
 
 
 class Reference:

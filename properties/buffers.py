@@ -1,85 +1,138 @@
-"""For `out_variants`: sends an op's kernels through their `out=` overloads, into odd buffers.
+"""For `out_variants`: repeats an op's kernels through their `out=` overloads, into odd buffers.
 
 Standalone scripts embed these definitions, so they use nothing but torch.
 """
 
 import re
-from typing import Any
+from typing import Any, ClassVar
 
 from gradfuzz.model.pytorch import Tensor, torch
-from gradfuzz.model.steps import BoundCall
+from gradfuzz.model.steps import BoundCall, Place, same_bits
 
 BUFFERS = ["dense", "transposed", "stepped", "offset", "empty", "format 3", "format 4", "format 29"]
 # The kernels of the families under test. Plain arithmetic around them is left as it is.
 _OURS = "loss|entropy|kl_div|softmax|glu|elu|threshold|hard|unpool|silu|softplus|mish|log_sig|norm"
 # Conspicuous, and exact in every dtype.
 _FILLER = 77
+# Two results further apart than this, relatively, differ by more than their last steps' rounding.
+_FAR_APART = 0.05
 
 
-def out_overload(kernel: Any) -> Any:
-    """The overload with the same arguments that also takes its results, if there is one."""
+def out_overload(kernel: Any, public: bool) -> Any:
+    """The kernel's own, or that of a `public` function in front of it, such as `softmax`."""
     if not re.search(_OURS, kernel.name()) or any(a.is_out for a in kernel._schema.arguments):
         return None
-    arguments = [(a.name, str(a.type)) for a in kernel._schema.arguments]
-    for name in kernel.overloadpacket.overloads():
-        other = getattr(kernel.overloadpacket, name)
-        given = [(a.name, str(a.type)) for a in other._schema.arguments if not a.is_out]
-        if given == arguments and len(other._schema.arguments) > len(given):
-            return other
+    own = kernel.overloadpacket
+    front = getattr(torch.ops.aten, own.__name__.removeprefix("_").removesuffix("_forward"), own)
+    for packet in (front, own) if public else (own,):
+        for other in (getattr(packet, name) for name in packet.overloads()):
+            has_out = any(argument.is_out for argument in other._schema.arguments)
+            if has_out and inputs_of(other) == inputs_of(kernel):
+                return other
     return None
 
 
+def inputs_of(kernel: Any) -> list[tuple[str, str]]:
+    # Softmax's kernel has the first of these where its public function has the second.
+    aside = ("half_to_float", "dtype")
+    inputs = [a for a in kernel._schema.arguments if not a.is_out and a.name not in aside]
+    return [(argument.name, str(argument.type)) for argument in inputs]
+
+
+class Buffer:
+    """A prefilled `view` in which `like` would fit, within a `storage` that may be larger."""
+
+    def __init__(self, like: Tensor, kind: str, place: Place) -> None:
+        shape, format, axes = list(like.shape), -1, list(range(like.dim()))
+        self.window: Any = ...
+        if kind == "empty":
+            shape, axes = [0], [0]
+        elif kind.startswith("format") and (2 if kind == "format 29" else 1) <= like.dim() <= 4:
+            format = int(kind.split()[1])
+        elif kind == "transposed":
+            shape, axes = shape[::-1], axes[::-1]
+        elif kind in ("stepped", "offset") and not shape:
+            shape, axes, self.window = [3], [0], 1
+        elif kind == "stepped":
+            shape[-1], self.window = 2 * shape[-1], (..., slice(0, None, 2))
+        elif kind == "offset":
+            shape[0], self.window = shape[0] + 2, slice(1, -1)
+        self.storage = place.upload(torch.full(shape, _FILLER, dtype=like.dtype), format)
+        self.view = self.storage.permute(axes)[self.window] if format < 0 else self.storage
+        # An empty buffer is allocated anew, in any format.
+        self.format = None if kind == "empty" else place.format_of(self.view)
+
+    def was_overrun(self) -> bool:
+        if self.window is ...:
+            return False
+        changed = self.storage.cpu() != _FILLER
+        changed[self.window] = False
+        return bool(changed.any())
+
+
 class IntoBuffers(torch.utils._python_dispatch.TorchDispatchMode):
-    def __init__(self, call: BoundCall, kind: str) -> None:
+    """What a buffer got takes the place of the usual result, unless it is already complained of."""
+
+    overloads: ClassVar[dict[Any, Any]] = {}
+
+    def __init__(self, call: BoundCall, kind: str, public: bool, blame: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.call, self.kind, self.calls = call, kind, 0
+        self.call, self.kind, self.public, self.blame = call, kind, public, blame
+        self.calls = 0
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Otherwise the first call imports torch._dynamo, which takes seconds.
+        return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        if (func, self.public) not in self.overloads:
+            self.overloads[func, self.public] = out_overload(func, self.public)
+        overload, place = self.overloads[func, self.public], self.call.place
         results = list(result) if isinstance(result, tuple) else [result]
-        overload = out_overload(func)
         if overload is None or not all(isinstance(each, Tensor) for each in results):
             return result
-        self.calls += 1
-        place, stage = self.call.place, self.call.stage
-        # Saved statistics get dense buffers: the kernel's caller never chooses their layout.
-        made = [self.buffer(r, "dense" if n else self.kind) for n, r in enumerate(results)]
-        formats = [place.format_of(view) for _, view, _ in made]
-        names = [argument.name for argument in overload._schema.arguments if argument.is_out]
-        self.call.stage = overload.name()
-        overload(*args, **(kwargs or {}), **{n: m[1] for n, m in zip(names, made, strict=True)})
-        for (storage, view, around), like, format in zip(made, results, formats, strict=True):
-            if around is not None and (storage.cpu()[around] != _FILLER).any():
-                self.call.complain(overload.name(), "it wrote outside its buffer")
-            if view.shape != like.shape and like is results[0]:
-                shapes = f"{tuple(view.shape)}, not {tuple(like.shape)}"
-                raise RuntimeError(f"the buffer was given another shape: {shapes}")
-            if self.kind != "empty" and place.format_of(view) != format:
-                self.call.complain(overload.name(), f"its buffer lost its format: {format}")
-        self.call.stage = stage
-        # Laid out as the usual overload's results are, so that what follows runs as usual.
-        filled = [
-            place.upload(view.cpu().contiguous(), place.format_of(like) or -1)
-            for (_, view, _), like in zip(made, results, strict=True)
-        ]
-        return tuple(filled) if isinstance(result, tuple) else filled[0]
+        given = dict(zip((a.name for a in func._schema.arguments), args, strict=False))
+        given |= {"dtype": results[0].dtype} if given.get("half_to_float") else {}
+        for index, got in enumerate(self.fill(overload, given | (kwargs or {}), results)):
+            if not same_bits(got, results[index]):
+                # In the usual result's format, so that what follows runs as usual.
+                results[index] = place.upload(got, place.format_of(results[index]) or -1)
+        return tuple(results) if isinstance(result, tuple) else results[0]
 
-    def buffer(self, like: Tensor, kind: str) -> tuple[Tensor, Tensor, Any]:
-        """The storage, the buffer within it, and the index of what lies around the buffer."""
-        shape, format = list(like.shape), -1
-        window: Any = None
-        around: Any = None
-        if kind == "empty":
-            shape = [0]
-        elif kind.startswith("format") and (2 if kind == "format 29" else 1) <= like.dim() <= 4:
-            format = int(kind.split()[1])
-        elif kind == "stepped" and like.dim():
-            shape[-1] *= 2
-            window, around = (..., slice(0, None, 2)), (..., slice(1, None, 2))
-        elif kind == "offset":
-            shape, window, around = [3, *shape], (1,), (slice(0, None, 2),)
-        elif kind == "transposed":
-            shape.reverse()
-        storage = self.call.place.upload(torch.full(shape, _FILLER, dtype=like.dtype), format)
-        view = storage.permute(list(range(like.dim()))[::-1]) if kind == "transposed" else storage
-        return storage, view[window] if around else view, around
+    def fill(self, overload: Any, given: dict[str, Any], usual: list[Tensor]) -> list[Tensor]:
+        """What the buffers hold afterwards, on the CPU. Nothing, if the first is plainly wrong."""
+        call, name, arguments = self.call, overload.name(), overload._schema.arguments
+        outs = [argument.name for argument in arguments if argument.is_out]
+        # Saved statistics get dense buffers: the kernel's caller never chooses their layout.
+        buffers = [
+            Buffer(usual[n], "dense" if n else self.kind, call.place) for n in range(len(outs))
+        ]
+        given = given | {out: buffer.view for out, buffer in zip(outs, buffers, strict=True)}
+        self.calls, stage, call.stage = self.calls + 1, call.stage, name
+        overload(**{a.name: given[a.name] for a in arguments if a.name in given})
+        first, now = buffers[0], call.place.format_of(buffers[0].view)
+        # The text up to the colon tells one finding from another.
+        if first.format not in (None, now):
+            call.complain("buffer", f"its format changed: {name} made {first.format} into {now}")
+        fault = self.fault_in(first, usual[0].cpu())
+        if fault:
+            call.complain("buffer", f"it was filled wrongly: {name} {fault}")
+        filled = [] if fault else [buffer.view.cpu().contiguous() for buffer in buffers]
+        call.stage = stage
+        return filled
+
+    def fault_in(self, buffer: Buffer, usual: Tensor) -> str | None:
+        if buffer.view.shape != usual.shape:
+            return f"left it with shape {tuple(buffer.view.shape)}, not {tuple(usual.shape)}"
+        if buffer.was_overrun():
+            return "wrote outside it"
+        if self.blame:
+            got = buffer.view.cpu()
+            far = ~torch.isclose(got, usual, rtol=_FAR_APART, atol=0, equal_nan=True)
+            if far.any():
+                return (
+                    f"gave {got[far][0]:g} where the call without a buffer gives {usual[far][0]:g}"
+                )
+        return None

@@ -1,16 +1,38 @@
 """For `rejects_invalid`: ways to make a valid call invalid. The CPU says which of them did."""
 
+from collections.abc import Callable
+from functools import partial
+
+from hypothesis import strategies as st
+
 from gradfuzz.model.case import Case, Option
 from gradfuzz.model.pytorch import Tensor, torch
 from gradfuzz.model.steps import BoundCall
 
-MISTAKES = [
-    *("dim too high", "dim too low", "unknown string", "negative float", "integer too high"),
-    *("first input longer", "first input longer on every axis", "first input with another axis"),
-    *("second input longer", "last input longer", "label too high", "label negative", "label huge"),
-]
+# Each with what it spoils. A missing check of one of those four is one finding.
+MISTAKES = {
+    **dict.fromkeys(["dim too high", "dim too low"], "dim"),
+    **dict.fromkeys(["unknown string", "negative float", "integer too high"], "option"),
+    **dict.fromkeys(["first input longer", "second input longer", "last input longer"], "shape"),
+    **dict.fromkeys(["first input longer on every axis", "first input with another axis"], "shape"),
+    **dict.fromkeys(["label too high", "label negative", "label huge"], "label"),
+}
 # Past any count of classes or places here; and past 32 bits, with a valid label in its low bits.
 _LABELS = {"label too high": 2**24, "label negative": -7, "label huge": -(2**40)}
+
+
+def mistakes() -> st.SearchStrategy[Callable[[Case], str]]:
+    """Functions from a case to a mistake that can be made in it."""
+    return st.permutations(list(MISTAKES)).map(lambda order: partial(_first_possible, order))
+
+
+def _first_possible(order: list[str], case: Case) -> str:
+    dtypes = {operand.name: operand.dtype for operand in case.inputs}
+    return next(
+        mistake
+        for mistake in order
+        if names_to_spoil(dtypes, mistake) or spoilt_options(case, mistake) != case.options
+    )
 
 
 def spoilt_options(case: Case, mistake: str) -> dict[str, Option]:
@@ -27,15 +49,19 @@ def spoilt_options(case: Case, mistake: str) -> dict[str, Option]:
     return options
 
 
+def names_to_spoil(dtypes: dict[str, str], mistake: str) -> list[str]:
+    """One of the inputs, or none."""
+    names, labels = list(dtypes), [name for name in dtypes if dtypes[name] in ("int64", "int32")]
+    which = {"first": names[:1], "second": names[1:2], "last": names[2:][-1:], "label": labels[:1]}
+    if mistake == "label huge" and labels and dtypes[labels[0]] == "int32":
+        return []
+    return which.get(mistake.partition(" ")[0], [])
+
+
 def spoilt_tensors(call: BoundCall, mistake: str) -> dict[str, Tensor]:
-    names = list(call.inputs)
-    if mistake in _LABELS:
-        names = [name for name in names if call.inputs[name].dtype == torch.int64][:1]
-    else:
-        which = {"first": names[:1], "second": names[1:2], "last": names[2:][-1:]}
-        names = which.get(mistake.partition(" ")[0], [])
+    dtypes = {name: str(each.dtype).removeprefix("torch.") for name, each in call.inputs.items()}
     spoilt = {}
-    for name in names:
+    for name in names_to_spoil(dtypes, mistake):
         host = call.inputs[name].detach().cpu().contiguous().clone()
         if mistake in _LABELS:
             host.view(-1)[0] = _LABELS[mistake]

@@ -1,35 +1,69 @@
 from collections.abc import Iterator
+from functools import partial
 
 from hypothesis import strategies as st
 
 from gradfuzz import BoundCall, Case, Device, assert_within_bound, for_all
 from gradfuzz.catalog import find_op
-from gradfuzz.model.property import NotApplicable
+from gradfuzz.model.property import Falsified, NotApplicable
 from gradfuzz.model.steps import Named
 from gradfuzz.properties.buffers import BUFFERS, IntoBuffers
 from gradfuzz.strategies import cases
 
+# How a target says that it has no such overload, or none for private formats.
+_LACKS_IT = ("NotImplementedError", "do not support internal format")
 
-def into_buffers(call: BoundCall, buffer: str, in_place: bool) -> Iterator[Named]:
+
+def into_buffers(
+    call: BoundCall, buffer: str, public: bool, in_place: bool, blame: bool = False
+) -> Iterator[Named]:
+    """With `blame`, a buffer that ends up far from the usual overload's result is complained of."""
     format = call.place.format_of(next(iter(call.inputs.values())))
-    with IntoBuffers(call, buffer) as redirected:
+    redirected = IntoBuffers(call, buffer, public, blame)
+    with redirected:
         outputs = call.forward()
-        if in_place and (now := call.place.format_of(outputs["output"])) != format:
-            call.complain("output", f"the in-place operand lost its format: {format} became {now}")
-        gradients = call.backward(outputs)
+    if in_place and (now := call.place.format_of(outputs["output"])) != format:
+        call.complain("output", f"the in-place operand lost its format: {format} became {now}")
     if redirected.calls or (in_place and format):
-        yield {**outputs, **gradients}
+        yield outputs
+    with redirected:
+        gradients = call.backward(outputs)
+    if redirected.calls:
+        yield gradients
 
 
-@for_all(cases, buffer=st.sampled_from(BUFFERS), share=10)
-def test_out_variants(case: Case, device: Device, buffer: str) -> None:
+def can_have(case: Case, device: Device, format: int) -> bool:
+    # A tiled buffer makes a card compile, and only these cases are given the time for that.
+    compiles = bool(case.private_formats or device.info.jit)
+    return compiles and format in device.info.formats and format in find_op(case.op).formats
+
+
+@for_all(cases, buffer=st.sampled_from(BUFFERS), public=st.booleans(), share=10)
+def test_out_variants(case: Case, device: Device, buffer: str, public: bool) -> None:
     """Every `out=` and `grad_input=` overload gives the right result in a prefilled buffer, and
     touches nothing around it. A buffer that fits, and an in-place operand, keep their format."""
-    formats = set(device.info.formats) & set(find_op(case.op).formats)
-    if buffer.startswith("format") and int(buffer.split()[1]) not in formats:
+    if buffer.startswith("format") and not can_have(case, device, int(buffer.split()[1])):
         raise NotApplicable
-    run = device.run(case, into_buffers, buffer=buffer, in_place=bool(case.options.get("inplace")))
-    if not run:
+    in_place = bool(case.options.get("inplace"))
+    attempt = partial(
+        device.attempt, case, into_buffers, buffer=buffer, public=public, in_place=in_place
+    )
+    run = attempt()
+    if not run and not run.reply.failures:
         # None of its kernels has such an overload.
         raise NotApplicable
-    assert_within_bound(run)
+    try:
+        assert_within_bound(run)
+    except Falsified:
+        # The finding is better if it names the overload, and so joins those of other buffers.
+        again = attempt(blame=True)
+        if len(again.reply.failures) <= len(run.reply.failures):
+            raise
+        run = again
+    finally:
+        # Each is kept, so that one that is a known issue hides no other.
+        device.verdict.failures += [
+            f for f in run.reply.failures if f.kind in ("error", "violation")
+        ]
+    if run.error and "::" in run.error.result and any(w in run.error.message for w in _LACKS_IT):
+        raise run.gap(f"{run.error.result}: {run.error.message}")

@@ -1,15 +1,13 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from hypothesis import strategies as st
-
 from gradfuzz import BoundCall, Case, Device, for_all
 from gradfuzz.catalog import find_op
 from gradfuzz.model.failure import Failure
 from gradfuzz.model.op import BUILT_IN
 from gradfuzz.model.property import Falsified, NotApplicable
 from gradfuzz.model.steps import Named
-from gradfuzz.properties.mistakes import MISTAKES, spoilt_options, spoilt_tensors
+from gradfuzz.properties.mistakes import MISTAKES, mistakes, spoilt_options, spoilt_tensors
 from gradfuzz.strategies import cases
 
 
@@ -28,16 +26,18 @@ def follows_the_cpu(case: Case) -> bool:
     return ours and not case.has_empty and not case.private_formats
 
 
-@for_all(cases, where=follows_the_cpu, mistake=st.sampled_from(MISTAKES), share=4)
+@for_all(cases, where=follows_the_cpu, mistake=mistakes(), share=4)
 def test_rejects_invalid(case: Case, device: Device, mistake: str) -> None:
     """A call that is one step from valid raises, if it does on the CPU."""
     # Labels out of range can fault a card, and so can any mistake in a kernel that checks nothing.
-    if ("label" in mistake or not find_op(case.op).built_in) and not device.may_risk_faults:
+    # With JIT on, every call takes the aclop route.
+    risky = MISTAKES[mistake] == "label" or not find_op(case.op).built_in or device.info.jit
+    if risky and not device.may_risk_faults:
         raise NotApplicable
     invalid = replace(case, options=spoilt_options(case, mistake))
     on_cpu = device.on_cpu(invalid, forward_with, mistake=mistake).error
     if on_cpu is None or device.on_cpu(case, forward_with, mistake="").error:
         raise NotApplicable
     if not device.attempt(invalid, forward_with, mistake=mistake).error:
-        message = f"the call returned, where the CPU raises {on_cpu.message}"
-        raise Falsified(Failure("accepts-invalid", mistake, message))
+        message = f"{mistake}: the call returned, where the CPU raises {on_cpu.message}"
+        raise Falsified(Failure("accepts-invalid", MISTAKES[mistake], message))

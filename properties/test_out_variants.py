@@ -44,6 +44,8 @@ def test_out_variants(case: Case, device: Device, buffer: str, public: bool) -> 
     touches nothing around it. A buffer that fits, and an in-place operand, keep their format."""
     if buffer.startswith("format") and not can_have(case, device, int(buffer.split()[1])):
         raise NotApplicable
+    # A public function calls its kernel from C++, where no decomposition can take its place.
+    public = public and device.info.kind != "decomp"
     in_place = bool(case.options.get("inplace"))
     attempt = partial(
         device.attempt, case, into_buffers, buffer=buffer, public=public, in_place=in_place

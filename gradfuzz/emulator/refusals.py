@@ -1,4 +1,4 @@
-"""Calls that are valid PyTorch but that aclnn refuses, with CANN's reasons.
+"""Calls that the host lets through but that aclnn refuses, with CANN's reasons.
 
 Each check takes the chip, then the kernel's arguments as the host described them. The aclop
 kernels are closed source, so nothing is known of their limits.
@@ -13,7 +13,9 @@ from gradfuzz.emulator.errors import Refused
 from gradfuzz.emulator.operands import Operand
 
 _INFERENCE_CHIP = "Ascend310P3"
+_FIRST_TRAINING_CHIP = "Ascend910A"
 _SWIGLU_ROW_BYTES = 64
+_RMS_NORM_ROW_BYTES = 32
 _UNPOOL_DTYPES = "[DT_FLOAT,DT_FLOAT16,DT_INT8,DT_UINT8,DT_INT16,DT_INT32,DT_INT64,DT_DOUBLE,]"
 # By the number of pooled dims. The spelling is CANN's.
 _UNPOOL_TOO_SMALL = {
@@ -51,6 +53,26 @@ def _bce(_chip: Chip, x: Operand, target: Operand, weight: Operand | None, *_: o
             )
 
 
+def _ctc(
+    _chip: Chip, _x: object, targets: Operand, _steps: object, lengths: Sequence[int], *_: object
+) -> None:
+    if len(targets.shape) == 1 and targets.shape[0] != sum(lengths):
+        raise Refused(
+            f"Target's shape expect [{sum(lengths)}], but get current shape {list(targets.shape)}."
+        )
+
+
+def _rms_norm(chip: Chip, x: Operand, *_: object) -> None:
+    row_bytes = math.prod(x.shape[-1:]) * x.dtype.stored_as.itemsize
+    if chip.name == _INFERENCE_CHIP and row_bytes < _RMS_NORM_ROW_BYTES:
+        raise Refused("the last axis of x and gamma must be at least 32 bytes long.")
+
+
+def _add_rms_norm(chip: Chip, *_: object) -> None:
+    if chip.name == _FIRST_TRAINING_CHIP:
+        raise Refused("AddRmsNorm is not supported on this chip.")
+
+
 def _swiglu(chip: Chip, x: Operand, dim: int) -> None:
     # A row is everything from `dim` on.
     half_row_bytes = math.prod(x.shape[dim:]) // 2 * x.dtype.stored_as.itemsize
@@ -69,11 +91,14 @@ def _geglu_backward(chip: Chip, *arguments: object) -> None:
 
 
 CHECKS: dict[str, Callable[..., None]] = {
+    "aclnnAddRmsNorm": _add_rms_norm,
     "aclnnBinaryCrossEntropy": _bce,
+    "aclnnCtcLoss": _ctc,
     "aclnnGeGluV3Backward": _geglu_backward,
     "aclnnMaxUnpool2d": _max_unpool,
     "aclnnMaxUnpool3d": _max_unpool,
     "aclnnMseLossBackward": _mse_backward,
+    "aclnnRmsNorm": _rms_norm,
     "aclnnSwiGlu": _swiglu,
     "aclnnSwiGluGrad": _swiglu_backward,
 }

@@ -14,6 +14,7 @@ _CAST_RANKS = range(2, 7)
 _NEVER_CAST = ("int64", "bool")
 # The 310P moves data in blocks, and npu_swiglu takes each half of a row in whole ones.
 _SWIGLU_BLOCK_BYTES = 64
+_RMS_NORM_ROW_BYTES = 32
 _GEGLU_ERF = 0
 
 
@@ -49,6 +50,10 @@ def _is_310p(info: TargetInfo) -> bool:
     return "310P" in (info.chip or "")
 
 
+def _bytes_each(operand: Operand) -> int:
+    return 4 if operand.dtype == "float32" else 2
+
+
 def _input(case: Case, name: str) -> Operand | None:
     return next((operand for operand in case.inputs if operand.name == name), None)
 
@@ -81,7 +86,7 @@ def _swiglu(case: Case, info: TargetInfo) -> str | None:
     if not _is_310p(info) or not isinstance(dim, int):
         return None
     # A row runs from the axis that is split to the last one.
-    half_row_bytes = prod(input.shape[dim:]) // 2 * (4 if input.dtype == "float32" else 2)
+    half_row_bytes = prod(input.shape[dim:]) // 2 * _bytes_each(input)
     if half_row_bytes % _SWIGLU_BLOCK_BYTES:
         return "on the 310P, npu_swiglu needs each half of a row to be a multiple of 64 bytes"
     return None
@@ -93,6 +98,17 @@ def _geglu_backward(case: Case, info: TargetInfo) -> str | None:
     return None
 
 
+def _rms_norm(case: Case, info: TargetInfo) -> str | None:
+    input = case.inputs[0]
+    if _is_310p(info) and prod(input.shape[-1:]) * _bytes_each(input) < _RMS_NORM_ROW_BYTES:
+        return "on the 310P, npu_rms_norm needs a last axis of at least 32 bytes"
+    return None
+
+
+def _add_rms_norm(case: Case, info: TargetInfo) -> str | None:
+    return "the 910A has no npu_add_rms_norm" if info.chip == "Ascend910A" else None
+
+
 _RULES: dict[tuple[str, str], Callable[[Case, TargetInfo], str | None]] = {
     ("max_unpool1d", "forward"): _unpool,
     ("max_unpool2d", "forward"): _unpool,
@@ -102,4 +118,6 @@ _RULES: dict[tuple[str, str], Callable[[Case, TargetInfo], str | None]] = {
     ("npu_swiglu", "forward"): _swiglu,
     ("npu_swiglu", "backward"): _swiglu,
     ("npu_geglu", "backward"): _geglu_backward,
+    ("npu_rms_norm", "forward"): _rms_norm,
+    ("npu_add_rms_norm", "forward"): _add_rms_norm,
 }

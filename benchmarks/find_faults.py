@@ -1,15 +1,14 @@
 """Plants each fault in turn, and reports how gradfuzz and two baselines do against it.
 
-    python -m benchmarks.find_faults [FAULT ...]
+    python -m benchmarks.find_faults [FAULT_OR_GROUP ...]
 
-Exits with 1 if gradfuzz misses a fault, or leaves it larger than twice its minimal size.
+Exits with 1 if gradfuzz falls short of one of the goals that it prints.
 """
 
 import argparse
 import json
 import multiprocessing
 import sys
-import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -19,9 +18,9 @@ from pathlib import Path
 
 from benchmarks.baselines import opinfo, plain_hypothesis
 from benchmarks.baselines.trial import Score
-from benchmarks.faults import FAULTS, Fault, select
+from benchmarks.faults import FAULTS, Fault, groups, select
 from benchmarks.hunt import Hunt, hunt
-from benchmarks.table import is_shrunk, report
+from benchmarks.table import goals, in_reach_of_baselines, report
 from gradfuzz.model.pytorch import torch
 
 SEEDS = [1, 2, 3]
@@ -33,13 +32,12 @@ def _parse() -> tuple[list[Fault], argparse.Namespace]:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("faults", nargs="*", metavar="FAULT", help="default: all")
+    add("faults", nargs="*", metavar="FAULT", help=f"or of {', '.join(groups())}; default: all")
     add("--seeds", type=int, nargs="+", default=SEEDS, help="the baselines take the first")
-    add("--jobs", type=int, default=1, help="gradfuzz runs at a time; each keeps two cores busy")
+    add("--jobs", type=int, default=1, help="gradfuzz runs at a time; one per core is fastest")
     add("--only", choices=["gradfuzz", "baselines"])
     add("--to-the-end", action="store_true", help="go on after the find, to count duplicates")
     add("--results", type=Path, metavar="FILE", help="JSON, rewritten after every run")
-    add("--out", type=Path, metavar="DIR", help="keep each run's findings in a new folder here")
     options = parser.parse_args()
     try:
         return select(options.faults or FAULTS), options
@@ -48,20 +46,19 @@ def _parse() -> tuple[list[Fault], argparse.Namespace]:
 
 
 def _hunts(faults: list[Fault], options: argparse.Namespace) -> Iterator[Hunt]:
-    spawning = multiprocessing.get_context("spawn")
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        ProcessPoolExecutor(options.jobs, spawning) as pool,
-    ):
-        run = partial(hunt, out=Path(options.out or scratch), to_the_end=options.to_the_end)
-        runs = [(fault.name, seed) for seed in options.seeds for fault in faults]
-        yield from pool.map(run, *zip(*runs, strict=True))
+    run = partial(hunt, to_the_end=options.to_the_end)
+    names, seeds = zip(*((f.name, seed) for seed in options.seeds for f in faults), strict=True)
+    if options.jobs == 1:
+        yield from map(run, names, seeds)
+        return
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        yield from pool.map(run, names, seeds)
 
 
 def _scores(
     baseline: Callable[[Score, int], None], faults: list[Fault], seed: int
 ) -> Iterator[Score]:
-    reachable = [fault for fault in faults if fault.target == "cpu"]
+    reachable = list(filter(in_reach_of_baselines, faults))
     for op in dict.fromkeys(fault.op for fault in reachable):
         score = Score(op, [fault for fault in reachable if fault.op == op])
         with warnings.catch_warnings():
@@ -89,8 +86,10 @@ def main() -> int:
     if options.only != "baselines":
         for done in _hunts(faults, options):
             hunts.append(done)
-            found = f"found at case {done.after_cases}, shrunk to {done.elements}"
-            record(f"{done.fault}, seed {done.seed}: {found if done.found else 'missed'}")
+            sizes = f"{done.elements} (minimum {FAULTS[done.fault].elements})"
+            found = f"found at case {done.after_cases}, shrunk to {sizes}"
+            outcome = found if done.found else "missed"
+            record(f"{done.fault}, seed {done.seed}: {outcome}, {done.seconds:.1f} s")
     if options.only != "gradfuzz":
         for name, baseline in BASELINES.items():
             scores[name] = {}
@@ -98,7 +97,7 @@ def main() -> int:
                 scores[name][score.op] = score
                 record(f"{name}, {score.op}: found {len(score.found)} of {len(score.faults)}")
     print(report(faults, hunts, scores))
-    return int(not all(is_shrunk(FAULTS[done.fault], done) for done in hunts))
+    return int(not all(goal.is_met for goal in goals(hunts)))
 
 
 if __name__ == "__main__":

@@ -1,44 +1,48 @@
 """One run of the fuzzer against one planted fault."""
 
 import contextlib
-from dataclasses import dataclass
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-from benchmarks.faults import FAULTS
-from benchmarks.workers import judge_on
+from benchmarks.faults import FAULTS, Fault
 from gradfuzz.catalog import select_properties
+from gradfuzz.engine.bugs import Bug, Hit
 from gradfuzz.engine.clock import Clock
 from gradfuzz.engine.device import Judge
+from gradfuzz.engine.workers import Workers
+from gradfuzz.model.case import REPEATABLE
 from gradfuzz.model.failure import NUMERIC
-from gradfuzz.run.local import run_here
-from gradfuzz.run.loop import Seat
+from gradfuzz.model.pytorch import torch
+from gradfuzz.run.loop import Loop, Seat
 from gradfuzz.run.plan import Plan
-from gradfuzz.run.recorder import Recorder
 from gradfuzz.run.settings import Settings
-from gradfuzz.store.casefile import CaseFile
-from gradfuzz.store.summary import Finding
 from gradfuzz.store.update import Update
+from gradfuzz.targets.memory import keep_freed_memory
 from gradfuzz.targets.nursery import Nursery
 from gradfuzz.targets.spec import TargetSpec
+from gradfuzz.targets.target import Target
 
 CASES = 3000
-PRELOAD = Path(__file__).parent / "faults" / "preload.py"
-_UNTIL_EXIT = contextlib.ExitStack()
+PRELOAD = Path(__file__).resolve().parent / "faults" / "preload.py"
 
 
 @dataclass(frozen=True)
 class Hunt:
     fault: str
     seed: int
-    # The cases run, and the new findings of any cause, up to where the run stopped.
+    # Up to where the run stopped: the cases of all properties, and the time with shrinking.
     cases: int
-    new_findings: int
+    seconds: float
+    # The run's other findings: the same fault over again, or a bug that nobody planted.
+    others: list[str]
     # None if the fault was missed.
     after_cases: int | None = None
-    after_seconds: float | None = None
     elements: int | None = None
-    report: str = ""
+    finding: str = ""
 
     @property
     def found(self) -> bool:
@@ -52,58 +56,114 @@ def _nursery(target: str) -> Nursery:
 
 
 @cache
-def _control(target: str) -> Judge:
-    return _UNTIL_EXIT.enter_context(judge_on(target))
+def _healthy(target: str, spec: TargetSpec) -> Target:
+    """A worker with no fault in it, which all runs share."""
+    return Target(spec, _nursery(target), lambda: None)
 
 
 @cache
-def _fails_without_the_fault(target: str, path: Path) -> bool:
-    file = CaseFile.read(path)
-    verdict, found = _control(target).check(file.case), file.finding
-    assert found is not None
+def _control(target: str) -> Judge:
+    clock = Clock()
+    return Judge(Workers(TargetSpec(target), lambda spec: _healthy(target, spec), clock), clock)
+
+
+def _needs_the_fault(target: str, hit: Hit) -> bool:
+    verdict, found = _control(target).check(hit.case), hit.failure
     # The CPU may have a bug of its own on the same case, but then with other values.
     same = any(
-        failure.signature == found.failure.signature
+        failure.signature == found.signature
         and (failure.kind not in NUMERIC or failure.message == found.message)
         for failure in verdict.failures
     )
     # A case that cannot run without the fault says nothing for the fault.
-    return same or verdict.excuse is not None
+    return not same and verdict.excuse is None
 
 
-def hunt(name: str, seed: int, out: Path, to_the_end: bool) -> Hunt:
+class _Hunter(Loop):
+    """The usual loop. It writes no reports, and stops once it has examined the planted fault."""
+
+    def __init__(
+        self,
+        fault: Fault,
+        plan: Plan,
+        clock: Clock,
+        launch: Callable[[TargetSpec], Target],
+        *,
+        to_the_end: bool,
+    ) -> None:
+        super().__init__(plan, clock, self._note_error, launch, Seat())
+        self._fault, self._to_the_end = fault, to_the_end
+        self._verdicts: dict[Hit, bool] = {}
+        self.errors: list[str] = []
+
+    def _note_error(self, update: Update) -> None:
+        self.errors += [update.error] if update.error else []
+
+    def _report(self, ops: set[str]) -> None:
+        if not self._to_the_end and any(map(self.is_planted, self.bugs)):
+            self._clock.request_stop()
+
+    @property
+    def bugs(self) -> list[Bug]:
+        return self._shared.bugs.found
+
+    @property
+    def cases(self) -> int:
+        return self._searches[self._fault.op].tally.summary.cases
+
+    def is_planted(self, bug: Bug) -> bool:
+        """It recurs in a fresh worker, as the fault should show, and only with the fault in."""
+        fault, hit = self._fault, bug.hit
+        if bug.pending or not bug.confirmed:
+            return False
+        if hit.case.claim != fault.claim or hit.failure.kind not in fault.kinds:
+            return False
+        if hit not in self._verdicts:
+            self._verdicts[hit] = _needs_the_fault(fault.target, hit)
+        return self._verdicts[hit]
+
+
+def hunt(name: str, seed: int, to_the_end: bool = False) -> Hunt:
     """What `gradfuzz run --ops OP --cases 3000 --seed SEED --preload ...` does, in this process."""
-    fault, folder, clock = FAULTS[name], out / f"{name}-{seed}", Clock()
-    folder.mkdir(parents=True)
-    preload = folder / "preload.py"
-    preload.write_text(
-        f"import os, runpy\n\nos.environ['PLANTED_FAULTS'] = {name!r}\n"
-        f"kept = runpy.run_path({str(PRELOAD.resolve())!r})\n"
+    fault, clock = FAULTS[name], Clock()
+    keep_freed_memory()
+    torch.set_num_threads(1)
+    # Starting up is the same for every fault, and is not timed.
+    _control(fault.target)
+    began = time.perf_counter()
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        preload = folder / "preload.py"
+        preload.write_text(f"from benchmarks.faults import FAULTS\n\nFAULTS[{name!r}].plant()\n")
+        given = {"target": fault.target, "cases": CASES, "seed": seed, "preload": [preload]}
+        plan = Plan.of(Settings.parse({**given, "out": folder}))
+        plan.search({fault.op: [claim.name for claim in select_properties(None)]})
+
+        def launch(spec: TargetSpec) -> Target:
+            # Only `repeatable` uses the deterministic worker, so only its faults count there.
+            if spec.reference or (spec.deterministic and fault.claim != REPEATABLE):
+                return _healthy(fault.target, replace(spec, preload=()))
+            target = Target(spec, _nursery(fault.target), clock.pulse)
+            return stack.enter_context(contextlib.closing(target))
+
+        hunter = _Hunter(fault, plan, clock, launch, to_the_end=to_the_end)
+        hunter.run()
+    if hunter.errors:
+        raise RuntimeError(f"{name}, seed {seed}: {hunter.errors[0]}")
+    planted = list(filter(hunter.is_planted, hunter.bugs))
+    best = min(planted, key=lambda bug: bug.hit.case.elements, default=None)
+    others = [_described(bug) for bug in hunter.bugs if bug is not best and not bug.pending]
+    done = Hunt(name, seed, hunter.cases, time.perf_counter() - began, others)
+    if best is None:
+        return done
+    first, elements = min(bug.after_cases for bug in planted), max(best.hit.case.elements, 1)
+    return replace(done, after_cases=first, elements=elements, finding=_described(best))
+
+
+def _described(bug: Bug) -> str:
+    case, failure = bug.hit.case, bug.hit.failure
+    tensors = ", ".join(f"{o.name} {o.dtype}{list(o.shape)}" for o in case.inputs)
+    return (
+        f"{case.claim}, case {bug.after_cases}: {failure.kind} in {failure.result} at {tensors} "
+        f"{dict(case.options)}: {failure.message}. Needs: {'; '.join(bug.needs)}"
     )
-    given = {"target": fault.target, "cases": CASES, "seed": seed, "preload": [preload]}
-    plan = Plan.of(Settings.parse({**given, "out": folder}))
-    plan.search({fault.op: [claim.name for claim in select_properties(None)]})
-    recorder = Recorder(plan)
-
-    def planted_findings() -> list[Finding]:
-        expected = (f for f in recorder.summary().new_findings if f.kind in fault.kinds)
-        return [f for f in expected if not _fails_without_the_fault(fault.target, folder / f.case)]
-
-    def absorb(update: Update) -> None:
-        recorder.absorb(update)
-        if update.files and not to_the_end:
-            # A finding is saved before it is examined, and the run goes on until it has been.
-            examined = (finding.symptom and finding.symptom.needs for finding in planted_findings())
-            clock.stop_requested |= any(needs is not None for needs in examined)
-
-    run_here(plan, clock, absorb, Seat(), _nursery(fault.target))
-    summary = recorder.finish(interrupted=clock.stop_requested)
-    if summary.errors:
-        raise RuntimeError(f"{name}, seed {seed}: {summary.errors[0]}")
-    counts = fault.name, seed, summary.cases, len(summary.new_findings)
-    if not (findings := planted_findings()):
-        return Hunt(*counts)
-    first = min(findings, key=lambda finding: finding.after_cases)
-    smallest = min(findings, key=lambda finding: finding.elements)
-    elements = max(smallest.elements, 1)
-    return Hunt(*counts, first.after_cases, first.after_seconds, elements, smallest.report)

@@ -17,14 +17,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gradfuzz.engine.judge import Judge
+from gradfuzz.engine.session import Session
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from gradfuzz.catalog import find_op
 from gradfuzz.engine.clock import Clock
-from gradfuzz.engine.judge import Judge
-from gradfuzz.engine.session import Session
 from gradfuzz.model.case import Case, Operand
 from gradfuzz.model.pytorch import F, Tensor, torch
 from gradfuzz.model.recipes import Recipe

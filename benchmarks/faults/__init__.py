@@ -1,27 +1,14 @@
-"""The planted faults, each modelled on a bug that a real kernel had."""
+"""The planted faults. Each names the real bug that it is modelled on, if there is one."""
 
-from benchmarks.faults import (
-    addressing,
-    arithmetic,
-    formats,
-    kinks,
-    options,
-    results,
-    sizes,
-    strides,
-)
-from benchmarks.faults.fault import FAULTS, Fault, select
+import importlib
 
-__all__ = [
-    "FAULTS",
-    "Fault",
-    "addressing",
-    "arithmetic",
-    "formats",
-    "kinks",
-    "options",
-    "results",
-    "select",
-    "sizes",
-    "strides",
-]
+from benchmarks.faults.fault import FAULTS, ORIGINAL, TILES, Fault, groups, select
+
+__all__ = ["FAULTS", "ORIGINAL", "TILES", "Fault", "groups", "select"]
+
+# Importing a module declares its faults. This is also their order in the table.
+_ORIGINAL = "addressing arithmetic formats kinks options results sizes strides"
+_OF_PROPERTIES = "state buffers derivatives casts validation"
+_OF_INPUTS = "tiles models runs operands labels"
+for _module in f"{_ORIGINAL} {_OF_PROPERTIES} {_OF_INPUTS}".split():
+    importlib.import_module(f"{__name__}.{_module}")

@@ -5,6 +5,7 @@ from math import nan
 from benchmarks.faults.call import Call
 from benchmarks.faults.fault import Cause, wrong_gradient, wrong_output
 from benchmarks.faults.tensors import NARROW
+from gradfuzz.model.failure import NUMERIC
 from gradfuzz.model.pytorch import F, Tensor, torch
 
 
@@ -13,6 +14,7 @@ from gradfuzz.model.pytorch import F, Tensor, torch
     Cause.OVERFLOW,
     "tinygrad/tinygrad PR 18028",
     needs=["large input"],
+    kinds=NUMERIC,
     elements=1,
     witness=lambda: {"input": torch.tensor(1e9)},
 )
@@ -38,7 +40,7 @@ def celu_backward_overflows_in_unused_branch(call: Call, upstream: Tensor, right
     Cause.OVERFLOW,
     "pytorch/pytorch issue 38839",
     needs=["logits that share a large offset"],
-    kinds=("wrong-value", "imprecise"),
+    kinds=NUMERIC,
     elements=2,
     witness=lambda: {"input": torch.tensor([-1e7, -1e7]), "dim": 0},
 )
@@ -72,7 +74,7 @@ def mse_backward_divides_after_overflowing(call: Call, upstream: Tensor, right: 
         and call.weight is None
         and call.label_smoothing == 0
     ),
-    kinds=("wrong-value", "imprecise"),
+    kinds=NUMERIC,
     elements=2,
     witness=lambda: {
         "input": torch.tensor([[[7.0], [0.0]]]).bfloat16(),
@@ -102,7 +104,7 @@ def cross_entropy_backward_rounds_probability(
     "pytorch/pytorch issue 55657",
     needs=["float16", "a sum that float16 cannot hold"],
     when=lambda call: call.output.dtype == torch.float16 and call.output.numel() > 1,
-    kinds=("wrong-value", "imprecise"),
+    kinds=NUMERIC,
     elements=2,
     witness=lambda: {
         "grad_output": torch.tensor([2048.0, 1.0]).half(),
@@ -122,7 +124,7 @@ def log_softmax_backward_accumulates_in_float16(call: Call, right: Tensor) -> Te
     "pytorch/pytorch issue 55657",
     needs=["more than 256 classes", "bfloat16"],
     when=lambda call: call.input.dtype == torch.bfloat16 and call.input.shape[-1] > 256,
-    kinds=("wrong-value", "imprecise"),
+    kinds=NUMERIC,
     elements=257,
     size_gated=True,
     witness=lambda: {"input": torch.zeros(257).bfloat16(), "target": torch.zeros(257).bfloat16()},

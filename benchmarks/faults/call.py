@@ -60,9 +60,14 @@ def bind(op: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
     return dict(bound.arguments)
 
 
+# Builtins have no signature to read.
+_BUILTINS: dict[str, Function] = {
+    "prelu": lambda input, weight: None,
+    "softplus": lambda input, beta=1.0, threshold=20.0: None,
+    "gelu": lambda input, approximate="none": None,
+}
+
+
 @cache
 def _signature(op: str) -> inspect.Signature:
-    # F.prelu is a builtin, which has no signature to read.
-    return inspect.signature(
-        (lambda input, weight: None) if op == "prelu" else find_op(op).reference
-    )
+    return inspect.signature(_BUILTINS.get(op) or find_op(op).reference)

@@ -1,16 +1,26 @@
-"""Declaring a fault. The three decorators differ in how much of the op the fault replaces."""
+"""Declaring a fault. The decorators differ in how much of the op the fault replaces."""
 
 import functools
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any
 
 from benchmarks.faults.call import Call, bind
-from gradfuzz.catalog import find_op
+from gradfuzz.catalog import all_ops, find_op
+from gradfuzz.model.calling import resolve
+from gradfuzz.model.case import GRADIENTS
 from gradfuzz.model.failure import Kind
 from gradfuzz.model.op import Arguments, Function
 from gradfuzz.model.pytorch import Tensor, torch
+from gradfuzz.model.steps import Writable
+
+# The faults that one forward and backward pass shows, on the inputs of the first release.
+ORIGINAL = "original"
+# The faults that need only a format, and a size that crosses or fills its tile.
+TILES = "tiles"
+# The source of a fault that no report was the model for.
+INVENTED = "invented"
 
 
 class Cause(Enum):
@@ -31,16 +41,20 @@ class Cause(Enum):
     UPSTREAM = "Upstream gradient misused"
     FORMULA = "Wrong formula or normaliser"
     MUTATION = "Race or mutated input"
+    STATE = "State kept from an earlier call or pass"
+    BUFFER = "out= handling"
+    VALIDATION = "Missing validation"
+    ALIASING = "Operands assumed to be distinct"
 
 
 @dataclass(frozen=True)
 class Fault:
     name: str
-    # What runs in place of the op on the calls that `when` picks.
-    run: Callable[[Call], Tensor]
+    # What runs in place of the op on the calls that `when` picks, or else in place of `overload`.
+    run: Function
     op: str
     cause: Cause
-    # The real bug that it is modelled on.
+    # The real bug that it is modelled on, or `INVENTED`.
     source: str
     # The conditions that a failing case meets, all at once.
     needs: list[str]
@@ -52,6 +66,21 @@ class Fault:
     kinds: tuple[Kind, ...] = ("wrong-value",)
     target: str = "cpu"
     size_gated: bool = False
+    # The property or kind of input that it is there to test.
+    group: str = ORIGINAL
+    # The property that it must be reported under.
+    claim: str = GRADIENTS
+    overload: Any = None
+
+    def plant(self) -> None:
+        """For the rest of this process."""
+        if self.overload is not None:
+            _InOverload(self).__enter__()
+            return
+        # No torch mode would do here: a dispatch mode never sees composite ops such as l1_loss,
+        # and under a function mode PyTorch drops l1_loss's weight.
+        op = all_ops()[self.op]
+        all_ops()[self.op] = replace(op, implementation=self.planted_in(resolve(op.implementation)))
 
     def planted_in(self, kernel: Function) -> Function:
         @functools.wraps(find_op(self.op).reference)
@@ -62,15 +91,43 @@ class Fault:
         return faulty
 
 
+class _InOverload(torch.utils._python_dispatch.TorchDispatchMode):
+    def __init__(self, fault: Fault) -> None:
+        super().__init__()
+        self._fault = fault
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not self._fault.overload:
+            return func(*args, **(kwargs or {}))
+        (name,) = (argument.name for argument in func._schema.arguments if argument.is_out)
+        buffer = kwargs[name]
+        self._fault.run(buffer, func(*args, **{**kwargs, name: buffer.new_empty(0)}))
+        return buffer
+
+
 FAULTS: dict[str, Fault] = {}
 Decorator = Callable[[Function], Function]
 
 
+def groups() -> list[str]:
+    return list(dict.fromkeys(fault.group for fault in FAULTS.values()))
+
+
 def select(names: Iterable[str]) -> list[Fault]:
-    names = list(names)
-    if unknown := [name for name in names if name not in FAULTS]:
-        raise ValueError(f"unknown fault {unknown[0]!r}: choose from {', '.join(FAULTS)}")
-    return [FAULTS[name] for name in names]
+    """Each name is that of a fault or of a group."""
+    chosen: dict[str, Fault] = {}
+    for name in names:
+        named = {key: fault for key, fault in FAULTS.items() if name in (key, fault.group)}
+        if not named:
+            choices = ", ".join([*groups(), *FAULTS])
+            raise ValueError(f"unknown fault or group {name!r}: choose from {choices}")
+        chosen |= named
+    return list(chosen.values())
+
+
+def of_property(name: str) -> dict[str, str]:
+    """The fields of a fault that only this property can show."""
+    return {"group": name, "claim": name}
 
 
 def wrong_call(op: str, cause: Cause, source: str, **fields: Any) -> Decorator:
@@ -81,6 +138,12 @@ def wrong_call(op: str, cause: Cause, source: str, **fields: Any) -> Decorator:
         return run
 
     return declare
+
+
+def wrong_store(op: str, overload: Any, source: str, **fields: Any) -> Decorator:
+    """For a function (buffer, right result) that fills the buffer of an `out=` overload."""
+    fields |= of_property("out_variants")
+    return wrong_call(op, Cause.BUFFER, source, overload=overload, **fields)
 
 
 def wrong_output(op: str, cause: Cause, source: str, **fields: Any) -> Decorator:
@@ -111,15 +174,24 @@ def wrong_gradient(
         def run(call: Call) -> Tensor:
             if not call.arguments[of].requires_grad:
                 return call.run()
+            if sum(tensor is call.arguments[of] for tensor in call.tensors.values()) > 1:
+                # The other operand's share of the gradient stays right.
+                call = call.changed(**{of: Writable.apply(call.arguments[of])})
             host = call.on_cpu()
             upstreams: list[Tensor] = []
 
             def replace_gradient(right: Tensor) -> Tensor:
-                copy = right.cpu().clone(memory_format=torch.contiguous_format)
-                wrong: Tensor = spoil(host, upstreams[-1], copy)
-                return wrong.to(right.dtype).to(right.device)
+                if torch.is_grad_enabled():
+                    # What comes by next is a second derivative, which is not this fault's.
+                    hook.remove()
+                with torch.no_grad():
+                    copy = right.cpu().clone(memory_format=torch.contiguous_format)
+                    wrong: Tensor = spoil(host, upstreams[-1].detach(), copy)
+                gradient = right.clone(memory_format=torch.contiguous_format)
+                gradient.data.copy_(wrong.to(right.dtype))
+                return gradient
 
-            call.arguments[of].register_hook(replace_gradient)
+            hook = call.arguments[of].register_hook(replace_gradient)
             output = call.run()
             output.register_hook(lambda upstream: upstreams.append(upstream.cpu()))
             return output

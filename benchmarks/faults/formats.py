@@ -2,13 +2,8 @@
 
 from benchmarks.faults.call import Call
 from benchmarks.faults.fault import Cause, wrong_call, wrong_output
+from benchmarks.faults.tensors import FRACTAL_NZ, FRACTAL_Z, NC1HWC0, PRIVATE, format_of
 from gradfuzz.model.pytorch import F, Tensor, torch
-
-_PRIVATE = _NC1HWC0, _FRACTAL_Z, _FRACTAL_NZ = 3, 4, 29
-
-
-def _format(tensor: Tensor) -> int:
-    return int(torch.ops.npu.get_npu_format(tensor))
 
 
 @wrong_call(
@@ -16,7 +11,7 @@ def _format(tensor: Tensor) -> int:
     Cause.FORMAT,
     "Ascend/pytorch d03a26c95",
     needs=["saved output in format 3", "gradient in another"],
-    when=lambda call: _format(call.output) == _NC1HWC0 != _format(call.grad_output),
+    when=lambda call: format_of(call.output) == NC1HWC0 != format_of(call.grad_output),
     kinds=("error",),
     elements=1,
     target="emulator",
@@ -30,7 +25,7 @@ def softmax_backward_rejects_format_3_output(call: Call) -> Tensor:
     Cause.FORMAT,
     "Ascend/pytorch 1dbace382",
     needs=["4-D input", "format 4"],
-    when=lambda call: call.input.ndim == 4 and _format(call.input) == _FRACTAL_Z,
+    when=lambda call: call.input.ndim == 4 and format_of(call.input) == FRACTAL_Z,
     elements=4,
     target="emulator",
 )
@@ -44,7 +39,7 @@ def nll_2d_reads_format_4_in_stored_order(call: Call, right: Tensor) -> Tensor:
     Cause.FORMAT,
     "Ascend/pytorch 4c28fae7f",
     needs=["format 29", "softmax along the last axis"],
-    when=lambda call: _format(call.input) == _FRACTAL_NZ and call.dim in (-1, call.input.ndim - 1),
+    when=lambda call: format_of(call.input) == FRACTAL_NZ and call.dim in (-1, call.input.ndim - 1),
     elements=1,
     target="emulator",
 )
@@ -58,7 +53,7 @@ def softmax_includes_format_29_padding(call: Call, right: Tensor) -> Tensor:
     Cause.FORMAT,
     "Ascend/pytorch e698adf37",
     needs=["a private format", "reduction mean or sum"],
-    when=lambda call: _format(call.input) in _PRIVATE and call.reduction != "none",
+    when=lambda call: format_of(call.input) in PRIVATE and call.reduction != "none",
     kinds=("error",),
     elements=1,
     target="emulator",
@@ -72,7 +67,7 @@ def mse_scalar_result_inherits_format(call: Call) -> Tensor:
     Cause.FORMAT,
     "Ascend/pytorch d03a26c95",
     needs=["y in format 4", "x in another"],
-    when=lambda call: _format(call.y) == _FRACTAL_Z != _format(call.x),
+    when=lambda call: format_of(call.y) == FRACTAL_Z != format_of(call.x),
     elements=1,
     target="emulator",
 )

@@ -3,6 +3,11 @@
 from gradfuzz.model.pytorch import Tensor, torch
 
 NARROW = (torch.float16, torch.bfloat16)
+PRIVATE = NC1HWC0, FRACTAL_Z, FRACTAL_NZ = 3, 4, 29
+
+
+def format_of(tensor: Tensor) -> int:
+    return int(torch.ops.npu.get_npu_format(tensor))
 
 
 def axis_length(tensor: Tensor, dim: int) -> int:

@@ -2,8 +2,9 @@
 
     python -m benchmarks.rediscover [ID ...]
 
-Each op gets one `gradfuzz run --no-known`. Its findings are then replayed with the known issues
-back on, which names them. Exits with 1 if a bug is missed, or a finding matches no known issue.
+Each op gets one `gradfuzz run --no-known` under each issue's own properties. Its findings are then
+replayed with the known issues back on, which names them. Exits with 1 if a bug is missed, or a
+finding matches no known issue.
 """
 
 import argparse
@@ -48,15 +49,16 @@ def _gradfuzz(command: str, out: Path) -> Summary:
     return Summary.read(out / SUMMARY_FILE)
 
 
-def _search(target: str, op: str, seed: int, out: Path) -> Outcome:
-    name = f"{target}-{op}-{seed}"
-    options = f"--target {target} --no-known --ops {op} --cases {CASES} --seed {seed}"
+def _search(target: str, op: str, properties: str, seed: int, out: Path) -> Outcome:
+    name = f"{target}-{op}-{properties}-{seed}"
+    options = f"--target {target} --no-known --ops {op} --properties {properties}"
+    options += f" --cases {CASES} --seed {seed}"
     found = _gradfuzz(f"run {options}", out / name).findings
     if not found:
         return Outcome(0, set(), [])
     cases = " ".join(f"{name}/{finding.case}" for finding in found)
     named = _gradfuzz(f"replay --target {target} {cases}", out / f"{name}-named").findings
-    print(f"{target}, {op}: {len(found)} findings", file=sys.stderr, flush=True)
+    print(f"{target}, {op}, {properties}: {len(found)} findings", file=sys.stderr, flush=True)
     return Outcome(
         len(found),
         {finding.issue for finding in named if finding.issue},
@@ -64,13 +66,13 @@ def _search(target: str, op: str, seed: int, out: Path) -> Outcome:
     )
 
 
-def _by_search(issues: list[KnownIssue]) -> dict[tuple[str, str], list[str]]:
-    """The issues' ids, by the target and the op to look for them in."""
+def _by_search(issues: list[KnownIssue]) -> dict[tuple[str, str, str], list[str]]:
+    """The issues' ids, by the target, op and properties to look for them in."""
     searches = defaultdict(list)
     for issue in issues:
         if target := next((name for name in FAST_TARGETS if name in (issue.targets or ())), None):
             op = CaseFile.read(issue.case).op if issue.case else issue.ops[0]
-            searches[target, op].append(issue.id)
+            searches[target, op, ",".join(sorted(issue.properties))].append(issue.id)
     return dict(sorted(searches.items()))
 
 
@@ -92,13 +94,13 @@ def main() -> int:
         out.mkdir(parents=True, exist_ok=True)
         outcomes = list(pool.map(lambda search: _search(*search, options.seed, out), searches))
     rows, missed, strangers = [], [], []
-    for ((target, op), ids), outcome in zip(searches.items(), outcomes, strict=True):
+    for (search, ids), outcome in zip(searches.items(), outcomes, strict=True):
         absent = [name for name in ids if name not in outcome.recognised]
-        rows.append([target, op, len(ids), outcome.findings, ", ".join(absent)])
+        rows.append([*search, len(ids), outcome.findings, ", ".join(absent)])
         missed += absent
         strangers += outcome.unrecognised
     sought = sum(map(len, searches.values()))
-    print(markdown_table(["Target", "Op", "Sought", "Findings", "Missed"], rows))
+    print(markdown_table(["Target", "Op", "Properties", "Sought", "Findings", "Missed"], rows))
     print(f"\n{sought - len(missed)} of {sought} came out as findings with seed {options.seed}.")
     for report in strangers:
         print(f"\nMatches no known issue: {report}")

@@ -1,9 +1,8 @@
 """gradfuzz's speed, each figure as a ratio to a baseline measured beside it.
 
-python benchmarks/speed.py [small] [large] [workers] [startup]
+python -m benchmarks.speed [small] [large] [workers] [startup]
 """
 
-import contextlib
 import json
 import resource
 import statistics
@@ -15,25 +14,27 @@ from collections.abc import Callable, Iterator
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
-from gradfuzz.engine.judge import Judge
-from gradfuzz.engine.session import Session
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
+from benchmarks.workers import judge_on
 from gradfuzz.catalog import find_op
 from gradfuzz.engine.clock import Clock
-from gradfuzz.model.case import Case, Operand
+from gradfuzz.engine.device import Judge
+from gradfuzz.model.case import GRADIENTS, Case, Operand
 from gradfuzz.model.pytorch import F, Tensor, torch
 from gradfuzz.model.recipes import Recipe
 from gradfuzz.model.values import arrays_of, checksum
+from gradfuzz.run.local import run_here
+from gradfuzz.run.loop import Seat
+from gradfuzz.run.plan import Plan
 from gradfuzz.run.settings import Settings
+from gradfuzz.store.update import Update
 from gradfuzz.targets.memory import keep_freed_memory
-from gradfuzz.targets.nursery import Nursery
-from gradfuzz.targets.spec import TargetSpec
-from gradfuzz.targets.target import Target
 
 Row = tuple[str, str, str, str]
 SMALL, CASES, EXAMPLES, ROUNDS = 1024, 3000, 600, 3
@@ -87,17 +88,21 @@ def plain_hypothesis(op: str) -> float:
 
 
 def fuzzer(op: str, seed: int) -> tuple[float, float]:
-    """Distinct cases, and draws, per second."""
+    """Distinct cases, and draws, per second. Like the baseline, it checks only gradients."""
     given = {"target": "cpu", "cases": CASES, "seed": seed, "max_elements": SMALL}
-    run, cases = Settings.parse(given), []
-    with contextlib.closing(Session(run, Clock(), lambda update: None)) as session:
-        session.start(run.target)
-        check = Judge.check
-        Judge.check = lambda self, case, **kw: cases.append(case) or check(self, case, **kw)
-        began = time.perf_counter()
-        summary, _ = session.search(find_op(op), cases=CASES, later=[])
-        seconds = time.perf_counter() - began
-        Judge.check = check
+    check, cases, updates = Judge.check, list[Case](), list[Update]()
+
+    def noting(judge: Judge, case: Case, **options: Any) -> Any:
+        cases.append(case)
+        return check(judge, case, **options)
+
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Judge, "check", noting):
+        plan = Plan.of(Settings.parse({**given, "out": Path(folder)}))
+        plan.search({op: [GRADIENTS]})
+        run_here(plan, Clock(), updates.append, Seat())
+    if errors := [update.error for update in updates if update.error]:
+        sys.exit(errors[0])
+    summary = [update.op for update in updates if update.op][-1]
     distinct = {
         (
             repr([(o.shape, o.dtype, o.strides, o.requires_grad) for o in case.operands]),
@@ -106,7 +111,7 @@ def fuzzer(op: str, seed: int) -> tuple[float, float]:
         )
         for case in cases
     }
-    return min(len(distinct), summary.cases) / seconds, summary.draws / seconds
+    return min(len(distinct), summary.cases) / summary.seconds, summary.draws / summary.seconds
 
 
 def small() -> Iterator[Row]:
@@ -139,19 +144,15 @@ def large() -> Iterator[Row]:
         assert verdict.passed
         assert verdict.informative
 
-    # As a session sets itself up. The baseline gets a process with torch's and glibc's defaults.
+    # As a run sets itself up. The baseline gets a process with torch's and glibc's defaults.
     keep_freed_memory()
     torch.set_num_threads(1)
-    spec = TargetSpec("cpu")
-    with contextlib.closing(Nursery(spec)) as nursery, get_context("spawn").Pool(1) as plain:
-        target = Target(spec, nursery, lambda: None)
-        judge = Judge(target, lambda name: target, 600, lambda: None)
+    with judge_on("cpu") as judge, get_context("spawn").Pool(1) as plain:
         rounds = [
             (plain.apply(seconds, (by_hand,)), seconds(whole_case, 2000, 2 * seed))
             for seed in range(9)
         ]
         largest = statistics.median(seconds(whole_case, 20000, 2 * n) for n in range(3))
-        target.retire()
     baseline, ours = map(statistics.median, zip(*rounds, strict=True))
     yield (
         "4 million elements",
@@ -171,7 +172,8 @@ def workers() -> Iterator[Row]:
     def rate(count: int) -> float:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "waiting.py").write_text(WAITING)
-            options = f"--ops relu --time 15 --max-elements {SMALL} --workers {count}"
+            options = f"--ops relu --properties {GRADIENTS} --time 15"
+            options += f" --max-elements {SMALL} --workers {count}"
             command = f"-m gradfuzz run --target cpu --preload waiting.py {options}".split()
             subprocess.run([sys.executable, *command], cwd=folder, check=True, capture_output=True)
             summary = json.loads(Path(folder, "findings/summary.json").read_text())

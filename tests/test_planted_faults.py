@@ -13,11 +13,12 @@ import pytest
 sys.path.append(str(Path(__file__).resolve().parents[1]))
 
 from benchmarks.baselines.trial import results
-from benchmarks.faults import FAULTS
+from benchmarks.faults import FAULTS, ORIGINAL, TILES, select
 from benchmarks.faults.fault import Cause
-from benchmarks.hunt import PRELOAD
+from benchmarks.hunt import PRELOAD, Hunt, hunt
+from benchmarks.table import goals
 from gradfuzz import emulator
-from gradfuzz.catalog import find_op
+from gradfuzz.catalog import find_op, select_properties
 from gradfuzz.model.pytorch import torch
 from gradfuzz.store.casefile import CaseFile
 from gradfuzz.store.summary import SUMMARY_FILE, Summary
@@ -65,13 +66,27 @@ SHRINKS_TO = {
     ),
 }
 
+OWN_OPS = Path(__file__).with_name("planted_ops.py")
+# Of each op there: the kind, the result, and the shapes that it shrinks to.
+OWN_FINDINGS = {
+    "sum_and_product": ("wrong-value", "output1", [(), ()]),
+    "largest": ("wrong-value", "output1", [(2,)]),
+    "scale_by_all": ("missing-gradient", "ws[1].grad", [(), (), ()]),
+}
+
 
 class Outcome(NamedTuple):
-    # Of each new finding of the expected kind, real bugs included.
-    cases: list
-    # How the stated case replays, if it was among them.
-    with_fault: str | None
-    without_fault: str | None
+    folder: Path
+    findings: list
+    # How each finding's case replays, by its name.
+    with_faults: dict
+    without_faults: dict
+
+    def case(self, finding):
+        return CaseFile.read(self.folder / finding.case).case
+
+    def replays(self, finding):
+        return self.with_faults[finding.case], self.without_faults[finding.case]
 
 
 def described(case):
@@ -89,56 +104,108 @@ def is_stated(case, name):
     return dtypes == {"float32"} and described(case) in stated
 
 
-def gradfuzz(*words, target, out, planted=()):
-    command = [sys.executable, "-m", "gradfuzz", *words, "--target", target, "--out", out]
-    command += ["--preload", PRELOAD] if planted else []
+def python(*words, planted):
     environment = {**os.environ, "PLANTED_FAULTS": ",".join(planted)}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    command = [sys.executable, *words]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+
+
+def gradfuzz(*words, target, out, planted=()):
+    options = ["--target", target, "--op-file", OWN_OPS, "--out", out]
+    options += ["--preload", PRELOAD] if planted else []
+    done = python("-m", "gradfuzz", *words, *options, planted=planted)
     assert done.returncode == (1 if planted else 0), done.stdout + done.stderr
     return Summary.read(out / SUMMARY_FILE)
 
 
 @pytest.fixture(scope="module")
-def outcomes_on(tmp_path_factory):
+def outcome_on(tmp_path_factory):
     """Starting a process costs more than the search, so a target's faults share one run."""
 
     @cache
-    def outcomes_on(target):
+    def outcome_on(target):
         folder = tmp_path_factory.mktemp(target)
         names = [name for name in SHRINKS_TO if FAULTS[name].target == target]
-        ops = ",".join(FAULTS[name].op for name in names)
-        search = "run", "--ops", ops, "--cases=60", "--seed=1", "--max-elements=512"
+        ops = [FAULTS[name].op for name in names] + (list(OWN_FINDINGS) if target == "cpu" else [])
+        search = "run", "--ops", ",".join(ops), "--properties=gradients"
+        search += "--cases=60", "--seed=11", "--max-elements=512"
         findings = gradfuzz(*search, target=target, out=folder, planted=names).new_findings
-        cases = {
-            name: {
-                folder / finding.case: CaseFile.read(folder / finding.case).case
-                for finding in findings
-                if finding.op == FAULTS[name].op and finding.kind in FAULTS[name].kinds
-            }
-            for name in names
-        }
-        stated = {n: path for n in names for path, case in cases[n].items() if is_stated(case, n)}
 
         def replayed(out, planted):
-            summary = gradfuzz("replay", *stated.values(), target=target, out=out, planted=planted)
-            statuses = {Path(entry.path).name: entry.status for entry in summary.replayed}
-            return {name: statuses[path.name] for name, path in stated.items()}
+            paths = [folder / finding.case for finding in findings]
+            summary = gradfuzz("replay", *paths, target=target, out=out, planted=planted)
+            return {Path(entry.path).name: entry.status for entry in summary.replayed}
 
         faulty, mended = replayed(folder / "faulty", names), replayed(folder / "mended", ())
-        return {n: Outcome(list(cases[n].values()), faulty.get(n), mended.get(n)) for n in names}
+        return Outcome(folder, findings, faulty, mended)
 
-    return outcomes_on
+    return outcome_on
 
 
 @pytest.mark.parametrize("name", SHRINKS_TO)
-def test_fault_is_found_shrunk_and_replayed(name, outcomes_on):
-    target = FAULTS[name].target
-    if target == "emulator" and (reason := emulator.unavailable_reason()):
+def test_fault_is_found_shrunk_and_replayed(name, outcome_on):
+    fault = FAULTS[name]
+    if fault.target == "emulator" and (reason := emulator.unavailable_reason()):
         pytest.skip(reason)
-    outcome = outcomes_on(target)[name]
-    assert any(is_stated(case, name) for case in outcome.cases), outcome.cases
-    assert outcome.with_fault == "still fails"
-    assert outcome.without_fault == "passes"
+    outcome = outcome_on(fault.target)
+    found = [f for f in outcome.findings if f.op == fault.op and f.kind in fault.kinds]
+    stated = [finding for finding in found if is_stated(outcome.case(finding), name)]
+    assert stated, [finding.report for finding in found]
+    assert outcome.replays(stated[0]) == ("still fails", "passes")
+
+
+@pytest.mark.parametrize("op", OWN_FINDINGS)
+def test_fault_in_a_users_op_is_found_shrunk_and_replayed(op, outcome_on):
+    outcome = outcome_on("cpu")
+    (finding,) = (finding for finding in outcome.findings if finding.op == op)
+    shapes = [operand.shape for operand in outcome.case(finding).inputs]
+    assert (finding.kind, finding.result, shapes) == OWN_FINDINGS[op], finding.report
+    assert finding.shrunk
+    assert outcome.replays(finding) == ("still fails", "passes")
+
+
+# One process for all the scripts. The ops read PLANTED_FAULTS at every call.
+EACH_SCRIPT = """
+import os, runpy, sys
+
+for os.environ["PLANTED_FAULTS"] in ("yes", ""):
+    for script in sys.argv[1:]:
+        try:
+            runpy.run_path(script, run_name="__main__")
+            print("script passed")
+        except SystemExit as exit:
+            print("script failed" if exit.code else "script passed")
+        except AssertionError:
+            print("script failed")
+"""
+
+
+def test_scripts_of_a_users_ops_fail_until_they_are_mended(outcome_on):
+    outcome = outcome_on("cpu")
+    scripts = [outcome.folder / f.script for f in outcome.findings if f.op in OWN_FINDINGS]
+    done = python("-c", EACH_SCRIPT, *scripts, planted=())
+    endings = [line for line in done.stdout.splitlines() if line.startswith("script ")]
+    assert endings == ["script failed"] * 3 + ["script passed"] * 3, done.stdout + done.stderr
+
+
+def test_hunt_stops_once_it_has_shrunk_a_propertys_fault():
+    done = hunt("huber_backward_rebinds_strided_buffer", seed=11)
+    assert done.finding.startswith("out_variants")
+    assert (done.cases, done.elements, done.others) == (done.after_cases, 2, [])
+
+
+def unmet_goals(group, *after_cases, growth=1):
+    pairs = zip(select([group]), after_cases, strict=False)
+    hunts = [Hunt(f.name, 11, 0, 0, [], n, n and f.elements * growth) for f, n in pairs]
+    return [goal.name for goal in goals(hunts) if not goal.is_met]
+
+
+def test_goals_are_held_to_their_limits():
+    assert unmet_goals(ORIGINAL, 300, *[3000] * 7, growth=2) == []
+    assert unmet_goals(ORIGINAL, *[301] * 8) == ["All but 7 `original` within 300"]
+    assert unmet_goals(TILES, 301) == ["All `tiles` within 300"]
+    assert unmet_goals(TILES, 1, growth=3) == ["All shrunk to within twice the minimum"]
+    assert "All found within 3,000 cases" in unmet_goals("runs", None)
 
 
 def shows(fault, arguments, upstream, right):
@@ -153,7 +220,9 @@ def shows(fault, arguments, upstream, right):
     return False
 
 
-@pytest.mark.parametrize("name", [name for name in FAULTS if FAULTS[name].target == "cpu"])
+@pytest.mark.parametrize(
+    "name", [f.name for f in FAULTS.values() if (f.target, f.claim) == ("cpu", "gradients")]
+)
 def test_fault_shows_at_its_stated_size(name):
     fault = FAULTS[name]
     arguments = dict(fault.witness())
@@ -167,4 +236,12 @@ def test_fault_shows_at_its_stated_size(name):
 def test_faults_cover_every_cause_and_family():
     assert {fault.cause for fault in FAULTS.values()} == set(Cause)
     families = {find_op(fault.op).family for fault in FAULTS.values()}
-    assert families == {"loss", "softmax", "glu", "relu", "unpool"}
+    assert families == {"loss", "softmax", "glu", "relu", "unpool", "norm"}
+
+
+def test_every_property_and_kind_of_input_has_three_faults():
+    properties = [claim.name for claim in select_properties(None) if claim.built_in]
+    inputs = [TILES, "model_shapes", "runs", "same_tensor", "label_dtypes", "empty_targets"]
+    for group in {*properties, *inputs, "nan", "long_sums"} - {"gradients"}:
+        assert len(select([group])) >= 3, group
+    assert len(select([ORIGINAL])) == 67

@@ -24,7 +24,8 @@ _CONSTANTS = {
 def results(op: str, kernel: Function, arguments: Arguments, upstream: Tensor | None) -> Results:
     """The output, the gradients, and the inputs afterwards. Upstream defaults to ones."""
     call = Call(op, kernel, arguments)
-    leaves = {name: _copy(tensor) for name, tensor in call.tensors.items()}
+    copies = {id(tensor): _copy(tensor) for tensor in call.tensors.values()}
+    leaves = {name: copies[id(tensor)] for name, tensor in call.tensors.items()}
     wanted = {
         name: leaf.requires_grad_()
         for name, leaf in leaves.items()

@@ -54,7 +54,7 @@ class Checked:
 
 class Bench:
     def __init__(self, shared: Shared, sampler: Sampler, tally: Tally) -> None:
-        self.shared, self.sampler, self._tally = shared, sampler, tally
+        self.shared, self.sampler, self.tally = shared, sampler, tally
         self.cells = Cells(sampler, self._probe, shared.casts)
         # A small case that has passed. If it fails later, the device has been poisoned.
         self._canary: Case | None = None
@@ -179,7 +179,7 @@ class Bench:
                     op for op, grown in (growth or Counter()).most_common() if grown > 0
                 )
                 bug = Bug(hit, hit, hit.symptom, tuple(history)[:-1], hoarders, hits=0)
-                bug.after_cases, bug.after_seconds = self._tally.progress
+                bug.after_cases, bug.after_seconds = self.tally.progress
                 hits[hit] = self.shared.bugs.open(bug)
         return hits
 

@@ -51,7 +51,7 @@ class Examiner:
         """A repeat that needs more than `bug` does, or survives its cure, is not a repeat."""
         if not bug.pending and (lead := self._lead(bug, hit)):
             other = Bug(lead, lead, lead.symptom, hits=0)
-            other.after_cases, other.after_seconds = bug.after_cases, bug.after_seconds
+            other.after_cases, other.after_seconds = self._bench.tally.progress
             self._bugs.open(other)
 
     def _seconds_for(self, bug: Bug) -> float:

@@ -12,6 +12,7 @@ import numpy as np
 from gradfuzz.model.calling import DTYPE_OPTIONS
 from gradfuzz.model.case import UPSTREAM, Case, Operand, Option
 from gradfuzz.model.errors import UsageError
+from gradfuzz.model.giant import repeating
 from gradfuzz.model.op import Op
 from gradfuzz.model.pytorch import torch
 from gradfuzz.model.values import arrays_of, expansions_hold
@@ -146,7 +147,7 @@ class Call:
                 name, spec.shape, dtypes[name], values, format, strides, name in wanted
             )
         case = Case(self.op.name, tuple(operands.values()), self.options)
-        return self._kept_valid(case, style) if self.op.constrain else case
+        return repeating(self.op, self._kept_valid(case, style) if self.op.constrain else case)
 
     def _kept_valid(self, case: Case, style: Style) -> Case:
         """Gives up expansion and aliasing where the op's constraint would break them."""

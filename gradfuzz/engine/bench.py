@@ -18,6 +18,7 @@ from gradfuzz.engine.tally import Tally
 from gradfuzz.engine.verdict import Verdict
 from gradfuzz.model.case import GRADIENTS, Case, is_output
 from gradfuzz.model.failure import FATAL, NUMERIC, Failure
+from gradfuzz.model.giant import is_giant
 from gradfuzz.store.symptom import Symptom
 from gradfuzz.strategies.shapes import LARGE
 from gradfuzz.targets.limits import documented_limit
@@ -40,6 +41,8 @@ class Shared:
     bugs: Bugs
     casts: CastRefusals
     imprecise_warns: bool
+    # How many loops may each want this host's memory for a giant case at the same time.
+    host_workers: int = 1
 
     def is_warning(self, failure: Failure) -> bool:
         return self.imprecise_warns and failure.kind == "imprecise"
@@ -59,6 +62,8 @@ class Bench:
         # A small case that has passed. If it fails later, the device has been poisoned.
         self._canary: Case | None = None
         self._slowest = 0.0
+        # How long a giant case has taken at most, with its reference and its excuses.
+        self.giant_seconds = 0.0
 
     @property
     def short_timeout(self) -> float:
@@ -80,6 +85,7 @@ class Bench:
         avoided = (lambda case: None) if even_if_avoided else shared.known.to_avoid
         if issue := case.claim != GRADIENTS and avoided(case):
             return Checked(Verdict(case, excuse="avoided", detail=issue), {})
+        began = shared.clock.now()
         try:
             verdict = shared.judge.check(
                 case, timeout=timeout, avoided=avoided, on_verdict=seen.append
@@ -92,6 +98,8 @@ class Bench:
             if seen and not made_up:
                 self._witness(seen[0], sample)
             raise
+        if is_giant(case.elements):
+            self.giant_seconds = max(self.giant_seconds, shared.clock.now() - began)
         if verdict.passed:
             self._note_pass(verdict)
         if not verdict.unexcused:

@@ -9,11 +9,13 @@ from typing import Any
 from gradfuzz.catalog import find_op, find_property
 from gradfuzz.engine.clock import Clock
 from gradfuzz.engine.references import References
+from gradfuzz.engine.room import why_no_room
 from gradfuzz.engine.verdict import Excused, Run, Verdict, assert_within_bound
 from gradfuzz.engine.workers import Workers
-from gradfuzz.model.case import Case
+from gradfuzz.model.case import GRADIENTS, Case
 from gradfuzz.model.errors import GradfuzzError, UsageError
 from gradfuzz.model.failure import FATAL, Failure
+from gradfuzz.model.giant import is_giant
 from gradfuzz.model.property import Falsified, NotApplicable
 from gradfuzz.model.steps import Steps, forward_and_backward
 from gradfuzz.model.values import arrays_of
@@ -155,6 +157,7 @@ class Judge:
         verdict = device.verdict
         on_verdict(verdict)
         try:
+            self._admit(case)
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 claim.test(case.plain, device, **case.extras)
@@ -172,6 +175,14 @@ class Judge:
             cause = f"{type(error).__name__}: {error}"
             raise UsageError(f"property {claim.name!r} raised {cause}") from error
         return verdict
+
+    def _admit(self, case: Case) -> None:
+        # Other properties look at whole tensors, which a giant case never brings back.
+        calls = (case, *case.companions)
+        if case.claim != GRADIENTS and any(is_giant(c.elements) or c.repeats for c in calls):
+            raise NotApplicable
+        if refusal := why_no_room(case, self.workers.info):
+            raise Excused("out-of-memory", refusal)
 
 
 def _address(steps: Steps) -> tuple[str, str] | None:

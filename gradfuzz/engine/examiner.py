@@ -20,6 +20,7 @@ from gradfuzz.engine.triage import Triage, with_plain_values, with_tame_values
 from gradfuzz.model import formats
 from gradfuzz.model.case import GRADIENTS, REPEATABLE, Case
 from gradfuzz.model.failure import FATAL
+from gradfuzz.model.giant import is_giant, is_slow
 from gradfuzz.store.symptom import Symptom
 
 # For one bug: without a deadline, and at most. With one, a part of the time left; a smaller part
@@ -28,6 +29,8 @@ _SECONDS, _MOST_SECONDS = 180.0, 900.0
 _PART, _PART_WITH_SLOW_RESTARTS, _PART_FOR_A_WARNING = 1 / 3, 1 / 7, 1 / 100
 _SECONDS_FOR_A_WARNING = 5.0
 _SHRINKING_PART = 0.75
+# Bisecting a giant case takes about as long as this many runs of it, whatever the limits above.
+_RUNS_OF_A_GIANT = 16
 # How many earlier cases are tried as the cause of a failure that does not recur alone.
 _SUSPECTS, _EARLIER_CALLS = 8, 3
 # Repeats are spot-checked for being another bug: all at first, then a few, until that proves vain.
@@ -56,12 +59,15 @@ class Examiner:
 
     def _seconds_for(self, bug: Bug) -> float:
         remaining, warning = self._shared.clock.remaining, self._shared.is_warning(bug.hit.failure)
+        needed = (
+            _RUNS_OF_A_GIANT * self._bench.giant_seconds if is_giant(bug.hit.case.elements) else 0
+        )
         if remaining == math.inf:
-            return _SECONDS_FOR_A_WARNING if warning else _SECONDS
+            return _SECONDS_FOR_A_WARNING if warning else max(_SECONDS, needed)
         if warning:
             return min(remaining * _PART_FOR_A_WARNING, _SECONDS_FOR_A_WARNING)
         part = _PART if self._workers.restarts_are_cheap else _PART_WITH_SLOW_RESTARTS
-        return min(remaining * part, _MOST_SECONDS)
+        return min(remaining * part, max(_MOST_SECONDS, needed))
 
     def _examine(self, bug: Bug, *, shrink: bool) -> None:
         clock, seconds = self._shared.clock, self._seconds_for(bug)
@@ -87,7 +93,8 @@ class Examiner:
             if not hangs:
                 self._bugs.refine(bug, shrinker.best, bug.symptom)
         best = shrinker.best
-        if best.case != confirmed.case and not self._shared.is_warning(best.failure):
+        worth_a_run = hangs or not (self._shared.is_warning(best.failure) or is_slow(best.case))
+        if best.case != confirmed.case and worth_a_run:
             again = reproducer.confirm(best.sample or sample, patiently=hangs)
             best, shrunk = again or confirmed, shrunk and again is not None
         bug.tries = reproducer.tries
@@ -125,6 +132,8 @@ class Examiner:
             yield replace(sample, claim=GRADIENTS, extras={}) if sample else first.case.plain
         yield sample or first.case
         if first.out_of_memory or self._shared.is_warning(first.failure) or sample is None:
+            return
+        if is_giant(first.case.elements):
             return
         if first.spoilt or first.failure.kind in (*FATAL, "error"):
             yield from (other for other in self.recent if other is not sample)

@@ -6,6 +6,7 @@ from gradfuzz.catalog import find_op
 from gradfuzz.model.case import Case
 from gradfuzz.model.steps import Steps, forward_and_backward
 from gradfuzz.oracle.expectation import Expectation
+from gradfuzz.oracle.giant import GiantExpectation
 from gradfuzz.store.condition import Extremes
 
 
@@ -54,4 +55,5 @@ class References:
         return work or (lambda: None)
 
     def _new(self, case: Case) -> Expectation:
-        return Expectation(find_op(case.op), case, self._pulse)
+        kind = GiantExpectation if case.repeats else Expectation
+        return kind(find_op(case.op), case, self._pulse)

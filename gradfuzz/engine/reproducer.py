@@ -9,11 +9,13 @@ from gradfuzz.engine.sample import Sample
 from gradfuzz.engine.verdict import Verdict
 from gradfuzz.model.case import Case
 from gradfuzz.model.failure import FATAL, FLAKY_TRIES, NUMERIC
+from gradfuzz.model.giant import is_slow
 from gradfuzz.strategies.calls import InvalidCallError
 
 # Runs of a case: after it first fails again, to learn whether it is flaky; and for each question
 # about a flaky one. The second of each pair is for a case or a restart that is slow.
 _REPEATS, _FLAKY_REPEATS, _CONFIRMATIONS = (4, 1), (12, 3), (FLAKY_TRIES, 6)
+_CONFIRMATIONS_OF_A_GIANT = 2
 # A fault is called fixed once it would have escaped less than one time in this many.
 _ESCAPE_ODDS = 3000
 MOST_TRIES = 200
@@ -42,9 +44,11 @@ class Reproducer:
         slow = self._is_slow(subject)
         # Memory that runs out only after more calls is a leak, which is traced in another way.
         attempts = 1 if self._seen.out_of_memory else _CONFIRMATIONS[slow]
+        giant = is_slow(subject.case if isinstance(subject, Sample) else subject)
+        attempts = min(attempts, _CONFIRMATIONS_OF_A_GIANT) if giant else attempts
         for attempt in range(1, attempts + 1):
             if hit := self._once(subject, patiently=patiently)[0]:
-                repeats = 0 if patiently or (slow and self._costly) else _REPEATS[slow]
+                repeats = 0 if patiently or giant or (slow and self._costly) else _REPEATS[slow]
                 failed = 1 + sum(bool(self._once(subject)[0]) for _ in range(repeats))
                 self._note_rate(failed / (attempt + repeats))
                 return hit

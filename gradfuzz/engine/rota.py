@@ -9,6 +9,7 @@ from gradfuzz.engine.sampler import Sampler
 from gradfuzz.engine.verdict import Verdict
 from gradfuzz.model.case import GRADIENTS
 from gradfuzz.model.errors import UsageError
+from gradfuzz.model.giant import is_giant
 from gradfuzz.model.property import Property
 
 # A property that had nothing to say of this many cases in a row is asked this much more rarely.
@@ -36,6 +37,8 @@ class Rota:
         # Large cases are few, and they are there for the code paths of the plain call.
         if self.has_gradients and sample.case.elements > CHEAP_ELEMENTS:
             return sample
+        if is_giant(sample.case.elements):
+            return None
         for claim in sorted(self._properties, key=lambda claim: self._had[claim.name]):
             if _takes(claim, sample):
                 rarer = _RARER if self._in_vain[claim.name] >= _PATIENCE else 1

@@ -20,6 +20,7 @@ from gradfuzz.engine.sample import Sample
 from gradfuzz.model import formats as storage_formats
 from gradfuzz.model.case import Option
 from gradfuzz.model.errors import UsageError
+from gradfuzz.model.giant import is_giant
 from gradfuzz.model.op import Op
 from gradfuzz.strategies.calls import Call
 from gradfuzz.strategies.cases import check_drawable, draw_style, support_for
@@ -132,7 +133,8 @@ class Sampler:
         """Two sets of dtypes and values, each in two layouts, which share one reference."""
         support = self.support
         if call.elements > _COSTLY:
-            return [draw_layout(draw, draw_style(draw, call, support), support, format)]
+            style = draw_layout(draw, draw_style(draw, call, support), support, format)
+            return [_without_steps(style) if is_giant(call.elements) else style]
         styles = []
         is_empty = prod(call.shape) == 0
         # The first of all is contiguous, which is how most kernels are used.
@@ -245,6 +247,14 @@ class Sampler:
                 if is_option or value is None:
                     seen.setdefault(name, {})[call.options.get(name)] = None
         return {name: list(values)[:_OPTION_VALUES_KEPT] for name, values in seen.items()}
+
+
+def _without_steps(style: Style) -> Style:
+    """Steps would triple the memory of a giant operand. An offset leaves only small gaps."""
+    for name, own in style.operands.items():
+        kinds = ("offset" if kind == "stepped" else kind for kind in own.strides)
+        style = style.changing([name], strides=tuple(dict.fromkeys(kinds)))
+    return style
 
 
 def _traits(call: Call) -> list[object]:

@@ -8,6 +8,7 @@ from itertools import islice
 
 from gradfuzz.engine.bench import CHEAP_ELEMENTS, Bench, Shared
 from gradfuzz.engine.examiner import Examiner
+from gradfuzz.engine.room import why_no_room
 from gradfuzz.engine.rota import Rota
 from gradfuzz.engine.sample import Sample
 from gradfuzz.engine.sampler import Sampler
@@ -59,7 +60,7 @@ class Search:
     def survey(self) -> None:
         """A few plain cases in each dtype, which need no compiling wherever that can be helped."""
         format = self.tally.summary.formats[0] if not self.exhausted else None
-        if format is None or not self._rota.has_gradients or self.supply.is_prescribed:
+        if format is None or not self._rota.has_gradients or not self.supply.is_surveyed:
             return
         with self._working():
             for dtype in self._sampler.support.dtypes:
@@ -84,7 +85,7 @@ class Search:
             for place, format in enumerate(summary.formats)
         ]
         with self._working():
-            for cell in cells if self._rota.has_gradients and not self.supply.is_prescribed else ():
+            for cell in cells if self._rota.has_gradients and self.supply.is_surveyed else ():
                 if self.exhausted or not self._workers.pace.allows_plain(part):
                     return
                 had = done.cell(*cell)
@@ -107,6 +108,17 @@ class Search:
                 self._refill(cases, down_to=1)
                 if self._queue:
                     self._take_turn(self._queue.popleft(), cases)
+
+    def run_one(self, sample: Sample) -> None:
+        """A case from elsewhere than its supply."""
+        with self._working():
+            if self._rota.has_gradients:
+                self._run(sample)
+            self.examiner.catch_up(self.op.name)
+
+    def leave_out(self) -> None:
+        self._fruitless = _FRUITLESS_CASES
+        self.tally.outcomes["unfit-shape"] += 1
 
     @property
     def _has_no_evidence(self) -> bool:
@@ -183,6 +195,9 @@ class Search:
         self._fruitless += 1
         if refusal := self.bench.cells.known_refusal(case):
             self.tally.note(case, "unsupported", refusal)
+            return None
+        if refusal := why_no_room(case, self._workers.info, self._shared.host_workers):
+            self.tally.note(case, "out-of-memory", refusal)
             return None
         expected = self._costly_repeats(case)
         if any(hits > allowed for _, hits, allowed in expected):

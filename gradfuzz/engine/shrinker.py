@@ -21,6 +21,8 @@ from gradfuzz.engine.simpler import (
     reseeded_styles,
     round_numbers,
 )
+from gradfuzz.model import formats
+from gradfuzz.model.giant import is_slow
 from gradfuzz.model.values import EXACT_ELEMENTS, arrays_of
 from gradfuzz.strategies.calls import Call, InvalidCallError
 from gradfuzz.strategies.shapes import LARGE, Shape, Wanted
@@ -30,6 +32,8 @@ from gradfuzz.strategies.styles import Style, ValueStyle
 _CHANCES = {4: 16, 2**12: 5, 2**17: 2, math.inf: 1}
 # Above this every try counts, and a size within 2% of the least is near enough.
 _COSTLY, _NEAR_ENOUGH = 2**17, 0.02
+# The same for a case that takes many seconds.
+_NEAR_ENOUGH_IF_SLOW = 0.08
 _ROUNDS = 6
 _FRESH_DRAWS, _TINY = 800, 24
 _PATTERNS = [(1.0,), (0.0,), (-1.0,), (0.0, 1.0), (1.0, 2.0, 3.0), (0.5,), (2.0,)]
@@ -52,6 +56,9 @@ class Shrinker:
         for _ in range(_ROUNDS):
             before = self._sample.call.arguments
             self.shorten_axes()
+            if is_slow(self._sample.case):
+                self.simplify_at_once()
+                return
             self.merge_axes()
             self.simplify_style()
             self.shrink_call()
@@ -97,7 +104,20 @@ class Shrinker:
         shape = self._sample.call.shape
         for axis in sorted(range(len(shape)), key=lambda axis: -shape[axis]):
             slack = _NEAR_ENOUGH if self._size > _COSTLY else 0
-            bisect(shape[axis], partial(self._adopt_length, axis), slack)
+            if is_slow(self._sample.case):
+                # A failure that is a matter of size often starts just below, and one try tells.
+                slack = _NEAR_ENOUGH_IF_SLOW
+                if self._adopt_length(axis, max(1, int(shape[axis] * (1 - slack)))) is False:
+                    continue
+            bisect(self._sample.call.shape[axis], partial(self._adopt_length, axis), slack)
+
+    def simplify_at_once(self) -> None:
+        """The two boldest steps, for a case that is too slow for many."""
+        self._adopt(self._sample.changing(format=formats.NO_CAST, strides=(), same_as=None))
+        plain = self._sample
+        for seed, name in enumerate(plain.names):
+            plain = plain.changing([name], values=ValueStyle(seed=seed))
+        self._adopt(plain)
 
     def _adopt_length(self, axis: int, length: int) -> bool | None:
         shape = self._sample.call.shape

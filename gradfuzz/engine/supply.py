@@ -11,6 +11,7 @@ from gradfuzz.engine.pace import Pace
 from gradfuzz.engine.sample import Sample
 from gradfuzz.engine.sampler import Sampler
 from gradfuzz.model.case import Case
+from gradfuzz.model.giant import GIANT_CASES, is_giant
 from gradfuzz.store.summary import OpSummary
 from gradfuzz.strategies.shapes import LARGE
 
@@ -39,6 +40,13 @@ class Supply:
         # The names of the recorded calls that have been run.
         self.settled: list[str] = []
         self._large_seconds = 0.0
+        self._giant_neighbours = 0
+
+    @property
+    def is_surveyed(self) -> bool:
+        """Whether plain cases go first. With a giant shape they would take all the time."""
+        shapes = self._sampler.support.shapes
+        return not self.is_prescribed and not any(is_giant(math.prod(shape)) for shape in shapes)
 
     def owes(self, summary: OpSummary, *, overdue: bool) -> bool:
         """Whether a case is due however short the turn: a recorded call, or a first large one."""
@@ -53,7 +61,7 @@ class Supply:
 
     def next(self, progress: tuple[int, float], quota: float) -> list[Sample]:
         if self.is_prescribed:
-            return list(islice(self._neighbours, 1))
+            return self._neighbour()
         cases, seconds = progress
         first = min(_CASES_BEFORE_LARGE, quota / 2)
         due = cases > first + self._sampler.large_turns * _CASES_PER_LARGE
@@ -62,6 +70,14 @@ class Supply:
         )
         large = self._sampler.large() if self._sampler.has_large and due and affordable else []
         return large or self._sampler.ordinary()
+
+    def _neighbour(self) -> list[Sample]:
+        """Only a timed run has room for more than a few giant ones. Drawn ones take the rest."""
+        samples = list(islice(self._neighbours, 1))
+        if self._clock.end < math.inf or not any(is_giant(s.case.elements) for s in samples):
+            return samples
+        self._giant_neighbours += 1
+        return samples if self._giant_neighbours < GIANT_CASES else self._sampler.ordinary()
 
     def take(self, sample: Sample) -> bool:
         """Whether it is a recorded call, which must run as it is."""

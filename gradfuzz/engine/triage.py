@@ -13,6 +13,7 @@ from gradfuzz.model import formats
 from gradfuzz.model.case import Option
 from gradfuzz.model.errors import UsageError
 from gradfuzz.model.failure import NUMERIC
+from gradfuzz.model.giant import is_slow
 from gradfuzz.store.condition import Condition
 from gradfuzz.store.validation import check_case
 from gradfuzz.strategies.calls import Call
@@ -60,6 +61,12 @@ class Triage:
         self.phrases: list[str] = []
 
     def run(self) -> None:
+        if is_slow(self._case):
+            smaller = "nothing much smaller failed; " if self.symptom.shrunk else ""
+            phrase = f"size ({smaller}too large to try other dtypes, layouts and options)"
+            self._need(phrase, min_elements=self._case.elements)
+            self._cpu()
+            return
         self._size()
         self._formats()
         self._strides()

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+from gradfuzz.engine.locating import located
 from gradfuzz.model.case import Case
 from gradfuzz.model.dtypes import FLOATS
 from gradfuzz.model.failure import Failure
@@ -126,7 +127,7 @@ def assert_within_bound(
             results[name] = expected.dtypes[name], result[1]
     comparison = run.verdict.comparison = expected.compare(results, saturates=run.saturates)
     if comparison.failures:
-        raise Falsified(*comparison.failures)
+        raise Falsified(*(located(f, run.case, run.reply) for f in comparison.failures))
 
 
 def assert_unbiased(run: Run) -> None:

@@ -67,6 +67,14 @@ class Strides:
 
 
 @dataclass(frozen=True)
+class Repeat:
+    """The operand's values are those of one that is `period` long on `axis`, over and over."""
+
+    axis: int
+    period: int
+
+
+@dataclass(frozen=True)
 class Operand(PrintsBriefly):
     name: str
     shape: tuple[int, ...]
@@ -79,6 +87,8 @@ class Operand(PrintsBriefly):
     # An earlier input that is passed here too, as the very same tensor. All else then equals that
     # one's. Out of the repr, which stored cases' file names are hashed from.
     same_as: str | None = field(default=None, repr=False)
+    # Only in a giant case. See giant.py.
+    repeat: Repeat | None = field(default=None, repr=False)
 
     @property
     def elements(self) -> int:
@@ -147,6 +157,15 @@ class Case(PrintsBriefly):
     def elements(self) -> int:
         """The size of the largest tensor, results included."""
         return max(operand.elements for operand in self.operands)
+
+    @cached_property
+    def repeats(self) -> bool:
+        return any(operand.repeat for operand in self.operands)
+
+    def operand_like(self, result: str) -> Operand | None:
+        """The operand that has the result's shape and dtype, if one has."""
+        inputs = (operand for operand in self.inputs if gradient_of(operand.name) == result)
+        return self.upstreams.get(result) or next(inputs, None)
 
     @property
     def has_empty(self) -> bool:

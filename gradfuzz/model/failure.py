@@ -47,6 +47,8 @@ class Failure:
     # The worst few elements, and a mask of them all.
     elements: tuple[WrongElement, ...] = ()
     wrong: Array | None = field(default=None, compare=False)
+    # Whether the mask is of the few values that stand for a giant result, and so no map of it.
+    is_sampled: bool = False
 
     @property
     def is_close(self) -> bool:

@@ -15,6 +15,8 @@ NAMES = {BASE: "NCHW", 3: "NC1HWC0", 4: "FRACTAL_Z", 29: "FRACTAL_NZ"}
 _BASE_LABELS = frozenset({NO_CAST, 0, 1, 2, 30, 47})
 TILE = 16
 _ALWAYS_AFFORDABLE, _MOST_PADDED = 2**21, 2**25
+# No larger tensor is drawn by chance. One that is asked for is limited by the memory that there is.
+_LARGEST_DRAWN = 2**22 + 2**20
 _SPELLINGS = {
     **{str(format): format for format in ALL},
     **{name: format for format, name in NAMES.items()},
@@ -59,6 +61,8 @@ def tiled_axes(format: int, rank: int) -> tuple[int, ...]:
 
 def storage_budget(elements: int) -> int:
     """The most storage to spend on a tensor. Padding and steps can multiply it by hundreds."""
+    if elements > _LARGEST_DRAWN:
+        return (TILE + 1) * elements
     modest = min(max(_ALWAYS_AFFORDABLE, (TILE + 1) * elements), _MOST_PADDED)
     return max(modest, 3 * elements)
 

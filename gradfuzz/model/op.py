@@ -43,6 +43,23 @@ class Op:
         """Whether what runs is a kernel of its own, rather than the reference's very calls."""
         return self.implementation is not self.reference
 
+    @property
+    def kernel(self) -> str:
+        """The name of the reference if that is PyTorch's or ours, as under `implements`."""
+        module = getattr(self.reference, "__module__", None) or ""
+        known = module.startswith(("torch.", "gradfuzz."))
+        return getattr(self.reference, "__name__", "").lstrip("_") if known else ""
+
+    def axes_coupled_by(self, options: Arguments, rank: int) -> set[int]:
+        """What `coupled_axes` comes to in one call."""
+        coupled: set[int] = set()
+        for given in self.coupled_axes or ():
+            axes = options.get(given) if isinstance(given, str) else given
+            # An option that is left out, as in `dim=None`, may stand for every axis.
+            axes = (axes,) if isinstance(axes, int) else axes if isinstance(axes, tuple) else None
+            coupled |= {axis % rank for axis in axes or range(rank)}
+        return coupled
+
     def overwritten(self, first_input: str, options: Arguments) -> tuple[str, ...]:
         """The inputs that a call may write to."""
         return (*self.overwrites, first_input) if options.get("inplace") else self.overwrites

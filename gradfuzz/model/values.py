@@ -7,6 +7,7 @@ import numpy as np
 
 from gradfuzz.model.case import Case, Operand
 from gradfuzz.model.dtypes import Array, rounded
+from gradfuzz.model.giant import period_of, shortened
 from gradfuzz.model.op import Op
 from gradfuzz.model.pytorch import Tensor, torch
 from gradfuzz.model.recipes import Recipe, expand, repeated
@@ -15,9 +16,15 @@ Arrays = dict[str, Array]
 
 # Operands up to this size are stored as exact values.
 EXACT_ELEMENTS = 1024
+# What lies between a strided float operand's elements: conspicuous in a result. Between integers
+# lies 0, which is a valid index if a kernel reads it as one.
+FILLER = 77
 
 
 def arrays_of(op: Op, case: Case) -> Arrays:
+    if case.repeats:
+        period = arrays_of(op, period_of(case))
+        return {o.name: _in_full(o, period[o.name]) for o in case.operands}
     arrays = {operand.name: array_of(operand) for operand in case.operands}
     if op.constrain is not None:
         dtypes = {operand.name: operand.dtype for operand in case.operands}
@@ -27,6 +34,8 @@ def arrays_of(op: Op, case: Case) -> Arrays:
 
 
 def array_of(operand: Operand) -> Array:
+    if operand.repeat:
+        return _in_full(operand, array_of(shortened(operand)))
     if isinstance(operand.values, Recipe):
         array = expand(operand.values, operand.shape, operand.dtype)
     else:
@@ -35,6 +44,28 @@ def array_of(operand: Operand) -> Array:
     if operand.strides and operand.expanded_axes:
         return np.broadcast_to(unexpanded(operand, array), operand.shape).copy(order="C")
     return array
+
+
+def _in_full(operand: Operand, period: Array) -> Array:
+    repeat = operand.repeat
+    return extended(period, repeat.axis, operand.shape[repeat.axis]) if repeat else period
+
+
+def extended(period: Array, axis: int, length: int) -> Array:
+    """`period` over and over along `axis`, to that length."""
+    widths = [(0, length - size if a == axis else 0) for a, size in enumerate(period.shape)]
+    return np.pad(period, widths, mode="wrap")
+
+
+def fill_with_repeats(tensor: Tensor, period: Tensor, axis: int) -> Tensor:
+    """Writes `period` over and over along `axis`, and needs no memory for it."""
+    done, length = period.shape[axis], tensor.shape[axis]
+    tensor.narrow(axis, 0, done).copy_(period)
+    while done < length:
+        more = min(done, length - done)
+        tensor.narrow(axis, done, more).copy_(tensor.narrow(axis, 0, more))
+        done += more
+    return tensor
 
 
 def unexpanded(operand: Operand, array: Array) -> Array:
@@ -80,8 +111,7 @@ def storage_of(operand: Operand, array: Array) -> Array:
     strides = operand.strides
     if strides is None:
         return array
-    # Conspicuous in a float result, yet a valid index if a kernel reads it as one.
-    filler = 77 if operand.is_float else 0
+    filler = FILLER if operand.is_float else 0
     storage = np.full(strides.storage_shape(operand.shape), filler, array.dtype)
     if array.size:
         storage.transpose(strides.permutation)[strides.window or ...] = unexpanded(operand, array)

@@ -146,7 +146,9 @@ class Approx:
             # Adding zero is exact.
             terms = total(np.sign(magnitudes + self.errors))
         magnitude = total(magnitudes)
-        rounding = magnitude * summation_error(terms)
+        repeats = mode.current.get().repeats
+        times = repeats.times if repeats and count % repeats.length == 0 else 1
+        rounding = magnitude * summation_error(terms * times)
         if count > LONGEST_SERIAL_SUM and value.size and mode.current.get().lossy:
             # Doubled, as a safety factor.
             rounding = np.maximum(rounding, 2 * serial_drift(self.value, axes).reshape(value.shape))
@@ -161,11 +163,13 @@ class Approx:
 
         def finished(carried: Array) -> "Approx":
             # Partial sums of fp32 can overflow even where the whole does not.
-            if not largest_of(magnitude) <= _FP32.largest:
-                carried = np.where(magnitude > _FP32.largest, np.inf, carried)
+            if not largest_of(magnitude) * times <= _FP32.largest:
+                carried = np.where(magnitude * times > _FP32.largest, np.inf, carried)
             return one_step(value, carried, settled, steps=0.5)
 
         general = finished(rounding + inherited)
+        if times > 1:
+            return PartOfSum(general, times)
         exact = is_exact_in_any_order(self.value, magnitude, axes) if count >= _LONG_SUM else None
         if exact is None:
             return general
@@ -179,6 +183,16 @@ class Approx:
 
 
 Number = Approx | float | Array
+
+
+class PartOfSum(Approx):
+    """One period's part of a sum across a giant case. It is the whole that must fit its dtype."""
+
+    __slots__ = ("times",)
+
+    def __init__(self, part: Approx, times: int) -> None:
+        super().__init__(part.value, part.error)
+        self.times = times
 
 
 class _ExactSum(Approx):

@@ -51,7 +51,7 @@ class Expectation:
             (o.name, o.shape, o.dtype, o.values, o.expanded_axes, o.requires_grad, o.same_as)
             for o in case.operands
         ]
-        return case.op, case.options, operands
+        return case.op, case.options, operands, case.repeats and [o.repeat for o in case.operands]
 
     @property
     def is_prepared(self) -> bool:

@@ -12,6 +12,13 @@ if TYPE_CHECKING:
 Rounding = Callable[["Approx"], "Approx"]
 
 
+class Repeats(NamedTuple):
+    """An axis of `length` stands for one that is `times` as long, in a giant case."""
+
+    length: int
+    times: int
+
+
 class Mode(NamedTuple):
     # The whole op is one kernel, so nothing is rounded to 16 bits between its aten ops.
     fused: bool = False
@@ -21,6 +28,7 @@ class Mode(NamedTuple):
     each_constant: Rounding | None = None
     # The storage dtype, if kernels may use textbook formulas that lose precision. See lossy.py.
     lossy: FloatInfo | None = None
+    repeats: Repeats | None = None
 
 
 ORDINARY = Mode()

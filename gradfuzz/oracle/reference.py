@@ -94,7 +94,7 @@ class Reference:
 
     def in_mode(self, how: Mode) -> "Reference":
         """The same results from kernels that round in another way."""
-        return Reference(
+        return type(self)(
             self._op, self._case, self._arrays, self.steps, how=how, offers=self._offers
         )
 
@@ -107,7 +107,7 @@ class Reference:
         """The results with each tie settled as in the target's `indices`, where those are valid."""
         if not (indices and self._run.selected):
             return self
-        return Reference(
+        return type(self)(
             self._op, self._case, self._arrays, self.steps, how=self._mode, offers=indices
         )
 
@@ -150,10 +150,13 @@ class Reference:
         )
 
     def _follow_steps(self) -> Results:
-        op, case = self._op, self._case
+        return self._results_for(self._case, self._arrays)
+
+    def _results_for(self, case: Case, arrays: Arrays) -> Results:
+        op = self._op
         tensors: dict[str, Tensor] = {}
         for operand in case.operands:
-            array = self._arrays[operand.name]
+            array = arrays[operand.name]
             if operand.same_as is not None:
                 tensors[operand.name] = tensors[operand.same_as]
             elif operand.is_float:
@@ -201,15 +204,11 @@ def windows(op: Op, case: Case) -> Iterator[Window]:
     shapes = {operand.shape for operand in case.operands}
     shape = max(shapes, key=prod)
     same_rank = all(len(other) == len(shape) for other in shapes)
-    if op.coupled_axes is None or case.elements <= 2 * _PIECE_ELEMENTS or not same_rank:
+    is_small = case.elements <= 2 * _PIECE_ELEMENTS or case.repeats
+    if op.coupled_axes is None or is_small or not same_rank:
         yield ()
         return
-    coupled: set[int] = set()
-    for given in op.coupled_axes:
-        axes = case.options.get(given) if isinstance(given, str) else given
-        # An option that is left out, as in `dim=None`, may stand for every axis.
-        axes = (axes,) if isinstance(axes, int) else axes if isinstance(axes, tuple) else None
-        coupled |= {axis % len(shape) for axis in axes or range(len(shape))}
+    coupled = op.axes_coupled_by(case.options, len(shape))
     cuts, remaining = [], case.elements
     for axis, size in enumerate(shape):
         free = axis not in coupled and all(other[axis] == size for other in shapes)

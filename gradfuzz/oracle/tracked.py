@@ -13,7 +13,7 @@ from gradfuzz.model.dtypes import FLOAT_INFO, Array, rounded
 from gradfuzz.model.errors import UsageError
 from gradfuzz.model.pytorch import Tensor, torch
 from gradfuzz.oracle import choices, mode
-from gradfuzz.oracle.approx import Approx, stored
+from gradfuzz.oracle.approx import Approx, PartOfSum, stored
 from gradfuzz.oracle.composites import COMPOSITES
 from gradfuzz.oracle.movement import ACCUMULATING, MOVEMENTS, VIEWS, move
 from gradfuzz.oracle.rules import RULES
@@ -74,10 +74,11 @@ def held(x: Approx, dtype: torch.dtype, roundings: int = FUSED) -> Contents:
     if each_step := mode.current.get().each_step:
         x = each_step(x)
         return Contents(x, x)
+    times = x.times if type(x) is PartOfSum else 1
     x, peak = stored(x, name, roundings)
-    if peak <= FLOAT_INFO[name].largest:
+    if peak * times <= FLOAT_INFO[name].largest:
         return Contents(x, x)
-    reach = np.abs(x.value) + x.errors
+    reach = (np.abs(x.value) + x.errors) * times
     overflows = np.isfinite(x.value) & (reach > FLOAT_INFO[name].largest)
     return Contents(x, Approx(x.value, np.where(overflows, np.inf, x.errors)))
 

@@ -10,6 +10,7 @@ from gradfuzz.model.calling import DTYPE_OPTIONS
 from gradfuzz.model.case import UPSTREAM, Case, Operand, Option
 from gradfuzz.model.dtypes import FLOATS, INTEGERS, dtype_name
 from gradfuzz.model.errors import UsageError
+from gradfuzz.model.giant import repeating
 from gradfuzz.model.op import Op
 from gradfuzz.recording.examples import declared_specs
 from gradfuzz.recording.indices import Values, integers_like, with_usual_forms
@@ -42,7 +43,7 @@ def case_of(op: Op, arguments: Arguments, call: SeenCall) -> Case:
         except (ValueError, UsageError) as error:
             problems.append(str(error))
         else:
-            return case
+            return repeating(op, case)
     raise UnusableCallError(problems[0])
 
 

@@ -57,7 +57,7 @@ class Writer:
         recorded.own_op = case.op in BUILT_IN and not find_op(case.op).built_in
         file = CaseFile.of(case, finding=recorded)
         lines = {"needs": "; ".join(found.needs), "note": "; ".join(found.remarks)}
-        wrong = found.first.wrong if found.first else None
+        wrong = found.first.wrong if found.first and not found.first.is_sampled else None
         finding = Finding(
             op=case.op,
             kind=failure.kind,

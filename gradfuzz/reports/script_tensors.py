@@ -1,6 +1,7 @@
 """The lines of a standalone script that build a case's tensors."""
 
 import base64
+import inspect
 import zlib
 
 import numpy as np
@@ -9,7 +10,8 @@ from gradfuzz.catalog import find_op
 from gradfuzz.model import formats
 from gradfuzz.model.case import Case, Operand
 from gradfuzz.model.dtypes import Array
-from gradfuzz.model.values import arrays_of, storage_of
+from gradfuzz.model.giant import period_of
+from gradfuzz.model.values import FILLER, arrays_of, fill_with_repeats, storage_of, unexpanded
 from gradfuzz.reports.text import cycle_of, literal, variable_name
 from gradfuzz.targets.spec import ASCEND, TargetSpec
 
@@ -29,12 +31,16 @@ def unpack(text, dtype, shape):
     return torch.frombuffer(raw, dtype=torch.int64).cumsum(0).to(dtype).view(shape)
 """
 # By the text that shows that a script needs it.
-HELPERS = {"cycle(": _CYCLE, "unpack(": _UNPACK}
+HELPERS = {
+    "cycle(": _CYCLE,
+    "unpack(": _UNPACK,
+    "fill_with_repeats(": inspect.getsource(fill_with_repeats),
+}
 
 
 def building(case: Case, spec: TargetSpec, *, watched: str | None) -> list[str]:
     """The `watched` operand's memory is also kept as `storage`, and its values as `before`."""
-    arrays = arrays_of(find_op(case.op), case)
+    arrays = arrays_of(find_op(case.op), period_of(case))
     return [
         line
         for operand in case.operands
@@ -46,20 +52,41 @@ def _operand(operand: Operand, array: Array, spec: TargetSpec, is_watched: bool)
     name = variable_name(operand.name)
     if operand.same_as:
         return [f"{name} = {variable_name(operand.same_as)}"]
-    lines = [f"{name} = {_tensor(storage_of(operand, array), operand.dtype)}.to(device)"]
+    if operand.repeat:
+        lines = _repeating(operand, operand.repeat.axis, array)
+    else:
+        lines = [f"{name} = {_tensor(storage_of(operand, array), operand.dtype)}.to(device)"]
     if operand.format != formats.NO_CAST and spec.kind in ASCEND:
         lines.append(f"{name} = torch_npu.npu_format_cast({name}, {operand.format})")
     if is_watched:
         lines.append(f"storage, before = {name}, {name}.cpu().clone()")
-    view = name
+    view = _cut(operand)
+    view += f".expand({operand.shape})" if operand.expanded_axes else ""
+    view += ".detach().requires_grad_()" if operand.requires_grad else ""
+    return lines if view == name else [*lines, f"{name} = {view}"]
+
+
+def _cut(operand: Operand) -> str:
+    """The operand's own elements within its storage."""
+    view = variable_name(operand.name)
     if strides := operand.strides:
         view += f".permute{strides.permutation}" if "permuted" in strides.kinds else ""
         if {"stepped", "offset"} & set(strides.kinds):
             cuts = (f"{s.start or ''}:{f':{s.step}' if s.step else ''}" for s in strides.window)
             view += f"[{', '.join(cuts)}]"
-        view += f".expand({operand.shape})" if "expanded" in strides.kinds else ""
-    view += ".detach().requires_grad_()" if operand.requires_grad else ""
-    return lines if view == name else [*lines, f"{name} = {view}"]
+    return view
+
+
+def _repeating(operand: Operand, axis: int, period: Array) -> list[str]:
+    name, strides = variable_name(operand.name), operand.strides
+    shape = strides.storage_shape(operand.shape) if strides else operand.shape
+    filler = FILLER if operand.is_float else 0
+    values = _tensor(unexpanded(operand, period), operand.dtype)
+    return [
+        f"{name} = torch.full({shape}, {filler}, dtype=torch.{operand.dtype})",
+        f"fill_with_repeats({_cut(operand)}, {values}, {axis})",
+        f"{name} = {name}.to(device)",
+    ]
 
 
 def _tensor(array: Array, dtype: str) -> str:

@@ -12,6 +12,7 @@ from gradfuzz.model.calling import DTYPE_OPTIONS, by_argument, by_position, func
 from gradfuzz.model.case import GRADIENTS, Case, Operand, Option, Strides
 from gradfuzz.model.dtypes import Array, rounded
 from gradfuzz.model.failure import Failure
+from gradfuzz.model.giant import shortened
 from gradfuzz.model.op import Function
 from gradfuzz.model.recipes import Recipe
 from gradfuzz.model.values import array_of
@@ -150,6 +151,8 @@ def _in_elements(strides: Strides, shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _values(operand: Operand) -> str:
+    if repeat := operand.repeat:
+        return f"{_values(shortened(operand))}; repeats every {repeat.period} on axis {repeat.axis}"
     origin = operand.values.distribution if isinstance(operand.values, Recipe) else "values"
     if operand.elements > _MOST_ELEMENTS_READ:
         if origin == "pooled":

@@ -36,6 +36,7 @@ MARKS: dict[str, Mark] = {
     "out-of-memory": Mark("oom", "out of memory"),
     "avoided": Mark("skip", "avoided: it would crash or hang"),
     "not-applicable": Mark("n/a", "does not apply"),
+    "unfit-shape": Mark("n/a", "it cannot take the shape, or memory cannot"),
     "not-reached": Mark("-", "not reached"),
 }
 # A flag follows a count, so that failing cases never look like passes.
@@ -241,7 +242,6 @@ def why_not_compared(op: OpSummary) -> str:
 
 
 def untested_ops(summary: Summary) -> dict[str, str]:
-    """With the reason for each. An op that no chosen property applies to is not among them."""
     untested = {
         op.op: why_not_compared(op)
         for op in summary.ops

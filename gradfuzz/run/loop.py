@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from gradfuzz.catalog import find_op, find_property, load_op_files
@@ -13,19 +14,24 @@ from gradfuzz.engine.clock import Clock, StoppedError
 from gradfuzz.engine.device import Judge
 from gradfuzz.engine.known import KnownIssues
 from gradfuzz.engine.replay import replay
+from gradfuzz.engine.room import why_no_room
 from gradfuzz.engine.sampler import Sampler, support_of
 from gradfuzz.engine.search import Search
 from gradfuzz.engine.supply import Supply
 from gradfuzz.engine.workers import Workers
-from gradfuzz.model.case import GRADIENTS, REPEATABLE
+from gradfuzz.model.case import GRADIENTS, REPEATABLE, Case
 from gradfuzz.model.errors import TargetError, UsageError, own_error
+from gradfuzz.model.op import Op
 from gradfuzz.run import schedule
+from gradfuzz.run.giants import Giants, check_shape, formats_left_out
 from gradfuzz.run.plan import Plan
 from gradfuzz.run.reporter import Reporter
 from gradfuzz.store.known import read_known
 from gradfuzz.store.summary import Replayed
 from gradfuzz.store.update import Update
 from gradfuzz.store.validation import load_case
+from gradfuzz.strategies.shapes import Shape
+from gradfuzz.strategies.styles import Support
 from gradfuzz.targets.spec import TargetSpec
 from gradfuzz.targets.target import Target
 
@@ -89,7 +95,8 @@ class Loop:
         known = KnownIssues(issues, judge, lambda note: self._emit(Update(notes=[note])))
         # The bound is calibrated on CPU arithmetic only, so on a card a near miss is a warning.
         lenient = (settings.imprecise or ("warn" if spec.kind == "npu" else "fail")) == "warn"
-        self._shared = Shared(clock, judge, known, Bugs(self._report), {}, lenient)
+        sharing = settings.workers if settings.shapes or settings.like else 1
+        self._shared = Shared(clock, judge, known, Bugs(self._report), {}, lenient, sharing)
         self._reporter = Reporter(self._shared, shown, self._emit)
         self._reporter.announce_target()
         if any(REPEATABLE in claims for claims in self._plan.searches.values()):
@@ -107,6 +114,7 @@ class Loop:
     def _work(self) -> None:
         plan, seat, clock = self._plan, self._seat, self._clock
         ops, timed = list(plan.searches), clock.end < math.inf
+        self._refuse_what_cannot_run(ops)
         for path in plan.open_cases:
             self._replay(path)
         if timed:
@@ -122,7 +130,12 @@ class Loop:
         cases = self._settings.cases
         quota = math.inf if cases is None else schedule.share(cases, seat.worker, seat.workers)
         turns = schedule.turns(ops, self._settings.seconds)
+        # One worker has them all, since two at once might not fit in memory.
+        info = self._shared.judge.workers.info
+        giants = Giants(self._settings, [] if seat.worker else ops, clock, info)
         for index, op in enumerate(turns):
+            for name, shape in giants.due():
+                self._with(name, partial(_run_giant, giants, shape))
             self._try_known_issues(op) if timed else None
             later = sum(other not in self._dropped for other in turns[index:])
             until = clock.now() + clock.remaining / max(later, 1)
@@ -135,6 +148,39 @@ class Loop:
             self._with(
                 op, lambda search: search.examiner.catch_up(search.op.name, shrink=bool(ops))
             )
+
+    def _refuse_what_cannot_run(self, ops: list[str]) -> None:
+        """Before any op's turn, which may be hours away."""
+        if self._settings.shapes or self._settings.like:
+            for op in ops:
+                self._with(op, lambda search: None)
+        left_out = [
+            s.tally.summary for s in self._searches.values() if s.tally.outcomes["unfit-shape"]
+        ]
+        if ops and len(left_out) == len(ops):
+            self._emit(Update.of_error(UsageError(f"no op can run: {left_out[0].notes[0]}")))
+
+    def _shapes_taken(self, op: Op, support: Support) -> tuple[Support, list[str]]:
+        """And why not the others. Only for an op that was asked for by name is that an error."""
+        settings, taken, refusals = self._settings, [], []
+        for shape in support.shapes:
+            try:
+                check_shape(op, support, shape, settings, self._shared.judge.workers.info)
+                taken.append(shape)
+            except UsageError as error:
+                if op.name in map(str.strip, (settings.ops or "").split(",")):
+                    raise
+                refusals.append(str(error))
+        return replace(support, shapes=tuple(taken)), refusals
+
+    def _calls_that_fit(self, op: str) -> list[tuple[str, Case]]:
+        calls, shared = [], self._shared
+        for name, case in self._plan.recorded.get(op, {}).items():
+            if refusal := why_no_room(case, shared.judge.workers.info, shared.host_workers):
+                self._emit(Update.of_error(UsageError(f"{name}: {refusal}")))
+            else:
+                calls.append((name, case))
+        return calls
 
     def _survey(self, ops: list[str]) -> None:
         """Every op is compared before anything slow can use up a timed run."""
@@ -181,13 +227,17 @@ class Loop:
             op, settings, workers = find_op(name), self._settings, self._shared.judge.workers
             shapes = settings.shapes if name in self._plan.searches else None
             support = support_of(op, workers.info, settings.dtypes, settings.formats, shapes)
+            support, notes = self._shapes_taken(op, support)
             seed = f"{settings.seed}/{self._seat.worker}/{name}"
             sampler = Sampler(op, support, seed, settings.max_elements)
-            calls = list(self._plan.recorded.get(name, {}).items())
+            calls = self._calls_that_fit(name)
             ours = dict(calls[self._seat.worker :: self._seat.workers])
             supply = Supply(sampler, workers.pace, self._clock, dict(calls), ours)
             claims = [find_property(c) for c in self._plan.searches.get(name, [GRADIENTS])]
-            self._searches[name] = Search(op, self._shared, sampler, claims, supply)
+            search = self._searches[name] = Search(op, self._shared, sampler, claims, supply)
+            search.tally.summary.notes += [*notes, *formats_left_out(support)]
+            if shapes and not support.shapes:
+                search.leave_out()
         return self._searches[name]
 
     def _replay(self, path: Path, *, optional: bool = False, listed: bool = True) -> None:
@@ -201,6 +251,9 @@ class Loop:
             file = load_case(place)
             if optional and not self._shared.judge.workers.pace.allows_stored(file.case):
                 return
+            refusal = why_no_room(file.case, self._shared.judge.workers.info)
+            if refusal and not optional:
+                raise UsageError(f"{path}: too large: {refusal}")
             search = self._search(file.op)
             entry, checked = replay(str(path), file, search.bench)
             self._replayed[place.resolve()] = entry
@@ -223,3 +276,11 @@ class Loop:
     def _report(self, ops: set[str]) -> None:
         for op in ops & self._searches.keys():
             self._reporter.report(self._searches[op])
+
+
+def _run_giant(giants: Giants, shape: Shape, search: Search) -> None:
+    sample, note = giants.sample(search.op, search.bench.sampler.support, shape)
+    notes = search.tally.summary.notes
+    notes += [note] if note and note not in notes else []
+    if sample is not None:
+        search.run_one(sample)

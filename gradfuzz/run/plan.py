@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gradfuzz.catalog import all_ops, all_properties, load_op_files, select_ops
+from gradfuzz.catalog import all_ops, all_properties, find_op, load_op_files, select_ops
 from gradfuzz.model.case import FREES_MEMORY, GRADIENTS, REPEATABLE, Case
 from gradfuzz.model.errors import TargetError, UsageError
+from gradfuzz.model.giant import GIANT_CASES, is_giant, repeating
 from gradfuzz.recording.reading import read_calls
 from gradfuzz.run.settings import Settings
 from gradfuzz.store.casefile import CaseFile
@@ -46,8 +47,15 @@ class Plan:
         if settings.like is not None:
             recording = read_calls(settings.like)
             for number, case in enumerate(recording.cases, 1):
-                plan.recorded.setdefault(case.op, {})[f"recorded call {number} ({case.op})"] = case
+                plan.recorded.setdefault(case.op, {})[f"recorded call {number} ({case.op})"] = (
+                    repeating(find_op(case.op), case)
+                )
             plan.notes += recording.lines()
+            if settings.cases and any(is_giant(case.elements) for case in recording.cases):
+                most = GIANT_CASES - 1
+                plan.notes.append(
+                    f"each op got at most {most} giant neighbours; --time allows more"
+                )
         return plan
 
     @property

@@ -44,9 +44,15 @@ def watching(recorder: Recorder, budget: float | None, stream: TextIO | None) ->
     interval = min(max((budget or 0) / _LINES_PER_RUN, _LEAST_SECONDS), _MOST_SECONDS)
 
     def watch() -> None:
-        due = interval
+        due, errors_shown = interval, 0
         while not done.wait(_TICK_SECONDS):
             recorder.checkpoint()
+            if stream is not None and (recorder.elapsed or 0) >= _LEAST_SECONDS:
+                # The other ops go on, maybe for hours, and the closing lines are too late to tell.
+                for error in recorder.errors[errors_shown:]:
+                    errors_shown += 1
+                    with contextlib.suppress(OSError):
+                        print(f"error: {error}", file=stream, flush=True)
             if is_live:
                 live.update(Text(_progress(recorder, budget)), refresh=True)
             elif stream is not None and (recorder.elapsed or 0) >= due:

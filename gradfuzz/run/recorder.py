@@ -71,6 +71,10 @@ class Recorder:
         """None until a target has started."""
         return None if self._first_case is None else time.monotonic() - self._first_case
 
+    @property
+    def errors(self) -> list[str]:
+        return self._base.errors
+
     def absorb(self, update: Update, worker: int = 0) -> None:
         with self._lock:
             now, base = time.monotonic(), self._base

@@ -1,5 +1,6 @@
 """The checked settings of a run."""
 
+import math
 import re
 import secrets
 from collections.abc import Callable, Mapping
@@ -19,6 +20,8 @@ DEFAULT_OUT = Path("findings")
 MOST_WORKERS = 1024
 # Enough for a seed of 256 bits, and a time longer than any run.
 _MOST_DIGITS, _MOST_SECONDS = 80, 10**9
+# Building, both passes and reading, of a softmax in 16 bits.
+_GIANT_ELEMENTS_PER_SECOND = 40e6
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "": 1}
 _NUMBER = r"(\d+\.?\d*|\.\d+)"
 
@@ -55,8 +58,11 @@ class Settings:
         cases, seconds = _count(given, "cases"), _duration(given, "time")
         if cases and seconds:
             raise UsageError("--cases and --time cannot be combined: give one of them")
+        shapes = tuple(map(_shape, given.get("shape") or ()))
         if not cases and not seconds:
-            cases, seconds = (None, default_seconds) if default_seconds else (QUICK_CASES, None)
+            cases, seconds = (
+                (None, default_seconds) if default_seconds else (_usual_cases(shapes), None)
+            )
         if given.get("imprecise") not in (None, "warn", "fail"):
             raise UsageError(f"--imprecise {given['imprecise']!r}: expected warn or fail")
         if given.get("jit") and given.get("no_jit"):
@@ -90,7 +96,7 @@ class Settings:
             given.get("properties"),
             _each(given, "dtypes", _float_dtype),
             _each(given, "formats", parse_format),
-            tuple(map(_shape, given.get("shape") or ())) or None,
+            shapes or None,
             Path(given["like"]) if given.get("like") else None,
             Path(given["against"]) if given.get("against") else None,
         )
@@ -104,7 +110,31 @@ class Settings:
         name = target.name if target.kind == "npu" else f"{target.name} (not NPU hardware)"
         budget = f"{self.cases} cases per op" if self.cases else f"{self.seconds:g} seconds"
         plan = f", seed {self.seed}, {budget}" if generating else ""
-        return "\n".join(filter(None, [f"target {name}{plan}", target.remark]))
+        return "\n".join(filter(None, [f"target {name}{plan}", target.remark, self._expectation]))
+
+    @property
+    def _expectation(self) -> str | None:
+        if not self.shapes:
+            return None
+        from gradfuzz.model.giant import is_giant
+
+        elements = max(map(math.prod, self.shapes))
+        if not is_giant(elements):
+            return None
+        seconds = math.ceil(elements / _GIANT_ELEMENTS_PER_SECOND)
+        return (
+            f"a case of {elements:,} elements takes roughly {seconds:,} seconds on one CPU core, "
+            "and only `gradients` is checked at that size"
+        )
+
+
+def _usual_cases(shapes: tuple[tuple[int, ...], ...]) -> int:
+    if not shapes:
+        return QUICK_CASES
+    from gradfuzz.model.giant import GIANT_CASES, is_giant
+
+    has_giant = any(is_giant(math.prod(shape)) for shape in shapes)
+    return GIANT_CASES * len(shapes) if has_giant else QUICK_CASES
 
 
 def _flag(name: str) -> str:

@@ -16,6 +16,7 @@ from gradfuzz.model.dtypes import parse_dtype
 from gradfuzz.model.errors import UsageError
 from gradfuzz.model.failure import Failure, Kind
 from gradfuzz.model.formats import parse_format
+from gradfuzz.model.giant import period_of
 from gradfuzz.model.recipes import Recipe
 from gradfuzz.model.values import EXACT_ELEMENTS, arrays_of, checksum, with_exact_values
 from gradfuzz.store import format1
@@ -110,7 +111,9 @@ class CaseFile(StoredCase):
     @classmethod
     def of(cls, case: Case, **fields: Any) -> "CaseFile":
         op, digest = find_op(case.op), None
-        if case.elements <= MOST_ELEMENTS_BUILT:
+        if case.repeats:
+            digest = checksum(arrays_of(op, period_of(case)))
+        elif case.elements <= MOST_ELEMENTS_BUILT:
             if any(operand.elements <= EXACT_ELEMENTS for operand in case.operands):
                 case = with_exact_values(op, case)
             if any(isinstance(operand.values, Recipe) for operand in case.operands):

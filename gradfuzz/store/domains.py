@@ -52,9 +52,7 @@ def _values(operand: Operand, *, whole: bool) -> Array:
 
 def kernel_of(op: Op) -> str:
     """The name of the op's reference if that is PyTorch's or ours, as under `implements`."""
-    module = getattr(op.reference, "__module__", None) or ""
-    known = module.startswith(("torch.", "gradfuzz."))
-    return getattr(op.reference, "__name__", "").lstrip("_") if known else ""
+    return op.kernel
 
 
 def class_count(scores: tuple[int, ...]) -> int:

@@ -27,6 +27,7 @@ def check_structure(case: Case) -> None:
     for index, operand in enumerate(case.operands):
         try:
             _check_layout(operand)
+            _check_repeat(operand)
             _check_values(operand)
             _check_sharing(operand, case.inputs[:index] if index < len(case.inputs) else ())
         except ValueError as error:
@@ -99,6 +100,17 @@ def _check_layout(operand: Operand) -> None:
                 f"shape {list(sizes)!s:.80} is too large: the limit is "
                 f"{MOST_ELEMENTS_IF_LARGE:,} elements"
             )
+
+
+def _check_repeat(operand: Operand) -> None:
+    if (repeat := operand.repeat) is None:
+        return
+    has_axis = 0 <= repeat.axis < len(operand.shape)
+    if not (has_axis and 2 <= repeat.period <= operand.shape[repeat.axis] // 2):
+        raise ValueError(
+            f"shape {list(operand.shape)} does not hold two periods of {repeat.period} "
+            f"on axis {repeat.axis}; a period is at least 2"
+        )
 
 
 def _check_values(operand: Operand) -> None:

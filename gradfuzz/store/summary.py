@@ -28,6 +28,7 @@ Outcome = Literal[
     "out-of-memory",
     "avoided",
     "not-applicable",
+    "unfit-shape",
 ]
 # The outcomes of cases that ran on the target as asked, and whose results meant something.
 COMPARED: tuple[Outcome, ...] = ("passed", "failed", "known")

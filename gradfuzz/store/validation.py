@@ -7,7 +7,6 @@ import contextlib
 import difflib
 import functools
 import inspect
-import os
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 from math import prod
@@ -23,6 +22,8 @@ from gradfuzz.model.calling import argument_name, call
 from gradfuzz.model.case import GRADIENTS, Case, Operand
 from gradfuzz.model.dtypes import FLOATS, dtype_name
 from gradfuzz.model.errors import UsageError
+from gradfuzz.model.giant import axes_of, independent_axes, period_of
+from gradfuzz.model.memory import available_bytes
 from gradfuzz.model.op import Op
 from gradfuzz.model.pytorch import Tensor, torch
 from gradfuzz.model.steps import BoundCall, Place
@@ -73,6 +74,9 @@ def _check(
     _check_names(op, case)
     if not {operand.dtype for operand in case.inputs} & set(op.dtypes):
         raise UsageError(f"{op.name} needs an input of {' or '.join(op.dtypes)}")
+    if case.repeats:
+        _check_repeats(op, case)
+        return _check(op, period_of(case), build=build, most_computed=most_computed)
     small = total_elements(case.plain) <= most_computed
     with _as_mistakes(op):
         check_domains(op, case)
@@ -89,6 +93,17 @@ def _check(
         if compute and arrays is not None:
             _check_on_cpu(op, case, arrays)
     return arrays
+
+
+def _check_repeats(op: Op, case: Case) -> None:
+    spans = {(o.shape[o.repeat.axis], o.repeat.period) for o in case.operands if o.repeat}
+    with _as_mistakes(op):
+        is_independent = axes_of(case) in independent_axes(op, case)
+    if len(spans) > 1 or not is_independent:
+        raise UsageError(
+            f"`repeat` must name one independent axis of {op.name}, of one length and with one "
+            "period, in every operand that has that axis"
+        )
 
 
 @contextlib.contextmanager
@@ -115,11 +130,11 @@ def _calls_given(case: Case) -> Iterator[Case]:
 
 def _check_memory(case: Case) -> None:
     needed = total_elements(case) * _BYTES_PER_ELEMENT
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory = available_bytes()
     if needed > memory:
         raise UsageError(
             f"too large: its tensors take at least {needed / 1e9:.1f} GB, "
-            f"and this machine has {memory / 1e9:.1f} GB"
+            f"and this machine has {memory / 1e9:.1f} GB available"
         )
 
 

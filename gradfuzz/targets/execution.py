@@ -14,6 +14,7 @@ from gradfuzz.model.pytorch import Tensor, torch
 from gradfuzz.model.steps import BoundCall, Place, forward_and_backward
 from gradfuzz.model.values import Arrays, arrays_of, host_array, storage_of
 from gradfuzz.targets.adapter import Adapter
+from gradfuzz.targets.giant import change_in, giant_storage, read_result
 from gradfuzz.targets.messages import Reply, Request
 
 
@@ -45,7 +46,10 @@ def execute(adapter: Adapter, request: Request) -> Reply:
                 # An in-place call owes its result to the input's memory.
                 if name == OUTPUT and case.options.get("inplace"):
                     tensor = call.inputs[case.inputs[0].name]
-                reply.results[name] = None if tensor is None else _copied(tensor)
+                if case.repeats and tensor is not None:
+                    _note_giant(case, name, tensor, reply)
+                else:
+                    reply.results[name] = None if tensor is None else _copied(tensor)
     except GradfuzzError:
         raise
     except Exception as error:
@@ -70,9 +74,13 @@ def place(where: Place, case: Case, arrays: Arrays) -> dict[str, Placed]:
 
 def _place(where: Place, operand: Operand, array: Array) -> Placed:
     """Converts on the CPU, moves, casts, and only then cuts views, which a move would flatten."""
-    sent = storage_of(operand, array)
-    host = torch.from_numpy(sent).to(getattr(torch, operand.dtype))
-    view = storage = where.upload(host, operand.format)
+    if operand.repeat:
+        sent, host = array, giant_storage(operand, array)
+    else:
+        sent = storage_of(operand, array)
+        host = torch.from_numpy(sent).to(getattr(torch, operand.dtype))
+    is_in_place = operand.repeat and where.device == "cpu"
+    view = storage = host if is_in_place else where.upload(host, operand.format)
     if operand.strides:
         view = storage.permute(operand.strides.permutation)[operand.strides.window]
         view = view.expand(operand.shape)
@@ -105,23 +113,32 @@ def _copied(tensor: Tensor) -> tuple[str, Array]:
     return dtype_name(tensor.dtype), array if array.flags.owndata else array.copy(order="C")
 
 
+def _note_giant(case: Case, name: str, tensor: Tensor, reply: Reply) -> None:
+    array, origins = read_result(case, name, tensor)
+    reply.results[name] = dtype_name(tensor.dtype), array
+    reply.origins |= {name: origins} if origins else {}
+
+
 def _check_inputs(adapter: Adapter, case: Case, placed: dict[str, Placed], reply: Reply) -> None:
     overwritten = find_op(case.op).overwritten(case.inputs[0].name, case.options)
     for name, item in placed.items():
         if name != item.operand.name:
             continue
         try:
-            now = host_array(item.storage)
+            change = _change(item, may_write=name in overwritten)
         except Exception as error:
             adapter.classify(error, reply)
             if not reply.failures:
                 reply.failures.append(Failure("error", "reading inputs", adapter.describe(error)))
             return
-        if change := _change(item, now, may_write=name in overwritten):
+        if change:
             reply.failures.append(Failure("mutated-input", name, change))
 
 
-def _change(item: Placed, now: Array, *, may_write: bool) -> str | None:
+def _change(item: Placed, *, may_write: bool) -> str | None:
+    if item.operand.repeat and item.leaf.shape == item.operand.shape:
+        return change_in(item.operand, item.sent, item.storage, may_write=may_write)
+    now = item.sent if item.operand.repeat else host_array(item.storage)
     if item.leaf.shape != item.operand.shape or now.shape != item.sent.shape:
         return f"its shape became {tuple(item.leaf.shape)}"
     if (now == item.sent).all():

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gradfuzz.model.case import Case
+from gradfuzz.model.case import Case, Repeat
 from gradfuzz.model.dtypes import Array
 from gradfuzz.model.failure import Failure
 
@@ -28,6 +28,7 @@ Excuse = Literal[
 @dataclass
 class Request:
     case: Case
+    # Those of its period, if the case repeats one.
     arrays: dict[str, Array]
     # The file and the name of the steps to take. None is one forward and one backward pass.
     steps: tuple[str, str] | None = None
@@ -38,9 +39,21 @@ class Request:
 
 
 @dataclass
+class Origins:
+    """Where the values that stand for a giant result were taken from."""
+
+    shape: tuple[int, ...]
+    # None for a result of the wrong shape, which has no values.
+    repeat: Repeat | None = None
+    # For each value, the number of the first repeat that has it.
+    turns: Array | None = None
+
+
+@dataclass
 class Reply:
     # (dtype, values) by result; None for a gradient that autograd did not give.
     results: dict[str, tuple[str, Array] | None] = field(default_factory=dict)
+    origins: dict[str, Origins] = field(default_factory=dict)
     # Exceptions, crashes, hangs and modified inputs.
     failures: list[Failure] = field(default_factory=list)
     excuse: Excuse | None = None

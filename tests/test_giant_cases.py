@@ -1,0 +1,269 @@
+"""Giant cases, with the thresholds lowered so that they are tiny."""
+
+import runpy
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from building import sampler_of
+
+from gradfuzz.catalog import find_op
+from gradfuzz.engine import room
+from gradfuzz.engine.clock import Clock
+from gradfuzz.engine.locating import located
+from gradfuzz.model import formats, giant
+from gradfuzz.model.case import Case, Operand, Repeat, Strides
+from gradfuzz.model.dtypes import FLOATS
+from gradfuzz.model.errors import UsageError
+from gradfuzz.model.memory import available_bytes
+from gradfuzz.model.pytorch import torch
+from gradfuzz.model.recipes import Recipe
+from gradfuzz.oracle.expectation import Expectation
+from gradfuzz.oracle.giant import GiantExpectation
+from gradfuzz.reports.finding import Found, Writer
+from gradfuzz.run.giants import Giants, check_shape, formats_left_out
+from gradfuzz.run.settings import Settings
+from gradfuzz.store.casefile import CaseFile
+from gradfuzz.store.validation import load_case
+from gradfuzz.targets import giant as giant_tensors
+from gradfuzz.targets.adapter import Adapter
+from gradfuzz.targets.execution import execute
+from gradfuzz.targets.messages import Request
+from gradfuzz.targets.spec import TargetInfo, TargetSpec
+
+CPU = TargetInfo("cpu", False, dtypes=FLOATS)
+OPS = [
+    *("relu", "gelu", "add_relu", "threshold_backward", "log_softmax", "softmax_backward", "glu"),
+    *("glu_backward", "layer_norm", "rms_norm", "npu_rms_norm", "npu_add_rms_norm", "nll_loss"),
+    *("cross_entropy", "npu_cross_entropy_loss", "npu_softmax_cross_entropy_with_logits"),
+    *("multi_margin_loss", "multilabel_margin_loss", "multilabel_soft_margin_loss", "kl_div"),
+    *("mse_loss", "huber_loss", "binary_cross_entropy_with_logits"),
+]
+
+
+@pytest.fixture
+def lowered(monkeypatch):
+    monkeypatch.setattr(giant, "GIANT_ELEMENTS", 100)
+    monkeypatch.setattr(giant, "PERIOD_ELEMENTS", 100)
+    monkeypatch.setattr(giant_tensors, "CHUNK_ELEMENTS", 200)
+
+
+def repeating_cases(op, shape, count):
+    sampler = sampler_of(op, target=CPU, shapes=[shape])
+    cases = [sample.case for _ in range(count) for sample in sampler.ordinary()[::2]]
+    return [case for case in cases if case.repeats]
+
+
+def simple_case(op="relu", shape=(50, 8), strides=None, **options):
+    operands = (
+        Operand("input", shape, "float32", Recipe("uniform", 1, 1, 2), -1, strides, True),
+        Operand("grad", shape, "float32", Recipe("uniform", 2)),
+    )
+    return giant.repeating(find_op(op), Case(op, operands, options))
+
+
+class Faulty(Adapter):
+    """Hands the forward pass's tensors to `fault`, which may return another output."""
+
+    def __init__(self, fault=lambda tensors, output: None):
+        super().__init__(TargetSpec("cpu"), None)
+        self.fault = fault
+
+    def forward(self, function, tensors, options):
+        output = super().forward(function, tensors, options)
+        other = self.fault(tensors, output)
+        return output if other is None else other
+
+
+def failures_of(case, adapter):
+    expected = GiantExpectation(find_op(case.op), case, lambda: None)
+    reply = execute(adapter, Request(case, expected.arrays))
+    found = expected.compare(reply.results).failures
+    return [*reply.failures, *(located(failure, case, reply) for failure in found)]
+
+
+def written_out(case):
+    """The same case for the ordinary oracle, which knows nothing of repeats."""
+    whole = replace(case, operands=tuple(replace(o, repeat=None) for o in case.operands))
+    arrays = Expectation(find_op(case.op), case, lambda: None).arrays
+    return Expectation(find_op(case.op), whole, lambda: None, arrays=arrays)
+
+
+@pytest.mark.filterwarnings("ignore:invalid value", "ignore:reduction")
+@pytest.mark.parametrize("op", OPS)
+def test_the_period_gives_the_reference_of_the_whole(lowered, op):
+    cases = repeating_cases(op, (46, 10), 6)
+    if op in ("cross_entropy", "layer_norm", "kl_div", "multilabel_soft_margin_loss"):
+        cases += repeating_cases(op, (2, 4, 37), 3)
+    assert len(cases) >= 6
+    for case in cases:
+        whole = written_out(case)._reference().results
+        ours = GiantExpectation(find_op(op), case, lambda: None)._reference().results
+        for name, right in ((name, result) for name, result in whole.items() if result):
+            got = ours[name]
+            if repeat := giant.repeat_in(case, name, right.shape):
+                places = np.arange(right.shape[repeat.axis]) % repeat.period
+                got = got[0].moved(lambda array: array.take(places, repeat.axis))  # noqa: B023
+            known = np.isfinite(right.errors) & np.isfinite(got.errors) & np.isfinite(right.value)
+            slack = 1e-3 * right.errors + 1e-9 * np.abs(right.value)
+            assert (np.abs(got.value - right.value) <= slack)[known].all(), (name, case)
+            # No false alarm from a tighter bound, and nothing hidden by a far wider one.
+            assert (got.errors >= right.errors / 2)[known].all(), (name, case)
+            usual = known & (right.errors > 1e-9)
+            assert (got.errors <= 30 * right.errors)[usual].all(), (name, case)
+
+
+@pytest.mark.parametrize("shape", [(50, 8), (2, 300), (1000,)])
+@pytest.mark.parametrize("wrong", [-1.0, 1e3, float("nan")])
+def test_one_wrong_element_is_found_at_its_real_index(lowered, shape, wrong):
+    case = simple_case(shape=shape)
+    assert case.repeats
+    assert failures_of(case, Faulty()) == []
+    for flat in (0, np.prod(shape) // 2, np.prod(shape) - 1):
+        index = tuple(map(int, np.unravel_index(flat, shape)))
+        spoil = Faulty(lambda _, output, index=index: output.data.__setitem__(index, wrong))
+        failure = failures_of(case, spoil)[0]
+        assert (failure.kind, failure.result) == ("wrong-value", "output")
+        assert [element.index for element in failure.elements] == [index]
+        assert f"{list(index)} is {wrong:g}" in failure.message
+
+
+def test_repeats_may_differ_within_the_bound(lowered):
+    def nudge(_, output):
+        output.data[30:] = output.data[30:].nextafter(torch.tensor(0.0))
+
+    assert failures_of(simple_case("softmax", dim=1), Faulty(nudge)) == []
+
+
+def test_an_index_that_wraps_at_a_power_of_two_is_seen(lowered):
+    for power in (32, 64, 128, 256):
+
+        def wrap(_, output, power=power):
+            flat = output.data.view(-1)
+            flat.copy_(flat[torch.arange(len(flat)) % power])
+
+        assert failures_of(simple_case(), Faulty(wrap))[0].kind == "wrong-value"
+
+
+def test_a_wrong_shape_is_reported_as_it_is(lowered):
+    (failure,) = failures_of(simple_case(), Faulty(lambda _, output: output[:39]))
+    assert failure.message == "shape is (39, 8), expected (50, 8)"
+
+
+def test_a_changed_input_is_seen_inside_its_view_and_around_it(lowered):
+    case = simple_case(strides=Strides((1, 0), (1, 1), (2, 0)))
+    assert failures_of(case, Faulty()) == []
+    inside = Faulty(lambda tensors, _: tensors["input"].data.__setitem__((49, 3), 9))
+    assert "[49, 3] was" in failures_of(case, inside)[0].message
+    before = Faulty(
+        lambda tensors, _: tensors["input"].data.as_strided((), (), 0).zero_() * 0 or None
+    )
+    assert "outside the view" in failures_of(case, before)[0].message
+
+
+def test_a_finding_has_a_file_that_loads_and_a_script_that_fails_alike(
+    lowered, tmp_path, monkeypatch
+):
+    case = simple_case(strides=Strides((1, 0), (1, 1), (2, 0)))
+    relu = torch.nn.functional.relu
+    failure = failures_of(case, Faulty(lambda _, output: output.data.__setitem__(-1, 0)))[0]
+    finding, files = Writer(TargetSpec("cpu"), CPU).write(Found(case, failure, None, first=failure))
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert load_case(tmp_path / finding.case).case == case
+    assert "repeats every 11 on axis 0" in finding.report
+    threads = torch.get_num_threads()
+    runpy.run_path(str(tmp_path / finding.script))
+    skipping = lambda x: relu(x).index_fill(0, torch.tensor(49), 0)  # noqa: E731
+    monkeypatch.setattr(torch.nn.functional, "relu", skipping)
+    with pytest.raises(AssertionError, match=r"output\[49, 0\] is 0.0"):
+        runpy.run_path(str(tmp_path / finding.script))
+    torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize(
+    ("repeat", "mistake"), [(Repeat(1, 3), "independent axis"), (Repeat(0, 49), "two periods")]
+)
+def test_a_file_may_repeat_only_an_independent_axis(lowered, tmp_path, repeat, mistake):
+    text = CaseFile.as_it_is(simple_case("softmax", dim=1)).text()
+    ours, theirs = (f'"axis": {r.axis}, "period": {r.period}' for r in (Repeat(0, 11), repeat))
+    (tmp_path / "case.json").write_text(text.replace(ours, theirs))
+    with pytest.raises(UsageError, match=mistake):
+        load_case(tmp_path / "case.json")
+
+
+def test_what_cannot_fit_is_refused_with_the_size_and_the_limit(monkeypatch):
+    monkeypatch.setattr(room, "available_bytes", lambda: 8 * 10**9)
+    settings = Settings.parse({"target": "cpu"})
+
+    def check(op, shape):
+        support = sampler_of(op, target=CPU, dtypes=["bf16"]).support
+        check_shape(find_op(op), support, shape, settings, CPU)
+
+    check("log_softmax", (4096, 151936))
+    with pytest.raises(
+        UsageError, match=r"2,147,614,720 elements and needs .* 8.0 GB is available"
+    ):
+        check("log_softmax", (16385, 131072))
+    with pytest.raises(UsageError, match="no independent axis"):
+        check("log_softmax", (2**28,))
+
+
+@pytest.mark.parametrize(
+    ("membership", "folder", "limit", "use"),
+    [
+        ("0::/a/b", "a", "memory.max", "memory.current"),
+        ("4:memory:/a/b", "memory/a", "memory.limit_in_bytes", "memory.usage_in_bytes"),
+    ],
+)
+def test_an_enclosing_cgroup_limits_the_memory(tmp_path, membership, folder, limit, use):
+    files = {
+        "proc/meminfo": "MemAvailable:   9000 kB\n",
+        "proc/self/cgroup": f"{membership}\n",
+        f"sys/fs/cgroup/{folder}/b/{limit}": "max\n",
+        f"sys/fs/cgroup/{folder}/{use}": "1000\n",
+        f"sys/fs/cgroup/{folder}/{limit}": "5000\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert available_bytes(tmp_path) == 4000
+    (tmp_path / name).write_text("max\n")
+    assert available_bytes(tmp_path) == 9000 * 1024
+
+
+def test_a_format_that_was_asked_for_is_held_or_named():
+    assert formats.can_hold(3, (4096, 3, 64, 64))
+    support = sampler_of("relu", formats=[0, 4], shapes=[(1, 1, 4096, 4096)]).support
+    (note,) = formats_left_out(support)
+    assert "format 4: it would pad that to 4,294,967,296 elements" in note
+
+
+@pytest.mark.parametrize(
+    ("options", "has_giants"),
+    [
+        ({"time": "8h"}, True),
+        ({"time": "59m"}, False),
+        ({"cases": "9"}, False),
+        ({"time": "8h", "max_elements": "1000000000000"}, False),
+    ],
+)
+def test_only_long_runs_have_giant_cases_and_on_a_small_share(options, has_giants):
+    time, settings, wishes = [0.0], Settings.parse(options), []
+    clock = Clock(lambda: time[0])
+    clock.end = 8 * 3600
+    giants = Giants(settings, ["cross_entropy", "relu"], clock, CPU)
+    while clock.remaining > 0:
+        for wish in giants.due():
+            wishes.append(wish)
+            time[0] += 30
+        time[0] += 10
+    assert (("cross_entropy", (4096, 151936)) in wishes) == has_giants
+    assert any(np.prod(shape) > 2**31 for _, shape in wishes) == has_giants
+    assert 30 * len(wishes) < 0.06 * clock.end
+
+
+def test_a_giant_shape_has_few_cases_by_default_and_says_what_they_take():
+    settings = Settings.parse({"target": "cpu", "shape": ["4096x151936"]})
+    assert settings.cases == giant.GIANT_CASES
+    assert "622,329,856 elements takes roughly" in settings.heading()

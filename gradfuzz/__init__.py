@@ -9,6 +9,7 @@ import importlib
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gradfuzz.by_hand.assertion import assert_gradients_match
+    from gradfuzz.by_hand.check import check
     from gradfuzz.catalog import implements
     from gradfuzz.engine.device import Device
     from gradfuzz.engine.verdict import assert_within_bound
@@ -25,6 +26,7 @@ __all__ = [
     "UsageError",
     "assert_gradients_match",
     "assert_within_bound",
+    "check",
     "define",
     "for_all",
     "implements",
@@ -38,6 +40,7 @@ _HOMES = {
     "for_all": "model.property",
     "UsageError": "model.errors",
     "assert_gradients_match": "by_hand.assertion",
+    "check": "by_hand.check",
     "define": "model.op",
     "implements": "catalog",
 }

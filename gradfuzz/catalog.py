@@ -13,7 +13,7 @@ from types import ModuleType
 
 from gradfuzz.model.dtypes import dtype_name
 from gradfuzz.model.errors import UsageError
-from gradfuzz.model.op import DECLARED, Arguments, Function, Op, register
+from gradfuzz.model.op import DECLARED, IMPORTING, Arguments, Function, Op, register
 from gradfuzz.model.property import PROPERTIES, Property
 from gradfuzz.model.steps import Steps
 
@@ -136,7 +136,12 @@ def find_steps(file: str, name: str) -> Steps:
 
 def load_op_files(paths: Iterable[Path]) -> None:
     for path in (path.resolve() for path in paths):
-        if path not in _loaded:
+        if path in _loaded:
+            continue
+        declaring = {module for name in DECLARED for module in IMPORTING.get(name, ())}
+        if imported := [module for module in declaring if _file_of(module) == path]:
+            adopt(imported[0])
+        else:
             _load(path)
 
 
@@ -157,11 +162,30 @@ def _load(path: Path) -> None:
     _loaded[path] = module
 
 
-def adopt(module: ModuleType, ops: Iterable[str]) -> None:
-    """Takes a test module that pytest has imported, and the ops it declared, as an op file."""
-    path = Path(module.__file__ or "").resolve()
-    DECLARED.update({name: replace(DECLARED[name], source=path) for name in ops})
+def adopt(module: ModuleType) -> None:
+    """Takes a module that is imported already, and the ops that it declared, as an op file."""
+    path = _file_of(module)
+    for name, op in all_ops().items():
+        if not (op.built_in or op.source) and module in IMPORTING.get(name, ()):
+            DECLARED[name] = replace(op, source=path)
     _loaded.setdefault(path, module)
+
+
+def file_of(op: Op) -> Path:
+    """The file that a worker must import to know a user's op."""
+    if op.source is not None:
+        return op.source
+    if not IMPORTING.get(op.name):
+        raise UsageError(
+            f"op {op.name!r} runs in a worker, which must import it: declare it at the top level "
+            "of a test module, or of any module but the main script"
+        )
+    adopt(IMPORTING[op.name][0])
+    return _file_of(IMPORTING[op.name][0])
+
+
+def _file_of(module: ModuleType) -> Path:
+    return Path(module.__file__ or "").resolve()
 
 
 def _import(path: Path) -> ModuleType:

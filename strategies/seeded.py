@@ -5,6 +5,7 @@ mutations of it, which would leave a sixth as many different shapes and options 
 """
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from random import Random
 from typing import Any, TypeVar
 
@@ -44,8 +45,13 @@ class Seeded:
         def running(draw: st.DrawFn) -> None:
             self._results.append(self._function(draw))
 
+        # Within a user's test Hypothesis refuses a second `given`, lest one search run another.
+        # This one makes single draws, so it is declared on a thread that is in no test.
+        with ThreadPoolExecutor(1) as elsewhere:
+            given_draws = elsewhere.submit(given, running()).result()
+
         @quiet_settings(database=None)
-        @given(running())
+        @given_draws
         def test(_: None) -> None:
             pass
 

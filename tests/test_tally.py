@@ -15,11 +15,11 @@ def new_tally():
     return Tally(OpSummary(op="prelu"), lambda: 0.0, has_gradients=True)
 
 
-def detectable(*cases, dtype="float32"):
+def detectable(*cases, dtype="float32", value=1.0):
     """Each case gives the smallest error that it would have shown, by result."""
     tally = new_tally()
     for errors in cases:
-        reply = Reply(results=dict.fromkeys(errors, (dtype, np.ones(1))))
+        reply = Reply(results=dict.fromkeys(errors, (dtype, np.full(1, value))))
         comparison = Comparison(informative=True, detectable=errors)
         tally.count(Verdict(CASE, reply=reply, comparison=comparison), None)
     return tally.snapshot().detectable
@@ -45,6 +45,10 @@ def test_the_error_caught_is_that_of_the_least_sensitive_gradient_at_its_best(ca
 
 def test_a_gradient_in_another_dtype_says_nothing_of_this_one():
     assert detectable({"input.grad": 1e-3}, dtype="float16") == {}
+
+
+def test_a_gradient_that_is_always_zero_has_no_relative_error():
+    assert detectable({"input.grad": 1e-6, "weight.grad": np.inf}, value=0.0) == {"float32": 1e-6}
 
 
 def test_a_property_that_was_not_reached_is_told_from_one_that_does_not_apply():

@@ -1,8 +1,11 @@
 """Counting what became of an op's cases."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
+
+import numpy as np
 
 from gradfuzz.engine.bugs import Bug
 from gradfuzz.engine.verdict import Verdict
@@ -77,6 +80,9 @@ class Tally:
         dtype = verdict.case.dtype
         for name, result in verdict.reply.results.items():
             if name.endswith(".grad") and name in errors and result and result[0] == dtype:
+                # No relative error changes a gradient that is zero, as threshold_backward has one.
+                if errors[name] == math.inf and not (np.abs(result[1]) > 0).any():
+                    continue
                 best = self._detectable[dtype]
                 # Even where the bound is exact, an error below one rounding leaves no trace.
                 best[name] = min(max(errors[name], FLOAT_INFO[dtype].roundoff), best.get(name, 1.0))

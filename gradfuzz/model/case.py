@@ -4,12 +4,15 @@ import re
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gradfuzz.model import formats
 from gradfuzz.model.dtypes import FLOAT_INFO
 from gradfuzz.model.printing import PrintsBriefly
 from gradfuzz.model.recipes import Recipe
+
+if TYPE_CHECKING:
+    import torch
 
 Option = bool | int | float | str | tuple[int, ...] | None
 
@@ -179,6 +182,18 @@ class Case(PrintsBriefly):
     def companions(self) -> list["Case"]:
         """The other calls that its property makes."""
         return [extra for extra in self.extras.values() if isinstance(extra, Case)]
+
+    def tensors(self, device: "str | torch.device") -> "dict[str, torch.Tensor]":
+        """The operands by name, upstream gradients included, built on `device` in this process.
+
+        Each has its dtype, strides and `requires_grad`, and on an NPU its format.
+        """
+        # These import this module.
+        from gradfuzz.catalog import find_op
+        from gradfuzz.model.placing import tensors_on
+        from gradfuzz.model.values import arrays_of
+
+        return tensors_on(device, self, arrays_of(find_op(self.op), self))
 
     def with_operand(self, name: str, **changes: Any) -> "Case":
         operands = (replace(o, **changes) if o.name == name else o for o in self.operands)

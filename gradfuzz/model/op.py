@@ -1,10 +1,13 @@
 """Declaring ops. The built-in ones and the user's go through the same function."""
 
 import re
+import sys
+import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from hypothesis.strategies import SearchStrategy
@@ -68,6 +71,8 @@ class Op:
 # Every op by name. A user's op takes the place of a built-in one of the same name.
 DECLARED: dict[str, Op] = {}
 BUILT_IN: dict[str, Op] = {}
+# By op: the modules that were being imported when it was declared, the innermost first.
+IMPORTING: dict[str, list[ModuleType]] = {}
 
 
 @contextmanager
@@ -150,7 +155,11 @@ def register(op: Op) -> None:
     # The name goes into file names and shell commands.
     if not isinstance(op.name, str) or not re.fullmatch(r"[A-Za-z_]\w{0,63}", op.name, re.ASCII):
         raise UsageError(f"op name {op.name!r} must be letters, digits and underscores")
-    if op.name in DECLARED and not DECLARED[op.name].built_in:
+    earlier, modules = DECLARED.get(op.name), _modules_being_imported()
+    # pytest may import a file that is loaded as an op file already.
+    if earlier and earlier.source in [Path(module.__file__ or "").resolve() for module in modules]:
+        return
+    if earlier and not earlier.built_in:
         raise UsageError(f"op {op.name!r} is declared already; choose another name")
     lazy = isinstance(op.implementation, str) and re.fullmatch(r"[\w.]+:[\w.]+", op.implementation)
     if not (lazy or callable(op.implementation)):
@@ -164,4 +173,13 @@ def register(op: Op) -> None:
         raise UsageError(f"op {op.name!r}: formats={op.formats} must be among 3, 4 and 29")
     if not op.base_formats and not set(op.formats) & set(storage_formats.PRIVATE):
         raise UsageError(f"op {op.name!r}: base_formats=False needs formats among 3, 4 and 29")
-    DECLARED[op.name] = op
+    DECLARED[op.name], IMPORTING[op.name] = op, modules
+
+
+def _modules_being_imported() -> list[ModuleType]:
+    """Not the main script, which would start its work again if a worker imported it."""
+    frames = [
+        frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "<module>"
+    ]
+    names = [frame.f_globals.get("__name__") for frame in frames]
+    return [sys.modules[name] for name in names if name in sys.modules and name != "__main__"]

@@ -54,7 +54,7 @@ class Controller:
     def _adopt(self, module: Any) -> list[str]:
         """A user's test module is an op file too: workers and replays need what it declares."""
         path, settings = Path(module.__file__).resolve(), self._plan.settings
-        adopt(module, [name for name, op in all_ops().items() if not (op.built_in or op.source)])
+        adopt(module)
         if path not in [file.resolve() for file in settings.target.op_files]:
             target = replace(settings.target, op_files=(*settings.target.op_files, path))
             self._plan.settings = replace(settings, target=target)

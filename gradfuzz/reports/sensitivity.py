@@ -5,9 +5,9 @@ import math
 from gradfuzz.reports.wording import SHORT_DTYPES, listed
 from gradfuzz.store.summary import OpSummary, Summary
 
-# A bound is loose if a gradient can be off by more than this. In 16 bits that is 10 to 20
-# roundings, more than a composite of a few ops needs; in fp32, a constant wrong in its fifth digit.
-_LOOSEST = {"float32": 1e-4, "float16": 0.01, "bfloat16": 0.05}
+# A bound is loose if a gradient can be off by more than this. In 16 bits that is 25 to 40
+# roundings, about twice what any built-in op needs; in fp32, a constant wrong in its fifth digit.
+_LOOSEST = {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.1}
 _REMEDY = (
     "If such an op is one kernel that keeps every step in fp32, say so with fused=True in "
     "gradfuzz.define. Otherwise more cases may help."

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from gradfuzz.catalog import find_op
 from gradfuzz.model.errors import UsageError
 from gradfuzz.reports.changes import Changes, changes_between, lost_cells
 from gradfuzz.reports.publish import publish
@@ -51,7 +52,7 @@ class Recorder:
             ending="running",
             notes=plan.notes,
             # All that is owed counts against the run until it is heard of.
-            ops=[OpSummary(op=op) for op in plan.searches],
+            ops=[OpSummary(op=op, family=find_op(op).family) for op in plan.searches],
             unreached=plan.owed,
         )
         self._targets: list[TargetSummary] = []

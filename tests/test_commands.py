@@ -29,6 +29,9 @@ BAD_CARD = """
         ({"cases": "5", "time": "5"}, "cannot be combined"),
         ({"preload": ["nowhere.py"]}, "--preload nowhere.py: no such file"),
         ({"imprecise": "maybe"}, "warn or fail"),
+        ({"workers": "9" * 20}, "--workers '9+'"),
+        ({"dtypes": "fp17"}, "fp17"),
+        ({"shape": ["3x"]}, "3x"),
     ],
 )
 def test_a_bad_option_is_named(given, cause):

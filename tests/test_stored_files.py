@@ -92,10 +92,11 @@ def test_a_bad_known_issue_is_named_with_its_cause(tmp_path, text, cause):
         read_known([tmp_path / "known.toml"])
 
 
-def test_a_host_layer_issue_applies_to_cards_up_to_its_version():
+def test_a_host_layer_issue_applies_to_cards_and_knows_a_newer_release():
     issue = next(i for i in read_known([SHIPPED / "known.toml"]) if i.id == "npu-nll-zeroes-weight")
     assert issue.applies_to(TargetInfo("npu:3", True, versions={"torch_npu": "2.7.1.post2"}))
-    assert not issue.applies_to(TargetInfo("npu", True, versions={"torch_npu": "2.14.0"}))
+    newer = TargetInfo("npu", True, versions={"torch_npu": "2.14.0"})
+    assert issue.newer_release(newer) == "torch_npu 2.14.0"
     assert not issue.applies_to(TargetInfo("cpu", False, versions={"torch": "2.13.0"}))
     assert issue.describes(Failure("mutated-input", "weight", ""), [])
     assert not issue.describes(Failure("mutated-input", "input", ""), [])

@@ -15,6 +15,7 @@ from gradfuzz.model.recipes import Recipe
 from gradfuzz.model.values import arrays_of
 from gradfuzz.targets import target as target_module
 from gradfuzz.targets.limits import documented_limit
+from gradfuzz.targets.messages import Request
 from gradfuzz.targets.nursery import Nursery
 from gradfuzz.targets.spec import TargetSpec
 from gradfuzz.targets.target import Target
@@ -43,7 +44,7 @@ def case_of(op="relu", *, shape=(2, 4), dtype="float32", format=-1, **options):
 
 def ask(target, case=None, timeout=60):
     case = case or case_of()
-    target.submit((case, arrays_of(find_op(case.op), case)))
+    target.submit(Request(case, arrays_of(find_op(case.op), case)))
     return target.collect(timeout)
 
 
@@ -223,7 +224,7 @@ def test_a_hang_ends_the_worker_and_an_uncollected_reply_is_never_read(start):
     target = start("on_relu(lambda x: time.sleep(600 if x.dim() == 1 else 0))")
     assert [f.kind for f in ask(target, case_of(shape=(3,)), timeout=0.05).failures] == ["hang"]
     case = case_of(shape=(5, 5))
-    target.submit((case, arrays_of(find_op("relu"), case)))
+    target.submit(Request(case, arrays_of(find_op("relu"), case)))
     assert ask(target).results["output"][1].shape == (2, 4)
     assert target.starts == 3
 

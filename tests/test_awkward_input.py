@@ -22,15 +22,11 @@ OPS = """
     def undecodable(x):
         raise RuntimeError("bad byte \\udcff")
 
-    def softmax_backward(grad_output, output, dim):
-        twice = 2 * output - output.detach()
-        return twice * (grad_output - (grad_output * twice).sum(dim, keepdim=True))
-
     define("only_large", lambda x: 3 * x, st.just((2048, 2048)))
     define("misdeclared", lambda x: x, reference=torch.lgamma)
     define("undecodable", undecodable)
     gradfuzz.define(
-        "whole", reference=lambda x, dim: x.sum(dim), implementation=lambda x, dim: x.sum(dim),
+        "whole", reference=lambda x, dim=None: x.sum(dim), implementation=torch.sum,
         arguments=st.fixed_dictionaries({"x": gs.shapes().map(gs.tensor), "dim": st.none()}),
         coupled_axes=["dim"], dtypes=["float32"])
     gradfuzz.define(

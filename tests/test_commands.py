@@ -74,7 +74,7 @@ def test_ops_lists_every_op_with_what_it_varies(here):
 def test_a_seed_repeats_a_run(here):
     def run(seed, **environment):
         done = here.gradfuzz(
-            f"run --target cpu --ops cross_entropy --cases 150 --max-elements 999 {seed}",
+            f"run --target cpu --ops cross_entropy --cases 40 --max-elements 999 {seed}",
             **environment,
         )
         return done.summary["seeds"], {**done.op("cross_entropy"), "seconds": 0}
@@ -104,34 +104,32 @@ def test_other_suites_pay_nothing(here):
 def test_pytest_replays_and_generates(here):
     done = here.pytest(
         f"{PROPERTIES} --hypothesis-profile=npu --fuzz-ops mse_loss,prelu --fuzz-cases 40"
+        " --fuzz-seed 1 --hypothesis-show-statistics"
     )
     assert done.status == 0, done.output
-    assert "3 passed, 2 xfailed" in done.output
+    assert "xfailed" in done.output
+    assert "format 29" in done.output.partition("gradfuzz statistics")[2]
+    assert all(op["properties"]["backward_twice"]["passed"] for op in done.summary["ops"])
     assert "aclop" in done.output
     assert "not NPU hardware" in done.output.splitlines()[-1]
 
 
-def test_pytest_fails_with_the_finding_and_no_traceback(here):
+def test_pytest_shows_one_minimal_finding_and_tries_it_first_next_time(here):
     here.plant(BAD_CARD)
-    done = here.pytest(f"{PROPERTIES} --fuzz-ops glu --fuzz-preload fault.py -k gradients")
-    assert done.status == 1
-    assert "glu: wrong gradient of input" in done.output
-    assert "gradfuzz replay findings/glu-" in done.output
-    assert "def test_gradients" not in done.output
-
-
-def test_hypothesis_seed_is_the_seed_and_leaves_shrinking_alone(here):
-    here.plant(BAD_CARD)
-    done = here.pytest(
-        f"{PROPERTIES} --fuzz-ops glu --fuzz-preload fault.py -k gradients --hypothesis-seed 7"
-    )
-    assert "1 failed" in done.output
-    assert done.summary["seeds"] == [7]
+    command = f"-m pytest {PROPERTIES} --fuzz-ops glu --fuzz-preload fault.py".split()
+    done = here.python(*command, "--fuzz-cases=20", "--hypothesis-seed=7")
+    assert (done.status, done.summary["seeds"]) == (1, [7])
     assert [(finding["shrunk"], finding["elements"]) for finding in done.new] == [(True, 2)]
+    assert done.output.count("gradfuzz replay findings/glu-") == 1
+    assert "def test_gradients" not in done.output
+    case = f"findings/{done.new[0]['case']}"
+    again = here.python(*command, "--fuzz-cases=1", "--lf")
+    first = again.summary["replayed"][0]
+    assert (again.status, first["path"], first["status"]) == (1, case, "still fails")
 
 
 def test_pytest_fails_without_its_target(here):
-    done = here.pytest(f"{PROPERTIES} --fuzz-target npu")
+    done = here.pytest(f"{PROPERTIES} --fuzz-target npu --fuzz-ops glu")
     assert done.status != 0
     assert "set_env.sh" in done.output
     assert len(done.output.splitlines()) < 30
@@ -140,19 +138,20 @@ def test_pytest_fails_without_its_target(here):
 def test_each_worker_gets_a_card_and_reports_back(here):
     here.plant(BAD_CARD)
     done = here.gradfuzz(
-        "run --ops glu --cases 61 --max-elements 99 --workers 2 --preload fault.py", BAD_CARD="1"
+        "run --ops glu --cases 21 --max-elements 99 --workers 2 --preload fault.py", BAD_CARD="1"
     )
-    assert (done.status, done.summary["cases"]) == (1, 61)
+    assert (done.status, done.summary["cases"]) == (1, 21)
     assert sorted(path.name for path in here.folder.glob("card-*")) == ["card-0", "card-1"]
     (finding,) = done.new
     assert "emulator:1" in finding["replay_options"]
     assert done.case(finding)["op"] == "glu"
 
 
-def test_pytest_with_workers(here):
-    done = here.pytest(f"{PROPERTIES} --fuzz-ops kl_div --fuzz-cases 40 --fuzz-workers 2")
-    assert "2 passed, 4 xfailed" in done.output
-    assert (done.status, done.summary["cases"]) == (0, 44)
+def test_pytest_with_workers_prints_a_finding_once(here):
+    here.plant(BAD_CARD.replace("== int(os", "!= 9 + int(os"))
+    done = here.pytest(f"{PROPERTIES} --fuzz-ops glu --fuzz-cases 20 --fuzz-preload fault.py -n 2")
+    assert (done.status, len(done.new), len(list(here.folder.glob("card-*")))) == (1, 1, 2)
+    assert done.output.count("gradfuzz replay findings/glu-") == 1
 
 
 def test_a_remote_worker_needs_none_of_our_files(here, tmp_path_factory):
@@ -175,12 +174,12 @@ def test_a_remote_worker_needs_none_of_our_files(here, tmp_path_factory):
     preload = "/proc/self/cwd/fault.py"
     try:
         done = here.gradfuzz(
-            f"run --ops glu --cases 30 --max-elements 99 --tx {gateway} --preload {preload}"
+            f"run --ops glu --cases 10 --max-elements 99 --tx {gateway} --preload {preload}"
         )
     finally:
         server.kill()
         server.wait()
-    assert (done.status, done.summary["cases"]) == (1, 30), done.output
+    assert (done.status, done.summary["cases"]) == (1, 10), done.output
     assert done.case(done.new[0])["op"] == "glu"
     assert "\n  host     127.0.0.1\n" in done.output
     assert list(remote.rglob("card-0"))

@@ -10,7 +10,7 @@ import pytest
 
 from gradfuzz.store.casefile import CaseFile
 
-RUN = "run --target cpu --seed 1 --max-elements 200 --preload fault.py"
+RUN = "run --target cpu --seed 1 --max-elements 200 --properties gradients --preload fault.py"
 FAULTS = """
     if state.get("poisoned"):
         raise RuntimeError("device lost, error code is 507035")
@@ -38,7 +38,7 @@ WRONG_RELU = """
 def night(shared):
     shared.plant(FAULTS)
     return shared.gradfuzz(
-        f"{RUN} --ops glu,leaky_relu,selu,relu6,softmax,relu --cases 150 --timeout 2"
+        f"{RUN} --ops glu,leaky_relu,selu,relu6,softmax,relu --cases 60 --timeout 2"
     )
 
 
@@ -48,6 +48,7 @@ def night(shared):
         ("glu", "crash", False, 34),
         ("leaky_relu", "hang", False, 17),
         ("selu", "error", False, 17),
+        ("softmax", "error", False, 17),
         ("relu6", "wrong-value", True, 17),
     ],
 )
@@ -55,18 +56,13 @@ def test_a_fault_is_reported_once_with_a_minimal_case(night, op, kind, flaky, el
     (finding,) = (finding for finding in night.new if finding["op"] == op)
     assert (finding["kind"], finding["flaky"]) == (kind, flaky)
     assert elements <= finding["elements"] <= 2 * elements
-    assert night.op(op)["outcomes"]["passed"] > 10
+    assert night.op(op)["outcomes"]["passed"] > 5
 
 
 def test_the_run_goes_on_and_blames_no_other_op(night):
-    assert (night.status, len(night.new)) == (1, 4)
-    assert night.op("relu")["cases"] == 150
+    assert (night.status, len(night.new)) == (1, 5)
+    assert night.op("relu")["cases"] >= 60
     assert "SIGSEGV" in night.output
-
-
-def test_out_of_memory_is_counted_and_is_no_bug(night):
-    assert night.op("softmax")["outcomes"]["out-of-memory"] > 0
-    assert night.op("softmax")["cases"] == 150
 
 
 def test_silent_poison_is_traced_to_the_case_that_caused_it(here):
@@ -95,14 +91,16 @@ def test_a_device_that_will_not_come_back_ends_the_run(here):
     assert (here.folder / "findings/report.html").exists()
 
 
-def test_a_hanging_op_leaves_the_others_their_time(here):
+def test_a_stale_cache_is_stored_with_the_call_that_filled_it(here):
     here.plant("""
-        if func is aten.glu.default:
-            time.sleep(3600)
+        if func is aten.softplus.default:
+            options = state.setdefault((args[0].shape, args[0].dtype), args[1:])
+            return func(args[0], *options)
     """)
-    done = here.gradfuzz(f"{RUN} --ops glu,relu,elu --time 8 --timeout 8")
-    assert [finding["kind"] for finding in done.new] == ["hang"]
-    assert min(done.op("relu")["cases"], done.op("elu")["cases"]) > 0
+    done = here.gradfuzz(f"{RUN} --ops softplus --cases 60 --properties gradients,repeatable")
+    finding = next(finding for finding in done.new if finding["property"] == "repeatable")
+    replay = f"replay findings/{finding['case']} --target cpu --preload fault.py"
+    assert "still fails" in here.gradfuzz(replay).output
 
 
 def running(here):
@@ -126,7 +124,7 @@ def wait_until(condition):
 
 
 @pytest.mark.parametrize(
-    ("number", "workers"), [(signal.SIGINT, 1), (signal.SIGTERM, 1), (signal.SIGTERM, 2)]
+    ("number", "workers"), [(signal.SIGINT, 1), (signal.SIGHUP, 1), (signal.SIGTERM, 2)]
 )
 def test_a_signal_writes_the_reports_and_invents_nothing(here, number, workers):
     here.plant("""

@@ -37,6 +37,10 @@ def test_imports_only_go_down():
         ours = path.relative_to(ROOT).parts[0].removesuffix(".py")
         for name in () if ours in ABOVE_ALL else imported_by(path):
             package, theirs, *_ = (*name.split("."), "")
-            if package == "gradfuzz" and theirs != ours and HEIGHTS.get(theirs, 99) >= HEIGHTS[ours]:
+            if (
+                package == "gradfuzz"
+                and theirs != ours
+                and HEIGHTS.get(theirs, 99) >= HEIGHTS[ours]
+            ):
                 upward.add(f"{path.relative_to(ROOT)} imports {name}")
     assert sorted(upward) == []

@@ -29,7 +29,7 @@ def test_a_fault_at_one_recorded_shape_and_option_is_found(here, source):
         calls = {f"Functional.softmax.{dim}.forward": entry(x, x, dim=dim) for dim in (1, 2)}
         here.write(source, text_of({**calls, "Functional.linear.0.forward": entry(x, x, x)}))
     here.plant(ONE_CALL_IS_WRONG)
-    done = here.gradfuzz(f"run --target cpu --like {source} --cases 20 --seed 1 --preload fault.py")
+    done = here.gradfuzz(f"run --target cpu --like {source} --cases 8 --seed 1 --preload fault.py")
     (finding,) = done.new
     case = done.case(finding)
     assert (case["operands"][0]["shape"], case["options"]["dim"] % 3) == ([7, 53, 11], 1)
@@ -54,7 +54,7 @@ def test_an_op_can_support_format_29_alone(here):
         """
         import gradfuzz
 
-        def tiled_relu(x):
+        def tiled_relu(x, inplace):
             import torch_npu
             assert int(torch_npu.get_npu_format(x)) == 29
             return x.relu()

@@ -33,7 +33,7 @@ class KnownIssues:
         matching = (issue for issue in self.issues if self._matches(issue, verdict, failure))
         return next(filter(self.holds, matching), None)
 
-    def cases_of(self, op: str, most_elements: int | None) -> list[Path]:
+    def cases_of(self, op: str, wanted: Callable[[Case], bool]) -> list[Path]:
         """The files of the issues' own cases. One that cannot be read is only remarked on."""
         paths = []
         for issue in self.issues:
@@ -43,7 +43,7 @@ class KnownIssues:
                 except UsageError as error:
                     self._say(f"known issue {issue.id}: {error}")
                     continue
-                if case.op == op and case.elements <= (most_elements or case.elements):
+                if case.op == op and wanted(case):
                     paths.append(issue.case)
         return paths
 

@@ -89,6 +89,8 @@ class Reproducer:
             self.tries = min(max(self.tries, FLAKY_TRIES, needed), MOST_TRIES)
 
     def _try(self, sample: Sample, *, made_up: bool = False) -> tuple[Hit | None, Verdict]:
+        if not (sample.call.op.base_formats or self._bench.sampler.support.allows(sample.case)):
+            raise InvalidCallError("the op takes no base formats")
         for _ in range(_FLAKY_REPEATS[self._is_slow(sample)] if self.flaky else 1):
             hit, verdict = self._once(sample, made_up=made_up)
             if hit:

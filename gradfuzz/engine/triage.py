@@ -133,7 +133,7 @@ class Triage:
                 outcomes[format] = self._passes(variant)
         passing = [format for format, passed in outcomes.items() if passed]
         if not passing:
-            self._need("any format" if len(outcomes) > 1 else None)
+            self._need("any format" if list(outcomes.values()).count(False) > 1 else None)
             return
         own = self._case.private_formats or {formats.BASE}
         failing = own | {format for format, passed in outcomes.items() if passed is False}

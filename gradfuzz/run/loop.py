@@ -268,7 +268,7 @@ class Loop:
 
     def _try_known_issues(self, op: str) -> None:
         """Runs each known issue's own case, to learn whether it still fails."""
-        for path in self._shared.known.cases_of(op, self._settings.max_elements):
+        for path in self._shared.known.cases_of(op, self._settings.allows):
             self._replay(path, optional=True, listed=False)
         if op in self._searches and any(bug.pending for bug in self._shared.bugs.of_op(op)):
             self._with(op, lambda search: search.examiner.catch_up(op))

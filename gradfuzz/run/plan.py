@@ -113,6 +113,8 @@ def why_left_out(path: Path, file: CaseFile, settings: Settings, flag: str = "--
         return f"it is marked large; name it, or give {flag}large"
     if file.case.elements > (settings.max_elements or file.case.elements):
         return f"it is larger than {flag}max-elements"
+    if not settings.allows(file.case):
+        return f"it is outside {flag}dtypes, {flag}formats or {flag}shape"
     return None
 
 

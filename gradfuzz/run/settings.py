@@ -6,12 +6,15 @@ import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from gradfuzz.model.errors import TargetError, UsageError
-from gradfuzz.model.formats import parse_format
+from gradfuzz.model.formats import BASE, parse_format
 from gradfuzz.run.options import QUICK_CASES
 from gradfuzz.targets.spec import TargetSpec
+
+if TYPE_CHECKING:
+    from gradfuzz.model.case import Case
 
 T = TypeVar("T")
 
@@ -99,6 +102,15 @@ class Settings:
             shapes or None,
             Path(given["like"]) if given.get("like") else None,
             Path(given["against"]) if given.get("against") else None,
+        )
+
+    def allows(self, case: "Case") -> bool:
+        """Whether a stored case is within the limits that were set for generated ones."""
+        return (
+            case.elements <= (self.max_elements or case.elements)
+            and (not self.dtypes or case.dtype in self.dtypes)
+            and (not self.formats or (case.private_formats or {BASE}) <= set(self.formats))
+            and (not self.shapes or case.inputs[0].shape in self.shapes)
         )
 
     def heading(self, *, generating: bool = True) -> str:

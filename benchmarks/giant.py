@@ -23,7 +23,7 @@ _FAULTS = Path(__file__).with_name("giant_faults.py")
 _LOGITS = "4096x151936"
 _SAMPLING_SECONDS = 0.1
 # Places in /proc/PID/stat, counted from after the command's name.
-_PARENT, _RESIDENT_PAGES = 1, 21
+_PARENT, _TICKS, _PAGES = 1, slice(11, 13), 21
 
 
 class Part(NamedTuple):
@@ -47,34 +47,42 @@ class Finished(NamedTuple):
     status: int
     output: str
     seconds: float
+    cpu_seconds: float
     gigabytes: float
 
 
-def _resident_bytes(root: int) -> int:
-    """Of a process and its descendants. Pages that they share count once for each."""
-    children: defaultdict[int, list[int]] = defaultdict(list)
-    pages: dict[int, int] = {}
+def _family(root: int) -> dict[int, list[str]]:
+    """What the kernel says of a process and of each of its descendants."""
+    children: defaultdict[int, dict[int, list[str]]] = defaultdict(dict)
+    family = {}
     for process in map(int, filter(str.isdecimal, os.listdir("/proc"))):
         with contextlib.suppress(OSError):
             fields = Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()
-            children[int(fields[_PARENT])].append(process)
-            pages[process] = int(fields[_RESIDENT_PAGES])
-    family = [root]
-    for process in family:
-        family += children[process]
-    return sum(pages.get(process, 0) for process in family) * os.sysconf("SC_PAGE_SIZE")
+            children[int(fields[_PARENT])][process] = fields
+            family |= {process: fields} if process == root else {}
+    parents = [root]
+    for parent in parents:
+        family |= children[parent]
+        parents += children[parent]
+    return family
 
 
 def _python(*words: object) -> Finished:
-    began, peak = time.monotonic(), 0
+    """Pages that its processes share count once for each."""
+    began, pages, ticks = time.monotonic(), 0, {}
     with tempfile.TemporaryFile("w+") as log:
         command = [sys.executable, *map(str, words)]
         with subprocess.Popen(command, stdout=log, stderr=subprocess.STDOUT) as process:
             while process.poll() is None:
-                peak = max(peak, _resident_bytes(process.pid))
+                family = _family(process.pid)
+                pages = max(pages, sum(int(fields[_PAGES]) for fields in family.values()))
+                ticks |= {p: sum(map(int, fields[_TICKS])) for p, fields in family.items()}
                 time.sleep(_SAMPLING_SECONDS)
         log.seek(0)
-        return Finished(process.returncode, log.read(), time.monotonic() - began, peak / 1e9)
+        output = log.read()
+    cpu_seconds = sum(ticks.values()) / os.sysconf("SC_CLK_TCK")
+    gigabytes = pages * os.sysconf("SC_PAGE_SIZE") / 1e9
+    return Finished(process.returncode, output, time.monotonic() - began, cpu_seconds, gigabytes)
 
 
 def measure(part: Part, out: Path, cases: int, seed: int) -> bool:
@@ -82,7 +90,10 @@ def measure(part: Part, out: Path, cases: int, seed: int) -> bool:
     target = ["--target", "cpu", *(["--preload", str(_FAULTS)] if part.exponent else [])]
     search = ["--ops", part.op, "--dtypes", "bf16", "--shape", part.shape, "--seed", seed]
     run = _python("-m", "gradfuzz", "run", *target, *search, "--cases", cases, "--out", out)
-    print(f"  status {run.status} after {run.seconds:.0f} s, at most {run.gigabytes:.1f} GB")
+    print(
+        f"  status {run.status} after {run.seconds:.0f} s ({run.cpu_seconds:.0f} s of CPU time), "
+        f"at most {run.gigabytes:.1f} GB"
+    )
     if run.status != (1 if part.exponent else 0):
         print(run.output)
         return False

@@ -134,7 +134,7 @@ class Sampler:
         support = self.support
         if call.elements > _COSTLY:
             style = draw_layout(draw, draw_style(draw, call, support), support, format)
-            return [_without_steps(style) if is_giant(call.elements) else style]
+            return [_frugal(call, style) if is_giant(call.elements) else style]
         styles = []
         is_empty = prod(call.shape) == 0
         # The first of all is contiguous, which is how most kernels are used.
@@ -249,8 +249,12 @@ class Sampler:
         return {name: list(values)[:_OPTION_VALUES_KEPT] for name, values in seen.items()}
 
 
-def _without_steps(style: Style) -> Style:
-    """Steps would triple the memory of a giant operand. An offset leaves only small gaps."""
+def _frugal(call: Call, style: Style) -> Style:
+    """Without the layouts that cost a giant call the most memory."""
+    # Kernels copy views, and here the copies would be twice as wide as the input.
+    if call.case(style).upstream.dtype == "float32" != style.dtype:
+        return style.changing(style.operands, strides=())
+    # Steps would triple the storage. An offset leaves only small gaps.
     for name, own in style.operands.items():
         kinds = ("offset" if kind == "stepped" else kind for kind in own.strides)
         style = style.changing([name], strides=tuple(dict.fromkeys(kinds)))

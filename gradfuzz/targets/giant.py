@@ -60,6 +60,8 @@ def _differing(host: Tensor, first: Tensor, repeat: Repeat) -> Iterator[tuple[in
     A run has the axes (repeat, position in the period, the others), and `first` the last two.
     """
     slices = host.movedim(repeat.axis, 0)
+    if _is_periodic(_bits(slices), _bits(first)):
+        return
     whole, rest = divmod(len(slices), len(first))
     step = max(1, CHUNK_ELEMENTS // max(first.numel(), 1))
     spans = [(turn, min(step, whole - turn), len(first)) for turn in range(0, whole, step)]
@@ -68,6 +70,13 @@ def _differing(host: Tensor, first: Tensor, repeat: Repeat) -> Iterator[tuple[in
         chunk = chunk.view(count, length, *first.shape[1:])
         if (_bits(chunk) != _bits(first)[:length]).any():
             yield turn, chunk
+
+
+def _is_periodic(bits: Array, first: Array) -> bool:
+    """The quick test, which reads memory in its own order whatever the strides."""
+    shifted = [bits[len(first) :], bits[: -len(first)]]
+    pairs = np.nditer(shifted, ["external_loop", "buffered"], buffersize=CHUNK_ELEMENTS)
+    return np.array_equal(bits[: len(first)], first) and all((a == b).all() for a, b in pairs)
 
 
 def _widen(extremes: Array, turns: Array, values: Array, first_turn: int) -> None:

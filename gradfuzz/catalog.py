@@ -138,7 +138,8 @@ def load_op_files(paths: Iterable[Path]) -> None:
     for path in (path.resolve() for path in paths):
         if path in _loaded:
             continue
-        declaring = {module for name in DECLARED for module in IMPORTING.get(name, ())}
+        users = [name for name, op in DECLARED.items() if not op.built_in]
+        declaring = {module for name in users for module in IMPORTING.get(name, ())}
         if imported := [module for module in declaring if _file_of(module) == path]:
             adopt(imported[0])
         else:

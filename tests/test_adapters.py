@@ -194,9 +194,9 @@ def test_a_case_within_the_limits(case, info, stage):
 
 
 def test_doctors_forecast_follows_what_compiling_costs():
-    assert "under 50 aclop cases" in doctor._coverage(A2, 150, 3, 3)
+    assert "under 23 aclop cases" in doctor._coverage(A2, 150, 3, 3)
     assert "--no-jit" in doctor._coverage(replace(A2, jit=True), 150, 3, 3)
-    assert "under 300 mixes" in doctor._coverage(A2, 150, 0.5, 0.001)
+    assert "under 135 mixes" in doctor._coverage(A2, 150, 0.5, 0.001)
 
 
 def test_doctor_names_a_version_that_is_too_old():

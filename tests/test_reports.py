@@ -428,7 +428,7 @@ def test_a_tight_bound_gets_no_warning():
 
 @pytest.mark.parametrize(
     ("error", "text"),
-    [(2**-24, "6e-8"), (1e-4, "1e-4"), (0.0039, "0.4%"), (0.03, "3%"), (1, "none")],
+    [(2**-24, "6e-8"), (1e-4, "1e-4"), (0.0039, "0.4%"), (0.03, "3%"), (1, ">99%")],
 )
 def test_the_error_caught_is_never_rounded_down(error, text):
     assert error_text(error) == text

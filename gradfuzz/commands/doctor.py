@@ -8,10 +8,12 @@ import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import metadata
+from math import ceil
 from typing import Any
 
 from gradfuzz import emulator
 from gradfuzz.catalog import find_op
+from gradfuzz.engine.pace import COMPILING_SHARE
 from gradfuzz.model import formats
 from gradfuzz.model.case import UPSTREAM, Case, Operand
 from gradfuzz.model.dtypes import FLOATS
@@ -136,14 +138,16 @@ def _forecast(target: Target, aclop: list[_Trial]) -> None:
 
 
 def _coverage(info: TargetInfo, budget: float, per_kernel: float, per_shape: float) -> str:
+    compiling = budget * COMPILING_SHARE
+    share = f"Compiling gets {COMPILING_SHARE:.0%} of a run at most"
     if per_shape > _COMPILED_SECONDS:
-        few = f"each new shape compiles, so under {budget / per_shape:.0f} aclop cases fit"
+        few = f"each new shape compiles, so under {ceil(compiling / per_shape)} aclop cases fit"
         if info.jit:
             return f"{few}, which may not reach every op. Use --no-jit, or a longer --time"
-        return f"it compares every op in base formats; {few}. A longer --time covers more"
+        return f"it compares every op in base formats; {few}. {share}, so give a longer --time"
     if per_kernel > _COMPILED_SECONDS:
-        some = f"under {budget / per_kernel:.0f} mixes of op, dtype and private format"
-        return f"it compares every op, and has time to compile {some}"
+        some = f"under {ceil(compiling / per_kernel)} mixes of op, dtype and private format"
+        return f"it compares every op, and has time to compile {some}. {share}"
     return "it compares every op in the dtypes and formats above that the op takes"
 
 

@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from hypothesis.errors import UnsatisfiedAssumption
+
 from gradfuzz.catalog import find_op, find_property
 from gradfuzz.engine.clock import Clock
 from gradfuzz.engine.references import References
@@ -167,7 +169,7 @@ class Judge:
             verdict.failures.insert(0, Failure("violation", "assert", _assertion_text(error)))
         except Excused as excused:
             verdict.excuse_as(excused.excuse, excused.detail)
-        except NotApplicable:
+        except (NotApplicable, UnsatisfiedAssumption):
             verdict.excuse_as("not-applicable", "")
         except Exception as error:
             if claim.built_in or isinstance(error, GradfuzzError):

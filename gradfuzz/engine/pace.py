@@ -11,7 +11,7 @@ from gradfuzz.targets.messages import Reply
 from gradfuzz.targets.spec import TargetInfo
 
 # Of the whole run. The rest always goes to cases that are ready to run.
-_SHARE = 0.45
+COMPILING_SHARE = 0.45
 _PART_FOR_STORED_CASES = 0.7
 # A case up to this size that takes longer than this was being compiled.
 _SMALL_ELEMENTS, _SLOW_SECONDS = 2**16, 0.15
@@ -33,7 +33,7 @@ class Pace:
     @property
     def is_slow(self) -> bool:
         """Whether compiling takes a real part of the run."""
-        return self._spent > self._seconds * _SHARE / 4
+        return self._spent > self._seconds * COMPILING_SHARE / 4
 
     def may_compile(self, case: Case) -> bool:
         info = self._info
@@ -74,9 +74,11 @@ class Pace:
             self._clock.remaining,
             self._spent,
         )
-        due = spent + (_SHARE * self._seconds - spent) * (1 - self._clock.remaining / max(left, 1))
+        due = spent + (COMPILING_SHARE * self._seconds - spent) * (
+            1 - self._clock.remaining / max(left, 1)
+        )
         return self._spent <= max(due, spent) and self._fits(self._longest, 1)
 
     def _fits(self, seconds: float, part: float) -> bool:
-        within_share = self._spent + seconds <= part * _SHARE * self._seconds
+        within_share = self._spent + seconds <= part * COMPILING_SHARE * self._seconds
         return within_share and seconds < self._clock.remaining

@@ -10,7 +10,7 @@ import numpy as np
 from gradfuzz.engine.bugs import Bug
 from gradfuzz.engine.verdict import Verdict
 from gradfuzz.model import formats
-from gradfuzz.model.case import GRADIENTS, Case
+from gradfuzz.model.case import GRADIENTS, Case, is_output
 from gradfuzz.model.dtypes import FLOAT_INFO
 from gradfuzz.model.failure import Failure
 from gradfuzz.reports.wording import EXPLANATIONS
@@ -78,8 +78,11 @@ class Tally:
 
     def _note_detectable(self, verdict: Verdict, errors: dict[str, float]) -> None:
         dtype = verdict.case.dtype
+        # An op without gradients, such as a backward kernel, is measured by its outputs.
+        has_leaves = any(operand.requires_grad for operand in verdict.case.inputs)
         for name, result in verdict.reply.results.items():
-            if name.endswith(".grad") and name in errors and result and result[0] == dtype:
+            is_measured = name.endswith(".grad") if has_leaves else is_output(name)
+            if is_measured and name in errors and result and result[0] == dtype:
                 # No relative error changes a gradient that is zero, as threshold_backward has one.
                 if errors[name] == math.inf and not (np.abs(result[1]) > 0).any():
                     continue

@@ -21,7 +21,7 @@ def is_loose(dtype: str, error: float) -> bool:
 def error_text(error: float) -> str:
     """Rounded up to one digit, so as never to claim too much."""
     if not error < 1:
-        return "none"
+        return ">99%"
     if error <= 0:
         return "0"
     unit = 10.0 ** math.floor(math.log10(error))

@@ -10,7 +10,8 @@ from gradfuzz.model.case import OUTPUT, Case, Operand
 from gradfuzz.model.dtypes import Array, dtype_name
 from gradfuzz.model.errors import GradfuzzError
 from gradfuzz.model.failure import Failure
-from gradfuzz.model.pytorch import Tensor, torch
+from gradfuzz.model.placing import leaf_in, on_host
+from gradfuzz.model.pytorch import Tensor
 from gradfuzz.model.steps import BoundCall, Place, forward_and_backward
 from gradfuzz.model.values import Arrays, arrays_of, host_array, storage_of
 from gradfuzz.targets.adapter import Adapter
@@ -73,18 +74,14 @@ def place(where: Place, case: Case, arrays: Arrays) -> dict[str, Placed]:
 
 
 def _place(where: Place, operand: Operand, array: Array) -> Placed:
-    """Converts on the CPU, moves, casts, and only then cuts views, which a move would flatten."""
     if operand.repeat:
         sent, host = array, giant_storage(operand, array)
     else:
         sent = storage_of(operand, array)
-        host = torch.from_numpy(sent).to(getattr(torch, operand.dtype))
+        host = on_host(operand, sent)
     is_in_place = operand.repeat and where.device == "cpu"
-    view = storage = host if is_in_place else where.upload(host, operand.format)
-    if operand.strides:
-        view = storage.permute(operand.strides.permutation)[operand.strides.window]
-        view = view.expand(operand.shape)
-    return Placed(operand, sent, storage, view.detach().requires_grad_(operand.requires_grad))
+    storage = host if is_in_place else where.upload(host, operand.format)
+    return Placed(operand, sent, storage, leaf_in(storage, operand))
 
 
 def _argument(adapter: Adapter, value: Any) -> Any:

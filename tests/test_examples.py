@@ -24,10 +24,10 @@ OP_AND_PROPERTY = """
     import gradfuzz
     from gradfuzz.strategies import cases, shapes, tensor
 
-    arguments = st.fixed_dictionaries({"x": shapes().map(lambda s: tensor(s, low=-9, high=9))})
+    arguments = st.fixed_dictionaries({"x": shapes().map(lambda s: tensor(s, low=-99, high=99))})
     gradfuzz.define("doubled", reference=lambda x: x * 2, arguments=arguments)
 
-    @gradfuzz.for_all(cases, ops=["doubled"], limit=st.sampled_from([5, 6]))
+    @gradfuzz.for_all(cases, ops=["doubled"], limit=st.sampled_from([5, 5.5]))
     def test_small(case, device, limit):
         assume(case.dtype == "float32")
         output = device.run(case)["output"]
@@ -106,6 +106,7 @@ def test_a_plain_assert_beside_an_op_of_ones_own(here):
     (finding,) = done.new
     assert (finding["op"], finding["property"], finding["elements"]) == ("doubled", "small", 1)
     assert "it reaches" in finding["report"]
+    assert not re.search("any dtype|0x", finding["report"])
     # The script replays the case, where pytest has not rewritten the assert.
     assert ": still fails" in here.python(f"findings/{finding['script']}").output
 

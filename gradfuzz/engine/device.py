@@ -1,9 +1,11 @@
 """The target, as a property sees it: `run` a case, while the reference is computed here."""
 
 import inspect
+import re
 import traceback
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from hypothesis.errors import UnsatisfiedAssumption
@@ -27,6 +29,8 @@ from gradfuzz.store.condition import has_non_finite
 from gradfuzz.store.validation import check_case
 from gradfuzz.targets.messages import Request
 from gradfuzz.targets.spec import TargetInfo
+
+_LONGEST_ASSERTION = 400
 
 
 class Device:
@@ -160,13 +164,18 @@ class Judge:
         on_verdict(verdict)
         try:
             self._admit(case)
+            # Shrinking and triage vary a case, and may leave what a user's property holds for.
+            if not (claim.built_in or claim.where(case.plain)):
+                raise NotApplicable
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 claim.test(case.plain, device, **case.extras)
         except Falsified as falsified:
             verdict.failures[:0] = falsified.failures
         except AssertionError as error:
-            verdict.failures.insert(0, Failure("violation", "assert", _assertion_text(error)))
+            verdict.failures.insert(
+                0, Failure("violation", "assert", _assertion_text(error, claim.source))
+            )
         except Excused as excused:
             verdict.excuse_as(excused.excuse, excused.detail)
         except (NotApplicable, UnsatisfiedAssumption):
@@ -197,8 +206,12 @@ def _address(steps: Steps) -> tuple[str, str] | None:
     return inspect.getfile(steps), steps.__name__
 
 
-def _assertion_text(error: AssertionError) -> str:
-    """The same words with pytest's rewritten asserts as without them."""
-    statement = traceback.extract_tb(error.__traceback__)[-1].line or "assert"
-    evidence = " ".join(str(error).split())
-    return f"{statement.partition(':')[0]}: {evidence}".rstrip(": ")[:400]
+def _assertion_text(error: AssertionError, source: Path) -> str:
+    """The property's own line, then the evidence. The line is the same with pytest as without."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if Path(frame.filename).resolve() == source]
+    statement = (own or frames)[-1].line or "assert"
+    # Under pytest the user's message is followed by its analysis, which is full of addresses.
+    evidence = re.split(r"\nassert |\n \+ +where ", str(error))[0]
+    text = f"{statement.partition(':')[0]}: {' '.join(evidence.split())}"
+    return text.rstrip(": ")[:_LONGEST_ASSERTION]

@@ -174,7 +174,8 @@ class Triage:
 
     def _dtypes(self) -> None:
         own = {operand.dtype for operand in self._case.inputs if operand.is_float}
-        passing = [d for d in self._support.dtypes if self._passes(self._sample.in_dtype(d))]
+        outcomes = {d: self._passes(self._sample.in_dtype(d)) for d in self._support.dtypes}
+        passing = [dtype for dtype, passed in outcomes.items() if passed]
         mixed = (
             any(self._sample.style.of(name).dtype for name in self._sample.names) and len(own) > 1
         )
@@ -183,7 +184,7 @@ class Triage:
         elif passing and (failing := [d for d in self._support.dtypes if d not in passing]):
             self._need(f"{_listed(failing, 'or')} (passes in {_listed(passing)})", dtypes=failing)
         else:
-            self._need("any dtype" if len(self._support.dtypes) > 1 else None)
+            self._need("any dtype" if list(outcomes.values()).count(False) > 1 else None)
 
     def _arguments(self) -> None:
         call, cures, given = self._sample.call, {}, []

@@ -62,6 +62,10 @@ class Buffer:
         # An empty buffer is allocated anew, in any format.
         self.format = None if kind == "empty" else place.format_of(self.view)
 
+    def was_cut_off(self) -> bool:
+        own, base = self.view.untyped_storage(), self.storage.untyped_storage()
+        return self.window is not ... and own.data_ptr() != base.data_ptr()
+
     def was_overrun(self) -> bool:
         if self.window is ...:
             return False
@@ -116,6 +120,8 @@ class IntoBuffers(torch.utils._python_dispatch.TorchDispatchMode):
         # The text up to the colon tells one finding from another.
         if first.format not in (None, now):
             call.complain("buffer", f"its format changed: {name} made {first.format} into {now}")
+        elif first.was_cut_off():
+            call.complain("buffer", f"it was cut off from its base: {name} gave it a new storage")
         fault = self.fault_in(first, usual[0].cpu())
         if fault:
             call.complain("buffer", f"it was filled wrongly: {name} {fault}")

@@ -20,6 +20,9 @@ def unpool(size, dtype=torch.float32):
         return torch.ops.aten.max_unpool2d(x, indices, size)
     return torch.ops.aten.max_unpool3d(x, indices, size, [1] * 3, [0] * 3)
 
+def ctc(labels):
+    return F.ctc_loss(ones(2, 1, 2), npu(torch.ones(labels, dtype=torch.int64)), [2], [1])
+
 half = torch.float16
 for name, call in {
     "unpool": lambda: unpool([1, 2]),
@@ -30,6 +33,10 @@ for name, call in {
     "mixed mse": lambda: F.mse_loss(ones(2), ones(2, dtype=half)),
     "bce": lambda: F.binary_cross_entropy(ones(2), ones(2).detach(), ones(2).detach()),
     "mixed bce": lambda: F.binary_cross_entropy(ones(2), ones(2), ones(2, dtype=half).detach()),
+    "ctc": lambda: ctc(1),
+    "spare label": lambda: ctc(2),
+    "rms": lambda: torch_npu.npu_rms_norm(ones(2, 8), ones(8))[0],
+    "short rms": lambda: torch_npu.npu_rms_norm(ones(2, 7), ones(7))[0],
     "swiglu": lambda: torch_npu.npu_swiglu(ones(2, 16), 0),
     "short swiglu": lambda: torch_npu.npu_swiglu(ones(2, 16), -1),
     "geglu": lambda: torch_npu.npu_geglu(ones(2, 2), -1, 1)[0],
@@ -43,8 +50,13 @@ _EVERYWHERE = {
     "bf16 unpool": "not implemented for DT_BFLOAT16",
     "mixed mse": "Expected both tensors to have same dtype",
     "mixed bce": "expected dtype is DT_FLOAT16 but found DT_FLOAT",
+    "spare label": "Target's shape expect [1]",
 }
-_ON_THE_310P = {"short swiglu": "Non-64B aligned", "erf geglu": "only support 1(Tanh)"}
+_ON_THE_310P = {
+    "short swiglu": "Non-64B aligned",
+    "erf geglu": "only support 1(Tanh)",
+    "short rms": "at least 32 bytes",
+}
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from gradfuzz.catalog import find_property
 from gradfuzz.engine.bench import Bench
 from gradfuzz.engine.bugs import Hit
 from gradfuzz.engine.reproducer import Reproducer
@@ -24,6 +25,8 @@ from gradfuzz.strategies.styles import STRIDE_KINDS, ValueStyle
 WILD = 8.0
 # Many failures need two or three elements to show at all. Only a longer axis is a matter of size.
 _SHORT_AXIS = 4
+# Enough draws to meet each of a dozen values.
+_DRAWS_OF_AN_EXTRA, _MOST_OTHER_DRAWS = 80, 12
 
 
 def with_plain_values(sample: Sample) -> Sample:
@@ -72,6 +75,7 @@ class Triage:
         self._strides()
         self._dtypes()
         self._arguments()
+        self._extras()
         self._values()
         self._other_results()
         self._cpu()
@@ -204,9 +208,35 @@ class Triage:
             self._need(f"a gradient for {_listed(wanted)}", requires_grad=wanted)
         if self.symptom.shrunk and any(operand.same_as for operand in self._case.inputs):
             self._need("one tensor as two operands", same_tensor=True)
-        # A property's own draws are not varied, so nothing is known of their other values.
-        if drawn := {k: [v] for k, v in self.symptom.outline.extras.items() if v is not None}:
-            self._need(None, options=drawn)
+
+    def _extras(self) -> None:
+        """What else the property drew. The need holds only the values that were seen to fail."""
+        failing: dict[str, list[Option]] = {}
+        for name, own in self.symptom.outline.extras.items():
+            if own is None:
+                continue
+            failing[name] = [own]
+            self._need(None, options=failing)
+            outcomes = {
+                value: self._passes(
+                    replace(self._sample, extras=self._sample.extras | {name: value})
+                )
+                for value in self._other_draws(name)
+            }
+            failing[name] += [value for value, passed in outcomes.items() if passed is False]
+            if passing := [repr(value) for value, passed in outcomes.items() if passed]:
+                shown = _listed([repr(value) for value in failing[name]], "or")
+                self._need(f"{name}={shown} (passes with {_listed(passing[:3])})")
+
+    def _other_draws(self, name: str) -> list[Option]:
+        strategy, drawer = find_property(self._case.claim).extras[name], self._bench.sampler.drawer
+        values: dict[Option, None] = {}
+        for seed in range(_DRAWS_OF_AN_EXTRA):
+            for drawn in drawer.run(lambda draw: [draw(strategy)], seed) or ():
+                value = drawn(self._case.plain) if callable(drawn) else drawn
+                if isinstance(value, str | int | float) and value != self._case.extras[name]:
+                    values[value] = None
+        return list(values)[:_MOST_OTHER_DRAWS]
 
     def _passes_with(self, name: str, value: Option) -> bool | None:
         call, rank = self._sample.call, len(self._case.inputs[0].shape)

@@ -196,11 +196,14 @@ def _by_steps(request: Request, failure: Failure, spec: TargetSpec) -> tuple[lis
     ]
     if failure.kind == "accepts-invalid":
         passes = ["try:", *_indented(passes), "except Exception:", "    return"]
-    lines += [
-        "results = {}",
-        *_on_target(passes, spec),
-        "assert not call.complaints, call.complaints",
-    ]
+    lines += ["results = {}", *_on_target(passes, spec)]
+    if failure.kind == "violation":
+        # Only this claim: the steps may also complain of a known issue.
+        claim = failure.message.partition(":")[0]
+        lines += [
+            "for name, message in call.complaints:",
+            f"    assert (name, message.partition(':')[0]) != {(failure.result, claim)!a}, message",
+        ]
     return [*lines, *_checks(failure, f"results.get({failure.result!a})")], definitions
 
 

@@ -15,6 +15,8 @@ from gradfuzz.model.pytorch import Tensor, torch
 _NOTICE = r".*(?:fall ?back to (?:run on the )?CPU|kernel is running on CPU)"
 _OPERATOR = re.compile(r"(\w+::\w+(?:\.\w+)?)|kernel \[([\w.]+)\]|([\w.]+) is not supported by NPU")
 _UNNAMED = "an operator"
+# Forward mode makes a missing tangent with this. Zeros from the CPU take no work from the kernels.
+_ZEROS = "aten::_efficientzerotensor"
 # Every call passes this dispatch key just before its backend's, and few operators use it.
 _WATCHED_KEY = "BackendSelect"
 _NPU_KEY = "PrivateUse1"
@@ -44,7 +46,7 @@ class Fallbacks:
     def after_case(self, op: str, printed: str) -> str | None:
         """The first operator that fell back since the last call, given what was printed since."""
         notices = re.findall(f"^{_NOTICE}.*", printed, re.MULTILINE)
-        announced = list(dict.fromkeys(map(operator_in, notices)))
+        announced = [each for each in dict.fromkeys(map(operator_in, notices)) if each != _ZEROS]
         for operator in announced:
             self._heard_in.setdefault(op, set()).add(operator)
             if operator not in self._heard:

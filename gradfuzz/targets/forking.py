@@ -158,6 +158,8 @@ def _import_ahead(spec: TargetSpec) -> None:
     all_properties()
     # What a first backward pass, and a first dispatch mode, would each import in every worker.
     importlib.import_module("torch.fx.experimental.symbolic_shapes")
+    # And what a first tangent would.
+    importlib.import_module("torch._decomp.decompositions_for_jvp")
     if spec.preload or spec.kind == "decomp":
         importlib.import_module("torch._dynamo")
     # On a card torch_npu is imported after the fork, so that no driver state is ever inherited.

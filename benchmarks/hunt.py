@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 from benchmarks.faults import FAULTS, Fault
 from gradfuzz.catalog import select_properties
@@ -17,9 +18,12 @@ from gradfuzz.engine.workers import Workers
 from gradfuzz.model.case import REPEATABLE
 from gradfuzz.model.failure import NUMERIC
 from gradfuzz.model.pytorch import torch
+from gradfuzz.run import loop as loop_module
+from gradfuzz.run import plan as plan_module
 from gradfuzz.run.loop import Loop, Seat
 from gradfuzz.run.plan import Plan
 from gradfuzz.run.settings import Settings
+from gradfuzz.store.known import KnownIssue, read_known
 from gradfuzz.store.update import Update
 from gradfuzz.targets.memory import keep_freed_memory
 from gradfuzz.targets.nursery import Nursery
@@ -59,6 +63,12 @@ def _nursery(target: str) -> Nursery:
 def _healthy(target: str, spec: TargetSpec) -> Target:
     """A worker with no fault in it, which all runs share."""
     return Target(spec, _nursery(target), lambda: None)
+
+
+@cache
+def _known_issues(*files: Path) -> list[KnownIssue]:
+    """Reading them takes longer than many a whole run."""
+    return read_known(files)
 
 
 @cache
@@ -133,6 +143,8 @@ def hunt(name: str, seed: int, to_the_end: bool = False) -> Hunt:
     began = time.perf_counter()
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        for module in (plan_module, loop_module):
+            stack.enter_context(patch.object(module, "read_known", lambda f: _known_issues(*f)))
         preload = folder / "preload.py"
         preload.write_text(f"from benchmarks.faults import FAULTS\n\nFAULTS[{name!r}].plant()\n")
         given = {"target": fault.target, "cases": CASES, "seed": seed, "preload": [preload]}

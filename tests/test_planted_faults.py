@@ -42,9 +42,10 @@ def unpool(shape, kernel):
 SHRINKS_TO = {
     "l1_mean_gradient_is_zero": Minimal({"input": (), "target": ()}, {"reduction": "mean"}),
     "log_softmax_fails_on_leading_masked_logit": Minimal({"input": (2,)}, {"dim": -1}),
-    "log_softmax_backward_misreads_strided_output": Minimal(
-        {"grad_output": (2,), "output": (2,)}, {"dim": -1}, strides=(("output", "stepped"),)
-    ),
+    "log_softmax_backward_misreads_strided_output": [
+        Minimal({"grad_output": (2,), "output": (2,)}, {"dim": -1}, strides=(("output", kind),))
+        for kind in ("stepped", "expanded")
+    ],
     "glu_backward_skips_tile_tail": Minimal({"input": (34,)}, {"dim": -1}),
     "relu_backward_misreads_permuted_input": Minimal(
         {"input": (2, 2)}, {"inplace": False}, strides=(("input", "permuted"),)

@@ -19,7 +19,6 @@ def _store(buffer: Tensor, right: Tensor) -> None:
     aten.elu.out,
     "pytorch/pytorch issue 75923",
     needs=["a strided buffer"],
-    kinds=("wrong-value", "violation"),
     elements=2,
 )
 def elu_fills_strided_buffer_as_dense(buffer: Tensor, right: Tensor) -> None:
@@ -34,7 +33,6 @@ def elu_fills_strided_buffer_as_dense(buffer: Tensor, right: Tensor) -> None:
     aten.glu_backward.grad_input,
     "Ascend/pytorch c76c46341",
     needs=["a buffer that has to be resized"],
-    kinds=("error",),
     elements=2,
 )
 def glu_backward_does_not_resize_buffer(buffer: Tensor, right: Tensor) -> None:
@@ -58,7 +56,6 @@ def huber_backward_rebinds_strided_buffer(buffer: Tensor, right: Tensor) -> None
     aten.hardswish.out,
     INVENTED,
     needs=["a buffer that ends within a block of 32 bytes", "in a larger storage"],
-    kinds=("violation",),
     elements=1,
 )
 def hardswish_writes_whole_last_block(buffer: Tensor, right: Tensor) -> None:

@@ -142,7 +142,7 @@ def wrong_call(op: str, cause: Cause, source: str, **fields: Any) -> Decorator:
 
 def wrong_store(op: str, overload: Any, source: str, **fields: Any) -> Decorator:
     """For a function (buffer, right result) that fills the buffer of an `out=` overload."""
-    fields |= of_property("out_variants")
+    fields |= {"kinds": ("violation", "wrong-value"), **of_property("out_variants")}
     return wrong_call(op, Cause.BUFFER, source, overload=overload, **fields)
 
 

@@ -3,6 +3,7 @@
 It works on plain data, so that a search, several workers and merged reports all agree.
 """
 
+import re
 import sys
 from dataclasses import replace
 from typing import Any
@@ -17,6 +18,7 @@ from gradfuzz.store.condition import Condition, Extremes
 _FIRM = frozenset({"dtypes", "mixed_dtypes", "label_dtypes", "formats", "strides", "same_tensor"})
 # Shrinking one bug twice ends within this factor.
 _SAME_SIZE = 4
+_MEMBER = re.compile(r"\[\d+\]")
 
 
 class Symptom(BaseModel):
@@ -70,7 +72,9 @@ class Symptom(BaseModel):
             return False
         if self.kind in NUMERIC and other.kind in (self.kind, "imprecise"):
             return other.result in (self.result, *self.also)
-        return (self.kind, self.result, self.words) == (other.kind, other.result, other.words)
+        # The members of a list all take the same code.
+        same_result = _MEMBER.sub("", self.result) == _MEMBER.sub("", other.result)
+        return same_result and (self.kind, self.words) == (other.kind, other.words)
 
     def unmet_by(self, other: "Symptom") -> set[str]:
         return set((self.needs or Condition()).unmet(other.outline, lambda: other.extremes))

@@ -53,7 +53,7 @@ _RANK_ODDS = {0: 2, 1: 13, 2: 20, 3: 13, 4: 14, 5: 4, 6: 2, 7: 2, 8: 2}
 # Formats 3 and 4 were made for four axes.
 _CONVOLUTION_RANK_ODDS = {1: 2, 2: 3, 3: 3, 4: 13}
 # In the order in which they shrink. `_draw_sizes` says what each is.
-_KINDS = weighted({"small": 34, "empty": 9, "tiled": 7, "long": 39, "model": 5, "bulky": 6})
+_KINDS = weighted({"small": 34, "empty": 9, "tiled": 7, "long": 39, "model": 18, "bulky": 6})
 _KINDS_FOR_A_FORMAT = weighted(
     {"small": 10, "empty": 6, "tiled": 53, "long": 23, "model": 4, "bulky": 4}
 )
@@ -79,9 +79,12 @@ _LENGTHS = weighted(
 _JITTER = st.sampled_from([0] * 40 + list(range(1, 32)))
 # A card splits rows among its 20 to 48 cores.
 _ROWS = weighted(dict.fromkeys(range(1, 50), 1) | dict.fromkeys([20, 24, 25, 32, 40, 41, 48], 8))
-_HIDDEN_SIZES = {64: 3, 128: 4, 256: 3, 512: 2, 768: 3, 1024: 3, 2048: 1, 4096: 2, 5120: 1}
-_VOCABULARIES = {32000: 3, 50257: 3, 151936: 2}
-_WIDTHS = weighted(_HIDDEN_SIZES | _VOCABULARIES)
+_HIDDEN_SIZES = {64: 3, 128: 4, 256: 3, 512: 4, 768: 3, 1024: 4, 2048: 1, 4096: 2, 5120: 1}
+_VOCABULARIES = {32000: 2, 50257: 2, 151936: 1}
+# Attention scores have as many rows as columns.
+_SEQUENCE_LENGTHS = {33: 2, 48: 2, 65: 2, 96: 1}
+_WIDTHS = weighted(dict(sorted((_SEQUENCE_LENGTHS | _HIDDEN_SIZES | _VOCABULARIES).items())))
+_FEWEST_CORES = 20
 # The number of elements to reach by stretching one axis.
 _MIDDLING = {2**exponent + 1: 1 for exponent in range(5, 21)}
 _VOLUMES = weighted(_MIDDLING)
@@ -188,11 +191,19 @@ def _draw_long(draw: st.DrawFn, rank: int, axis: int, limit: int) -> list[int]:
 
 
 def _draw_as_in_models(draw: st.DrawFn, rank: int, limit: int) -> list[int]:
-    """Rows of a hidden size or a vocabulary. More axes split the rows into a batch and steps."""
-    width = _halved(draw(_WIDTHS), limit)
-    rows = _halved(draw(_ROWS), max(1, min(max(_MOST_IN_MODEL, 2 * width), limit) // width))
-    batch = 2 if rank > 2 and rows % 2 == 0 else 1
+    """Rows of a hidden size, of a vocabulary or of attention. More axes make a batch of them."""
+    width, rows = _halved(draw(_WIDTHS), limit), draw(_ROWS)
+    is_square = width in _SEQUENCE_LENGTHS
+    most_rows = max(1, min(max(_MOST_IN_MODEL, 2 * width), limit) // width)
+    rows = _halved(width if is_square else rows, most_rows)
+    batch = 2 if rank > 2 and rows % 2 == 0 and not is_square else 1
     return [*[1] * rank, batch, rows // batch, width][-rank:]
+
+
+def has_rows_of_a_model(shape: Shape) -> bool:
+    """Whether it is a vocabulary's, or has rows of a hidden size for every core."""
+    fills_the_cores = prod(shape[:-1]) >= _FEWEST_CORES and shape[-1] in _HIDDEN_SIZES
+    return fills_the_cores or any(width in _VOCABULARIES for width in shape[-1:])
 
 
 def _halved(size: int, limit: int) -> int:

@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 from hypothesis import strategies as st
 
+from gradfuzz.model.formats import TILE
 from gradfuzz.model.recipes import Distribution
 from gradfuzz.strategies.calls import Call
+from gradfuzz.strategies.shapes import Shape
 from gradfuzz.strategies.styles import ValueStyle
 from gradfuzz.strategies.tables import below, one_of, weighted
 
@@ -109,11 +111,23 @@ _NON_FINITE_SPECIALS = {
     _Specials(("causal",)): 4,
     **_sprinkled(("non-finite",), placed=6, scattered=1),
 }
+# A run only differs from scattered values where it can fill a tile, and few shapes are square.
+_ODDS_OF_A_SUITED_RUN = {"left-padded": 12, "causal": 90}
+
+
+def _suited_run(shape: Shape) -> str | None:
+    if not shape or shape[-1] < 2 * TILE:
+        return None
+    return "causal" if shape[-2:-1] == shape[-1:] else "left-padded"
 
 
 @cache
-def _specials(non_finite: bool, only: tuple[str, ...] | None) -> st.SearchStrategy[_Specials]:
-    odds = _FINITE_SPECIALS | _NON_FINITE_SPECIALS if non_finite else _FINITE_SPECIALS
+def _specials(
+    non_finite: bool, only: tuple[str, ...] | None, run: str | None
+) -> st.SearchStrategy[_Specials]:
+    """`run` is the kind of run to favour."""
+    favoured = {_Specials((run,)): _ODDS_OF_A_SUITED_RUN[run]} if run else {}
+    odds = _FINITE_SPECIALS | _NON_FINITE_SPECIALS | favoured if non_finite else _FINITE_SPECIALS
     allowed = {entry: odds[entry] for entry in odds if only in (None, entry.kinds)}
     return weighted(allowed or {_Specials(): 1})
 
@@ -124,7 +138,7 @@ def draw_values(
     """For each input and upstream gradient. `only` fixes the first tensor's special values."""
     is_long = call.input_elements >= _LONG_SUM
     pool, first_bulk = draw(_FIRST_BULKS_FOR_LONG_SUMS if is_long else _FIRST_BULKS)
-    seed, specials = draw(_SEEDS), draw(_specials(non_finite, only))
+    seed, specials = draw(_SEEDS), draw(_specials(non_finite, only, _suited_run(call.shape)))
     floats = tuple(name for name, spec in call.specs.items() if spec.is_float)
     if specials.kinds in ((), ("kink",)):
         # A kink is often where two inputs meet, so every one gets some.

@@ -25,7 +25,7 @@ from gradfuzz.model.op import Op
 from gradfuzz.strategies.calls import Call
 from gradfuzz.strategies.cases import check_drawable, draw_style, support_for
 from gradfuzz.strategies.layouts import draw_layout
-from gradfuzz.strategies.shapes import ANY_SIZE, LARGE, Wanted
+from gradfuzz.strategies.shapes import ANY_SIZE, LARGE, Wanted, has_rows_of_a_model
 from gradfuzz.strategies.styles import Style, Support
 from gradfuzz.strategies.tables import packed
 from gradfuzz.strategies.values import draw_values
@@ -138,7 +138,11 @@ class Sampler:
         styles = []
         is_empty = prod(call.shape) == 0
         # The first of all is contiguous, which is how most kernels are used.
-        for first_strided in [None] if is_empty else [False, None]:
+        sets: list[bool | None] = [None] if is_empty else [False, None]
+        if has_rows_of_a_model(call.shape) and not support.shapes:
+            # These are costly, and it is their many row counts that need covering.
+            sets = [False]
+        for first_strided in sets:
             style = draw_style(draw, call, support)
             first = draw_layout(draw, style, support, format, private=False, strided=first_strided)
             # The second is in a private format, or else strided.

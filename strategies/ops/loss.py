@@ -111,8 +111,12 @@ def _ignore_indices(classes: int) -> list[int]:
 @st.composite
 def _class_indices(draw: st.DrawFn) -> Arguments:
     reduction, choice = draw(REDUCTIONS), draw(below(len(_ignore_indices(1))))
-    label_dtype = draw(_LABEL_DTYPES)
+    label_dtype, wish = draw(_LABEL_DTYPES), wanted.get()
     shape, label_shape, classes = _scores(draw)
+    if label_dtype == "uint8" and len(shape) <= 2 and wish.shape is None and not wish.large:
+        # The shape suits the labels, which then reach the end of their range.
+        classes = min(classes, 2**8)
+        shape = (*label_shape, classes)
     ignore_index = _ignore_indices(classes)[choice]
     # The CPU takes uint8 labels, but not for images.
     if len(shape) > 2 or not holds(label_dtype, classes - 1):

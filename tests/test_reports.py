@@ -423,7 +423,9 @@ def test_every_report_shows(render, fields, words):
 
 def test_a_tight_bound_gets_no_warning():
     tight = op(detectable={"float32": 9e-5, "float16": 0.002, "bfloat16": 0.02})
-    assert "warning" not in terminal(run(ops=[tight]))
+    unlucky = op("mse_loss", built_in=True, detectable={"bfloat16": 0.07})
+    assert "warning" not in terminal(run(ops=[tight, unlucky]))
+    assert "warning" in terminal(run(ops=[op("attention", detectable={"bfloat16": 0.07})]))
 
 
 @pytest.mark.parametrize(

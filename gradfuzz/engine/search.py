@@ -42,7 +42,7 @@ class Search:
         self._rota, support = Rota(properties, sampler), sampler.support
         wanted = [formats.BASE, *support.formats] if support.base else list(support.formats)
         summary = OpSummary(op=op.name, dtypes=list(support.dtypes), formats=wanted)
-        summary.family = op.family
+        summary.family, summary.built_in = op.family, op.built_in
         self.tally = Tally(summary, self._clock.now, has_gradients=self._rota.has_gradients)
         self.bench = Bench(shared, sampler, self.tally)
         self.examiner = Examiner(self.bench)

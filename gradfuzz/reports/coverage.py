@@ -175,7 +175,8 @@ def _caught(ops: list[OpSummary], dtype: str) -> Square:
     errors = [op.detectable[dtype] for op in ops if dtype in op.detectable]
     if not errors:
         return Square()
-    return Square("loose" if is_loose(dtype, max(errors)) else "blank", error_text(max(errors)))
+    state = "loose" if any(is_loose(op, dtype) for op in ops) else "blank"
+    return Square(state, error_text(max(errors)))
 
 
 def _worst(ops: list[OpSummary]) -> Square:

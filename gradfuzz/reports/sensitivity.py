@@ -5,17 +5,20 @@ import math
 from gradfuzz.reports.wording import SHORT_DTYPES, listed
 from gradfuzz.store.summary import OpSummary, Summary
 
-# A bound is loose if a gradient can be off by more than this. In 16 bits that is 25 to 40
-# roundings, about twice what any built-in op needs; in fp32, a constant wrong in its fifth digit.
-_LOOSEST = {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.1}
+# A bound is loose if a gradient can be off by more than this. In 16 bits that is 10 to 20
+# roundings, which is more than a few kernels in a row need; in fp32, a wrong fifth digit.
+_LOOSEST = {"float32": 1e-4, "float16": 0.01, "bfloat16": 0.05}
+# A built-in op's reference is tight already, so a figure near the limit only means a short run.
+_LEEWAY_FOR_BUILT_INS = 4
 _REMEDY = (
     "If such an op is one kernel that keeps every step in fp32, say so with fused=True in "
     "gradfuzz.define. Otherwise more cases may help."
 )
 
 
-def is_loose(dtype: str, error: float) -> bool:
-    return error > _LOOSEST.get(dtype, math.inf)
+def is_loose(op: OpSummary, dtype: str) -> bool:
+    limit = _LOOSEST.get(dtype, math.inf) * (_LEEWAY_FOR_BUILT_INS if op.built_in else 1)
+    return op.detectable.get(dtype, 0.0) > limit
 
 
 def error_text(error: float) -> str:
@@ -42,7 +45,7 @@ def loose_bounds(summary: Summary, *, brief: bool = False) -> list[str]:
     """A replay draws nothing, so it is no measure of an op's bound."""
     entries = []
     for op in summary.ops if summary.seeds else ():
-        errors = [_in_dtype(*each) for each in op.detectable.items() if is_loose(*each)]
+        errors = [_in_dtype(d, error) for d, error in op.detectable.items() if is_loose(op, d)]
         entries += [f"{op.op} ({', '.join(errors)})"] if errors else []
     if not entries:
         return []

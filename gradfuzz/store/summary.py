@@ -65,6 +65,7 @@ class Cell(BaseModel):
 class OpSummary(BaseModel):
     op: str
     family: str = ""
+    built_in: bool = False
     cases: int = 0
     draws: int = 0
     seconds: float = 0.0
@@ -249,6 +250,7 @@ def merge_ops(parts: Iterable[OpSummary]) -> list[OpSummary]:
     for part in parts:
         total = merged.setdefault(part.op, OpSummary(op=part.op))
         total.family = total.family or part.family
+        total.built_in |= part.built_in
         total.cases += part.cases
         total.unattributed += part.unattributed
         total.draws += part.draws

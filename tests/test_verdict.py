@@ -18,8 +18,8 @@ from fake_target import (
 )
 
 from gradfuzz.commands.keep import keep
+from gradfuzz.reports.gaps import gaps
 from gradfuzz.reports.merge import report
-from gradfuzz.reports.wording import gaps
 from gradfuzz.store.casefile import CaseFile, Recorded
 
 REFUSED = raising("RuntimeError: not implemented for DT_BFLOAT16", "stated")

@@ -5,17 +5,19 @@ from functools import partial
 
 from hypothesis import strategies as st
 
+from gradfuzz.catalog import find_op
 from gradfuzz.model.case import Case, Option
-from gradfuzz.model.pytorch import Tensor, torch
+from gradfuzz.model.pytorch import F, Tensor, torch
 from gradfuzz.model.steps import BoundCall
 
-# Each with what it spoils. A missing check of one of those four is one finding.
+# Each with what it spoils. A missing check of one of those five is one finding.
 MISTAKES = {
     **dict.fromkeys(["dim too high", "dim too low"], "dim"),
     **dict.fromkeys(["unknown string", "negative float", "integer too high"], "option"),
     **dict.fromkeys(["first input longer", "second input longer", "last input longer"], "shape"),
     **dict.fromkeys(["first input longer on every axis", "first input with another axis"], "shape"),
     **dict.fromkeys(["label too high", "label negative", "label huge"], "label"),
+    **dict.fromkeys(["first input above 1", "second input above 1"], "probability"),
 }
 # Past any count of classes or places here; and past 32 bits, with a valid label in its low bits.
 _LABELS = {"label too high": 2**24, "label negative": -7, "label huge": -(2**40)}
@@ -28,6 +30,9 @@ def mistakes() -> st.SearchStrategy[Callable[[Case], str]]:
 
 def _first_possible(order: list[str], case: Case) -> str:
     dtypes = {operand.name: operand.dtype for operand in case.inputs}
+    # No other op of PyTorch's looks at the range of its floats.
+    if find_op(case.op).reference is not F.binary_cross_entropy:
+        order = [mistake for mistake in order if MISTAKES[mistake] != "probability"]
     return next(
         mistake
         for mistake in order
@@ -65,6 +70,8 @@ def spoilt_tensors(call: BoundCall, mistake: str) -> dict[str, Tensor]:
         host = call.inputs[name].detach().cpu().contiguous().clone()
         if mistake in _LABELS:
             host.view(-1)[0] = _LABELS[mistake]
+        elif mistake.endswith("above 1"):
+            host.view(-1)[0] = 2
         elif mistake.endswith("another axis"):
             host = torch.stack([host, host, host], -1)
         else:

@@ -29,9 +29,10 @@ def follows_the_cpu(case: Case) -> bool:
 @for_all(cases, where=follows_the_cpu, mistake=mistakes(), share=4)
 def test_rejects_invalid(case: Case, device: Device, mistake: str) -> None:
     """A call that is one step from valid raises, if it does on the CPU."""
-    # Labels out of range can fault a card, and so can any mistake in a kernel that checks nothing.
+    # Values out of range can fault a card, and so can any mistake in a kernel that checks nothing.
     # With JIT on, every call takes the aclop route.
-    risky = MISTAKES[mistake] == "label" or not find_op(case.op).built_in or device.info.jit
+    out_of_range = MISTAKES[mistake] in ("label", "probability")
+    risky = out_of_range or not find_op(case.op).built_in or device.info.jit
     if risky and not device.may_risk_faults:
         raise NotApplicable
     invalid = replace(case, options=spoilt_options(case, mistake))

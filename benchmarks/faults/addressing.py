@@ -93,7 +93,7 @@ def unpool_gathers_from_next_place(call: Call, upstream: Tensor, right: Tensor) 
     },
 )
 def unpool_adds_up_duplicates(call: Call, right: Tensor) -> Tensor:
-    return torch.zeros_like(right).scatter_add(-1, call.indices, call.input)
+    return torch.zeros_like(right).scatter_add(-1, call.indices, call.input.to(right.dtype))
 
 
 @wrong_gradient(

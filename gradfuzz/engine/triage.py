@@ -186,7 +186,9 @@ class Triage:
         if mixed and passing:
             self._need(f"mixed dtypes (passes in {_listed(passing)})", mixed_dtypes=True)
         elif passing and (failing := [d for d in self._support.dtypes if d not in passing]):
-            self._need(f"{_listed(failing, 'or')} (passes in {_listed(passing)})", dtypes=failing)
+            # A dtype that could not tell is not ruled out, nor is it said to fail.
+            shown = [dtype for dtype in failing if outcomes[dtype] is False] or failing
+            self._need(f"{_listed(shown, 'or')} (passes in {_listed(passing)})", dtypes=failing)
         else:
             self._need("any dtype" if list(outcomes.values()).count(False) > 1 else None)
 

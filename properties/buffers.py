@@ -62,9 +62,13 @@ class Buffer:
         # An empty buffer is allocated anew, in any format.
         self.format = None if kind == "empty" else place.format_of(self.view)
 
-    def was_cut_off(self) -> bool:
+    def change(self, place: Place) -> str | None:
+        if self.format not in (None, now := place.format_of(self.view)):
+            return f"made format {self.format} into {now}"
         own, base = self.view.untyped_storage(), self.storage.untyped_storage()
-        return self.window is not ... and own.data_ptr() != base.data_ptr()
+        if self.window is not ... and own.data_ptr() != base.data_ptr():
+            return "cut it off from its base"
+        return None
 
     def was_overrun(self) -> bool:
         if self.window is ...:
@@ -116,12 +120,10 @@ class IntoBuffers(torch.utils._python_dispatch.TorchDispatchMode):
         given = given | {out: buffer.view for out, buffer in zip(outs, buffers, strict=True)}
         self.calls, stage, call.stage = self.calls + 1, call.stage, name
         overload(**{a.name: given[a.name] for a in arguments if a.name in given})
-        first, now = buffers[0], call.place.format_of(buffers[0].view)
+        first = buffers[0]
         # The text up to the colon tells one finding from another.
-        if first.format not in (None, now):
-            call.complain("buffer", f"its format changed: {name} made {first.format} into {now}")
-        elif first.was_cut_off():
-            call.complain("buffer", f"it was cut off from its base: {name} gave it a new storage")
+        if change := first.change(call.place):
+            call.complain("buffer", f"it lost its format or its storage: {name} {change}")
         fault = self.fault_in(first, usual[0].cpu())
         if fault:
             call.complain("buffer", f"it was filled wrongly: {name} {fault}")

@@ -71,7 +71,7 @@ def complaints(buffer, place=None, in_place=False):
         (ignores_strides, {"transposed": "silu.out gave", "stepped": "wrote outside"}),
         (ignores_offset, {"offset": "wrote outside"}),
         (does_not_resize, {"empty": "shape (0,), not (2, 3)"}),
-        (takes_a_new_storage, {"stepped": "cut off", "offset": "cut off"}),
+        (takes_a_new_storage, {"stepped": "cut it off", "offset": "cut it off"}),
     ],
 )
 def test_each_fault_shows_in_its_own_buffers_alone(plant, store, expected):
@@ -100,7 +100,7 @@ def test_a_lost_format_is_complained_of(plant):
     assert not complaints("format 29", Labelling("cpu"))
     assert "3 became 0" in complaints("dense", Labelling("cpu"), in_place=True)
     plant(untiles)
-    assert "made 29 into 0" in complaints("format 29", Labelling("cpu"))
+    assert "made format 29 into 0" in complaints("format 29", Labelling("cpu"))
 
 
 def test_public_functions_are_reached_too():

@@ -204,6 +204,16 @@ def test_autocast_has_the_known_issues_of_the_fp32_call_that_it_makes(result, ex
     assert (not verdict.unexcused) == excused
 
 
+@pytest.mark.parametrize("claim", ["second_derivative", "forward_mode"])
+@pytest.mark.parametrize(("result", "excused"), [("input.grad", True), ("output", False)])
+def test_a_known_wrong_gradient_excuses_the_derivatives_that_follow_from_it(claim, result, excused):
+    judge = judge_of(lambda input: 2 * F.softplus(input) - F.softplus(input.detach()))
+    about = {"ops": ["softplus"], "kinds": ["wrong-value"], "results": [result]}
+    known = KnownIssues([KnownIssue(id="twice", reason="It is doubled.", **about)], judge, print)
+    verdict = judge.check(replace(case_of("softplus", **VALUES), claim=claim))
+    assert {bool(known.issue_for(verdict, failure)) for failure in verdict.failures} == {excused}
+
+
 def test_repeatable_sees_a_cache_keyed_without_an_option():
     def cached(input, beta):
         return F.softplus(input, betas.setdefault(input.shape, beta))
@@ -234,12 +244,10 @@ def test_zeros_for_a_missing_tangent_do_not_count_as_a_fallback():
 
 
 def emulator_texts():
-    """The literal parts of the messages that the emulator raises."""
     for path in Path(emulator.__file__).parent.rglob("*.py"):
-        for statement in ast.walk(ast.parse(path.read_text())):
-            for node in ast.walk(statement) if isinstance(statement, ast.Raise) else ():
-                if isinstance(node, ast.Constant) and isinstance(node.value, str):
-                    yield node.value
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Constant) and isinstance(node.value, str):
+                yield node.value
 
 
 def test_no_known_issue_for_a_card_needs_the_emulators_words():

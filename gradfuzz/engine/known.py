@@ -1,6 +1,7 @@
 """Matching failures against the known issues."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,13 +12,16 @@ from gradfuzz.engine.verdict import Verdict
 from gradfuzz.model.case import GRADIENTS, Case
 from gradfuzz.model.dtypes import FLOAT_INFO
 from gradfuzz.model.errors import UsageError
-from gradfuzz.model.failure import FATAL, Failure
+from gradfuzz.model.failure import FATAL, NUMERIC, Failure
 from gradfuzz.store.casefile import CaseFile
 from gradfuzz.store.known import KnownIssue
 from gradfuzz.store.validation import load_case
 
 # How many roundings apart two targets' answers may be, and still be the same answer.
 _SAME_ANSWER = 4
+_GRADIENT = ".grad"
+# PyTorch's formulas for these results call an op's backward kernel, with other upstream gradients.
+_FROM_BACKWARD_KERNELS = (".grad2", ".tangent")
 
 
 class KnownIssues:
@@ -86,9 +90,10 @@ class KnownIssues:
     def _matches(self, issue: KnownIssue, verdict: Verdict, failure: Failure) -> bool:
         # What kills one forward and backward pass kills every property that makes one.
         inherited = failure.kind in FATAL and GRADIENTS in issue.properties
+        forms = [failure] if inherited or verdict.case.claim in issue.properties else []
+        forms += _causes_in_gradients(issue, failure)
         return (
-            (inherited or verdict.case.claim in issue.properties)
-            and issue.describes(failure, verdict.failures)
+            any(issue.describes(form, verdict.failures) for form in forms)
             and self.covers(issue, verdict.case)
             and _observed(issue, verdict, failure)
             and (issue.same_as is None or self._is_same_as(issue.same_as, verdict, failure))
@@ -128,6 +133,19 @@ class KnownIssues:
         got, their_got = ours[1][failure.wrong], theirs[1][failure.wrong]
         tolerance = _SAME_ANSWER * info.roundoff
         return np.allclose(got, their_got, tolerance, info.underflow, equal_nan=True)
+
+
+def _causes_in_gradients(issue: KnownIssue, failure: Failure) -> list[Failure]:
+    """The failures of `gradients` that this one could follow from, though that property passes."""
+    if GRADIENTS not in issue.properties:
+        return []
+    if failure.kind == "biased":
+        # Errors that are known to leave the bound in some cases lean within it in others.
+        return [replace(failure, kind="imprecise")]
+    if failure.kind in NUMERIC and failure.result.endswith(_FROM_BACKWARD_KERNELS):
+        gradients = [name for name in issue.results or [_GRADIENT] if name.endswith(_GRADIENT)]
+        return [replace(failure, result=name) for name in gradients]
+    return []
 
 
 def _observed(issue: KnownIssue, verdict: Verdict, failure: Failure) -> bool:

@@ -39,7 +39,7 @@ PARTS = {
     "past-24": Part("log_softmax", _LOGITS, 24),
     "past-29": Part("cross_entropy", _LOGITS, 29),
     # Its output is small, so it needs two giant tensors where a softmax needs four.
-    "past-31": Part("nll_loss", "18432x131072", 31),
+    "past-31": Part("nll_loss", "17408x131072", 31),
 }
 
 

@@ -145,6 +145,11 @@ def test_an_index_that_wraps_at_a_power_of_two_is_seen(lowered):
         assert failures_of(simple_case(), Faulty(wrap))[0].kind == "wrong-value"
 
 
+@pytest.mark.parametrize("steps", [(0, 1), (1, 0), (0, 0)])
+def test_an_expanded_input_passes(lowered, steps):
+    assert failures_of(simple_case(strides=Strides((0, 1), steps, (0, 0))), Faulty()) == []
+
+
 def test_a_wrong_shape_is_reported_as_it_is(lowered):
     (failure,) = failures_of(simple_case(), Faulty(lambda _, output: output[:39]))
     assert failure.message == "shape is (39, 8), expected (50, 8)"
@@ -201,12 +206,12 @@ def test_what_cannot_fit_is_refused_with_the_size_and_the_limit(monkeypatch):
         check_shape(find_op(op), support, shape, settings, CPU)
 
     check("log_softmax", (4096, 151936))
-    with pytest.raises(
-        UsageError, match=r"2,147,614,720 elements and needs .* 8.0 GB is available"
-    ):
+    with pytest.raises(UsageError, match=r"2,147,614,720 elements .* 8.0 GB is available"):
         check("log_softmax", (16385, 131072))
     with pytest.raises(UsageError, match="no independent axis"):
         check("log_softmax", (2**28,))
+    with pytest.raises(UsageError, match=r"65,536,000,000 elements .* no independent axis"):
+        check("ctc_loss", (64, 2_000_000, 512))
 
 
 @pytest.mark.parametrize(

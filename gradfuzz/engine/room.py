@@ -1,6 +1,7 @@
 """Whether a giant case fits in memory, told before anything of its size is allocated."""
 
 import contextlib
+import math
 import warnings
 from typing import Any
 
@@ -8,12 +9,12 @@ from gradfuzz.catalog import find_op
 from gradfuzz.model.calling import call
 from gradfuzz.model.case import Case, Operand
 from gradfuzz.model.errors import UsageError
-from gradfuzz.model.giant import is_giant, period_of
+from gradfuzz.model.giant import can_repeat, independent_axes, is_giant, length_of, period_of
 from gradfuzz.model.memory import available_bytes
+from gradfuzz.model.op import Op
 from gradfuzz.model.pytorch import Tensor, torch
 from gradfuzz.model.steps import BoundCall, Place
 from gradfuzz.model.values import arrays_of
-from gradfuzz.oracle.reference import windows
 from gradfuzz.store.domains import check_domains
 from gradfuzz.targets.spec import TargetInfo
 
@@ -28,6 +29,9 @@ _COPIES_ON_A_HOST = 2
 _COPIES_WHEN_WIDENED = 6
 # Of its operands, for a call whose use of memory could not be watched.
 _COPIES_IF_UNKNOWN = 4
+# A 16-bit input and its gradient.
+_LEAST_BYTES = 4
+_NO_AXIS = ", as it has no independent axis to repeat a small case along"
 # For a new worker, and for what the estimate misses.
 _SPARE_BYTES = 2**29
 _WeakRef: Any = torch.multiprocessing.reductions.StorageWeakRef
@@ -41,7 +45,7 @@ def why_no_room(case: Case, info: TargetInfo, workers: int = 1) -> str | None:
     if needed <= available:
         return None
     shape = "x".join(map(str, case.inputs[0].shape))
-    whole = "" if case.repeats else ", as it has no independent axis to repeat a small case along"
+    whole = "" if case.repeats else _NO_AXIS
     each = f" to each of {workers} workers" if workers > 1 else ""
     return (
         f"{shape} in {case.dtype} has {case.elements:,} elements and needs about "
@@ -52,7 +56,7 @@ def why_no_room(case: Case, info: TargetInfo, workers: int = 1) -> str | None:
 def bytes_needed(case: Case, info: TargetInfo) -> int:
     """On this host, by all of our processes together."""
     period = period_of(case)
-    in_pieces = not case.repeats and next(windows(find_op(case.op), case)) != ()
+    in_pieces = not case.repeats and _is_checked_in_pieces(case)
     ours = _SPARE_BYTES + (0 if in_pieces else _REFERENCE_BYTES * period.elements)
     if not case.repeats:
         return ours + _TRANSFER_BYTES * sum(operand.stored_elements for operand in case.operands)
@@ -61,11 +65,32 @@ def bytes_needed(case: Case, info: TargetInfo) -> int:
     operands = sum(_bytes(operand) for operand in case.operands if not operand.same_as)
     # A kernel may first make a dense copy of each view.
     views = sum(o.elements * _itemsize(o) for o in case.operands if o.strides)
-    working = _working_bytes(period)
+    # Watching builds the period, so it is only for one that is small.
+    working = None if is_giant(period.elements) else _working_bytes(period)
     working = (
         working * case.elements // period.elements if working else _COPIES_IF_UNKNOWN * operands
     )
     return ours + operands + views + working * (1 if info.kind == "cpu" else _COPIES_WHEN_WIDENED)
+
+
+def why_never_room(op: Op, elements: int) -> str | None:
+    """The same from the size alone, as even drawing a call of an absurd size can take minutes."""
+    needed = elements * (_LEAST_BYTES if can_repeat(op) else _REFERENCE_BYTES)
+    if needed <= (available := available_bytes()):
+        return None
+    whole = "" if can_repeat(op) else _NO_AXIS
+    return (
+        f"a tensor of {elements:,} elements needs at least {needed / 1e9:,.1f} GB{whole}; "
+        f"{available / 1e9:,.1f} GB is available"
+    )
+
+
+def _is_checked_in_pieces(case: Case) -> bool:
+    op, ranks = find_op(case.op), {len(operand.shape) for operand in case.operands}
+    if op.coupled_axes is None or len(ranks) > 1:
+        return False
+    lengths = (length_of(case, axes) for axes in independent_axes(op, case))
+    return not is_giant(case.elements // math.prod(lengths))
 
 
 def _itemsize(operand: Operand) -> int:

@@ -68,7 +68,8 @@ class Workers:
         target.wait()
         if role == "main" and target.is_fresh:
             self.history, self.growth, self._memory = deque(maxlen=_HISTORY), Counter(), 0
-        stored = sum(operand.stored_elements for operand in case.operands)
+        # An expanded operand stores little, and is as much work as any.
+        stored = sum(max(operand.stored_elements, operand.elements) for operand in case.operands)
         allowed = (timeout or self.timeout) + stored * _SECONDS_PER_STORED_ELEMENT
         allowed = allowed * request.arguments.get("repeats", 1) + self.pace.allowance(case)
         target.submit(request)

@@ -112,6 +112,12 @@ def repeat_in(case: Case, result: str, shape: tuple[int, ...]) -> Repeat | None:
     return first.repeat if shape[axis : axis + 1] == (first.shape[axis],) else None
 
 
+def can_repeat(op: Op) -> bool:
+    """Whether any call of the op has an independent axis."""
+    kernels = {*_POINTWISE_LOSSES, *_CLASS_LOSSES, *_NORMS, "multilabel_soft_margin_loss"}
+    return op.coupled_axes is not None or op.kernel in kernels
+
+
 def independent_axes(op: Op, case: Case) -> Iterator[Axes]:
     """Each way to cut the case into slices that are computed apart, the outermost first."""
     kernel, rank = op.kernel, max(len(operand.shape) for operand in case.inputs)

@@ -6,12 +6,12 @@ from itertools import count, islice
 from math import prod
 
 from gradfuzz.engine.clock import Clock
-from gradfuzz.engine.room import why_no_room
+from gradfuzz.engine.room import why_never_room, why_no_room
 from gradfuzz.engine.sample import Sample
 from gradfuzz.engine.sampler import Sampler
 from gradfuzz.model import formats
 from gradfuzz.model.errors import UsageError
-from gradfuzz.model.giant import is_giant
+from gradfuzz.model.giant import can_repeat, is_giant
 from gradfuzz.model.op import Op
 from gradfuzz.run.settings import Settings
 from gradfuzz.strategies.shapes import Shape
@@ -41,6 +41,8 @@ def check_shape(
     op: Op, support: Support, shape: Shape, settings: Settings, info: TargetInfo
 ) -> None:
     """Raises a `UsageError` unless the op has a call of that shape for which there is room."""
+    if is_giant(prod(shape)) and (refusal := why_never_room(op, prod(shape))):
+        raise UsageError(f"op {op.name!r}: {refusal}")
     sampler = Sampler(op, replace(support, shapes=(shape,)), "room", settings.max_elements)
     if is_giant(prod(shape)):
         _fitting(sampler, info, settings.workers)
@@ -98,6 +100,8 @@ class Giants:
     def sample(self, op: Op, support: Support, shape: Shape) -> tuple[Sample | None, str | None]:
         """None for an op that cannot repeat a case of that shape, or with a note on memory."""
         self._draws += 1
+        if not can_repeat(op):
+            return None, None
         try:
             seed = f"{self._settings.seed}/giant/{self._draws}"
             sampler = Sampler(op, replace(support, shapes=(shape,)), seed, None)

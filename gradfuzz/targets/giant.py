@@ -75,7 +75,9 @@ def _differing(host: Tensor, first: Tensor, repeat: Repeat) -> Iterator[tuple[in
 def _is_periodic(bits: Array, first: Array) -> bool:
     """The quick test, which reads memory in its own order whatever the strides."""
     shifted = [bits[len(first) :], bits[: -len(first)]]
-    pairs = np.nditer(shifted, ["external_loop", "buffered"], buffersize=CHUNK_ELEMENTS)
+    pairs = np.nditer(
+        shifted, ["external_loop", "buffered", "zerosize_ok"], buffersize=CHUNK_ELEMENTS
+    )
     return np.array_equal(bits[: len(first)], first) and all((a == b).all() for a, b in pairs)
 
 

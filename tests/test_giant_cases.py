@@ -2,6 +2,7 @@
 
 import runpy
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -10,7 +11,9 @@ from building import sampler_of
 from gradfuzz.catalog import find_op
 from gradfuzz.engine import room
 from gradfuzz.engine.clock import Clock
+from gradfuzz.engine.like import sample_of
 from gradfuzz.engine.locating import located
+from gradfuzz.engine.neighbours import neighbours
 from gradfuzz.model import formats, giant
 from gradfuzz.model.case import Case, Operand, Repeat, Strides
 from gradfuzz.model.dtypes import FLOATS
@@ -272,3 +275,54 @@ def test_a_giant_shape_has_few_cases_by_default_and_says_what_they_take():
     settings = Settings.parse({"target": "cpu", "shape": ["4096x151936"]})
     assert settings.cases == giant.GIANT_CASES
     assert "622,329,856 elements takes roughly" in settings.heading()
+
+
+OWN_OPS = """
+    import torch
+    import gradfuzz
+    from gradfuzz.model import giant
+    from gradfuzz.strategies import shapes, tensor
+
+    giant.GIANT_ELEMENTS = giant.PERIOD_ELEMENTS = 500
+    giant.SLOW_ELEMENTS = 1000
+
+
+    def doubled(x):
+        return x * 2
+
+
+    def skips_its_tail(x):
+        return (x * 2).masked_fill(torch.arange(x.numel()).view(x.shape) >= 4096, 12345)
+
+
+    for name, rank in (("rows", 2), ("line", 1)):
+        gradfuzz.define(
+            name,
+            reference=doubled,
+            implementation=skips_its_tail,
+            arguments=shapes(min_rank=rank, max_rank=rank).map(lambda s: {"x": tensor(s)}),
+            coupled_axes=(),
+        )
+"""
+
+
+def test_a_run_bisects_a_giant_failure_and_names_the_op_that_lacks_the_shape(here):
+    here.write("ops.py", OWN_OPS)
+    done = here.gradfuzz("run --target cpu --op-file ops.py --shape 1000x40 --cases 1 --seed 0")
+    assert done.status == 1, done.output
+    (finding,) = done.new
+    assert 4096 < finding["elements"] < 1.1 * 4096
+    assert finding["shrunk"]
+    assert "repeat" in done.case(finding)["operands"][0]
+    assert done.op("line")["outcomes"] == {"unfit-shape": 1}
+    assert "'line' cannot take the shape 1000x40" in done.output
+
+
+def test_a_models_giant_call_repeats_and_so_do_its_neighbours(lowered):
+    sampler = sampler_of("log_softmax", target=CPU)
+    case = simple_case("log_softmax", (500, 8), dim=1)
+    sample = sample_of(sampler, case)
+    assert sample.case == case
+    others = [other.case for other in islice(neighbours(sample, sampler), 6)]
+    assert all(other.repeats for other in others if other.inputs[0].shape == (500, 8))
+    assert any(other.repeats for other in others)

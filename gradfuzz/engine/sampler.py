@@ -254,13 +254,17 @@ class Sampler:
 
 
 def _frugal(call: Call, style: Style) -> Style:
-    """Without the layouts that cost a giant call the most memory."""
+    """Without what would waste one of the few giant cases, or cost it the most memory."""
+    style = style.changing(call.specs, same_as=None)
+    style = style.changing(list(call.specs)[:1], requires_grad=True)
     # Kernels copy views, and here the copies would be twice as wide as the input.
     if call.case(style).upstream.dtype == "float32" != style.dtype:
         return style.changing(style.operands, strides=())
-    # Steps would triple the storage. An offset leaves only small gaps.
+    # Steps would triple the storage, and an expanded input gives equal results, which hide a
+    # misplaced one. An offset does neither.
     for name, own in style.operands.items():
-        kinds = ("offset" if kind == "stepped" else kind for kind in own.strides)
+        unwanted = ("stepped", "expanded") if name in call.specs else ("stepped",)
+        kinds = ("offset" if kind in unwanted else kind for kind in own.strides)
         style = style.changing([name], strides=tuple(dict.fromkeys(kinds)))
     return style
 

@@ -34,11 +34,12 @@ class Rota:
 
     def assign(self, sample: Sample) -> Sample | None:
         """None if no property takes it."""
+        if is_giant(sample.case.elements):
+            self.declined.update(name for name in self.names if name != GRADIENTS)
+            return sample if self.has_gradients else None
         # Large cases are few, and they are there for the code paths of the plain call.
         if self.has_gradients and sample.case.elements > CHEAP_ELEMENTS:
             return sample
-        if is_giant(sample.case.elements):
-            return None
         for claim in sorted(self._properties, key=lambda claim: self._had[claim.name]):
             if _takes(claim, sample):
                 rarer = _RARER if self._in_vain[claim.name] >= _PATIENCE else 1

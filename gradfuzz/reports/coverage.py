@@ -141,7 +141,8 @@ def _cell_outcomes(op: OpSummary, dtype: str, format: int) -> Mapping[Outcome, i
     if cell := op.cell(dtype, format):
         return cell.outcomes
     # An op that is given up at once has no cells, and that explains them all.
-    return {o: n for o, n in op.outcomes.items() if o in ("absent", "not-applicable")}
+    at_once = ("absent", "not-applicable", "unfit-shape")
+    return {outcome: n for outcome, n in op.outcomes.items() if outcome in at_once}
 
 
 def _cell(ops: list[OpSummary], target: TargetSummary, dtype: str, format: int) -> Square:

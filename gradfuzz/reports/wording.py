@@ -36,7 +36,7 @@ MARKS: dict[str, Mark] = {
     "out-of-memory": Mark("oom", "out of memory"),
     "avoided": Mark("skip", "avoided: it would crash or hang"),
     "not-applicable": Mark("n/a", "does not apply"),
-    "unfit-shape": Mark("n/a", "it cannot take the shape, or memory cannot"),
+    "unfit-shape": Mark("shape", "the shape does not fit the op, or memory"),
     "not-reached": Mark("-", "not reached"),
 }
 # A flag follows a count, so that failing cases never look like passes.

@@ -91,17 +91,22 @@ class Reproducer:
     def _try(self, sample: Sample, *, made_up: bool = False) -> tuple[Hit | None, Verdict]:
         if not (sample.call.op.base_formats or self._bench.sampler.support.allows(sample.case)):
             raise InvalidCallError("the op takes no base formats")
-        for _ in range(_FLAKY_REPEATS[self._is_slow(sample)] if self.flaky else 1):
-            hit, verdict = self._once(sample, made_up=made_up)
+        for repeat in range(_FLAKY_REPEATS[self._is_slow(sample)] if self.flaky else 1):
+            hit, verdict = self._once(sample, made_up=made_up, is_repeat=repeat > 0)
             if hit:
                 break
         return hit, verdict
 
     def _once(
-        self, subject: Sample | Case, *, patiently: bool = False, made_up: bool = False
+        self,
+        subject: Sample | Case,
+        *,
+        patiently: bool = False,
+        made_up: bool = False,
+        is_repeat: bool = False,
     ) -> tuple[Hit | None, Verdict]:
         case, ours = subject.case if isinstance(subject, Sample) else subject, self._seen.failure
-        if case.companions and self._workers.restarts_are_cheap:
+        if case.companions and self._workers.restarts_are_cheap and not is_repeat:
             # The failure is a matter of what ran before, so nothing else may have.
             self._workers.refresh()
         timeout = self._bench.short_timeout if ours.kind == "hang" and not patiently else None

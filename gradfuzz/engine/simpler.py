@@ -48,6 +48,10 @@ def bisect(length: int, fails: Callable[[int], bool | None], slack: float) -> No
         middle = (passing + failing) // 2
         # Likewise an odd length stays odd for as long as it can.
         attempt(middle + (failing - middle) % 2 if failing - passing > 2 else middle)
+    # A kernel's path for aligned sizes takes 128 as it takes 384, and halving never gets there.
+    alignment = failing & -failing
+    if formats.TILE <= alignment < failing:
+        fails(alignment)
 
 
 def plainer_styles(sample: Sample, support: Support) -> Iterator[tuple[str, Sample]]:

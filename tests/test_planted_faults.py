@@ -169,7 +169,7 @@ def test_fault_in_a_users_op_is_found_shrunk_and_replayed(op, outcome_on):
 EACH_SCRIPT = """
 import os, runpy, sys
 
-for os.environ["PLANTED_FAULTS"] in ("yes", ""):
+for os.environ["PLANTED_FAULTS"] in ("l1_mean_gradient_is_zero", ""):
     for script in sys.argv[1:]:
         try:
             runpy.run_path(script, run_name="__main__")

@@ -8,5 +8,5 @@ sys.path.append(str(Path(__file__).resolve().parents[2]))
 
 from benchmarks.faults import select
 
-for fault in select(os.environ["PLANTED_FAULTS"].split(",")):
+for fault in select(filter(None, os.environ["PLANTED_FAULTS"].split(","))):
     fault.plant()

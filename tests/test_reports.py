@@ -516,7 +516,13 @@ def test_a_green_run_of_many_ops_fits_one_screen_and_verbose_has_the_rest():
     brief, verbose = terminal(summary, verbose=False), terminal(summary)
     assert len(brief.splitlines()) <= 45
     assert max(map(len, brief.splitlines()[:-1])) <= 100
-    for words in ("family5 (8)", "in 53 cells", "kernel was not tested", "a cast was", "-v shows"):
+    for words in (
+        "family5 (8)",
+        "53 cells of 53 ops",
+        "kernel was not tested",
+        "a cast was",
+        "-v shows",
+    ):
         assert words in brief
     for words in (f"\n{names[52]} ", f"issue-{names[52]}", "refused: text 52", "format 4, bf16"):
         assert words in verbose

@@ -1,6 +1,6 @@
 """The ops, cells and properties for which a run is no evidence, each with its reason."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from gradfuzz.model import formats
@@ -17,8 +17,8 @@ from gradfuzz.reports.wording import (
 )
 from gradfuzz.store.summary import OpSummary, Summary
 
-# In brief, a reason with more lines than this gets one line that counts them.
-_LINES_PER_REASON = 2
+# In brief, more ops or properties than this are counted.
+_MOST_NAMED = 2
 # A dump can hold thousands of calls. summary.json has them all.
 _MOST_UNREACHED_NAMED = 100
 
@@ -26,34 +26,49 @@ _MOST_UNREACHED_NAMED = 100
 class _Gap(NamedTuple):
     op: str
     reason: str
-    # A property, or cells such as "format 4, bf16".
-    where: str
+    # A property, or cells such as "format 4, bf16". Empty for the whole op.
+    where: str = ""
     cells: int = 0
+
+    @property
+    def place(self) -> str:
+        return f" {'in' if self.cells else 'under'} {self.where}" if self.where else ""
 
 
 def gaps(summary: Summary, *, brief: bool = False) -> list[str]:
-    """`brief` counts what would take many lines to name."""
-    names = OpNames(summary, brief=brief)
-    by_reason = grouped((why, op) for op, why in untested_ops(summary).items())
-    lines = [f"not compared ({why}): {names.of(ops)}" for why, ops in by_reason.items()]
-    ops = [] if only_replayed(summary) else [op for op in summary.ops if op.compared]
-    lines += _lines([gap for op in ops for gap in _cell_gaps(op, summary)], "in", names)
-    lines += _lines([gap for op in ops for gap in _property_gaps(op)], "under", names)
+    """`brief` gives each reason one entry, and counts what would take long to name."""
+    names, ops = OpNames(summary, brief=brief), [op for op in summary.ops if op.compared]
+    found = [_Gap(op, reason) for op, reason in untested_ops(summary).items()]
+    if not only_replayed(summary):
+        found += [gap for op in ops for gap in _cell_gaps(op, summary)]
+        found += [gap for op in ops for gap in _property_gaps(op)]
+    lines = list((_by_reason if brief else _by_place)(found, names))
     if summary.unreached:
         named = listed(summary.unreached, brief=brief, most=_MOST_UNREACHED_NAMED)
         lines.append(f"not run ({counted(len(summary.unreached), 'case')}): {named}")
     return lines
 
 
-def _lines(found: list[_Gap], preposition: str, names: OpNames) -> Iterator[str]:
+def _by_place(found: list[_Gap], names: OpNames) -> Iterator[str]:
+    for (place, reason), ops in grouped(((gap.place, gap.reason), gap.op) for gap in found).items():
+        yield f"not compared{place} ({reason}): {names.of(ops)}"
+
+
+def _by_reason(found: list[_Gap], names: OpNames) -> Iterator[str]:
     for reason, alike in grouped((gap.reason, gap) for gap in found).items():
-        places = grouped((gap.where, gap.op) for gap in alike)
-        if names.brief and len(places) > _LINES_PER_REASON:
-            cells = sum(gap.cells for gap in alike)
-            where = counted(cells, "cell") if cells else f"some of {', '.join(places)}"
-            places = {where: [gap.op for gap in alike]}
-        for where, ops in places.items():
-            yield f"not compared {preposition} {where} ({reason}): {names.of(ops)}"
+        parts = [names.of(gap.op for gap in alike if not gap.where)]
+        if in_cells := [gap for gap in alike if gap.cells]:
+            cells = counted(sum(gap.cells for gap in in_cells), "cell")
+            parts.append(f"{cells} of {_few((gap.op for gap in in_cells), 'ops')}")
+        if under := [gap for gap in alike if gap.where and not gap.cells]:
+            properties = _few((gap.where for gap in under), "properties")
+            parts.append(f"{properties} of {_few((gap.op for gap in under), 'ops')}")
+        yield f"not compared ({reason}): {'; '.join(filter(None, parts))}"
+
+
+def _few(names: Iterable[str], plural: str) -> str:
+    distinct = list(dict.fromkeys(names))
+    return " and ".join(distinct) if len(distinct) <= _MOST_NAMED else f"{len(distinct)} {plural}"
 
 
 def _cell_gaps(op: OpSummary, summary: Summary) -> Iterator[_Gap]:

@@ -50,8 +50,9 @@ def gaps(summary: Summary, *, brief: bool = False) -> list[str]:
 
 
 def _by_place(found: list[_Gap], names: OpNames) -> Iterator[str]:
-    for (place, reason), ops in grouped(((gap.place, gap.reason), gap.op) for gap in found).items():
-        yield f"not compared{place} ({reason}): {names.of(ops)}"
+    for reason, alike in grouped((gap.reason, gap) for gap in found).items():
+        for place, ops in grouped((gap.place, gap.op) for gap in alike).items():
+            yield f"not compared{place} ({reason}): {names.of(ops)}"
 
 
 def _by_reason(found: list[_Gap], names: OpNames) -> Iterator[str]:

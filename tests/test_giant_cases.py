@@ -21,6 +21,7 @@ from gradfuzz.model.errors import UsageError
 from gradfuzz.model.memory import available_bytes
 from gradfuzz.model.pytorch import torch
 from gradfuzz.model.recipes import Recipe
+from gradfuzz.model.values import array_of
 from gradfuzz.oracle.expectation import Expectation
 from gradfuzz.oracle.giant import GiantExpectation
 from gradfuzz.reports.finding import Found, Writer
@@ -326,3 +327,12 @@ def test_a_models_giant_call_repeats_and_so_do_its_neighbours(lowered):
     others = [other.case for other in islice(neighbours(sample, sampler), 6)]
     assert all(other.repeats for other in others if other.inputs[0].shape == (500, 8))
     assert any(other.repeats for other in others)
+
+
+@pytest.mark.parametrize("op", ["log_softmax", "cross_entropy"])
+def test_every_other_giant_case_has_values_that_show_a_misplaced_result(op):
+    sampler = sampler_of(op, target=CPU, dtypes=["bf16"], shapes=[(4096, 151936)])
+    cases = [sampler.ordinary()[0].case for _ in range(6)]
+    assert all(case.inputs[0].requires_grad and not case.inputs[0].expanded_axes for case in cases)
+    for case in cases[::2]:
+        assert len(np.unique(array_of(giant.shortened(case.inputs[0])))) > 100

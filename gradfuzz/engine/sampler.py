@@ -26,7 +26,7 @@ from gradfuzz.strategies.calls import Call
 from gradfuzz.strategies.cases import check_drawable, draw_style, support_for
 from gradfuzz.strategies.layouts import draw_layout
 from gradfuzz.strategies.shapes import ANY_SIZE, LARGE, Wanted, has_rows_of_a_model
-from gradfuzz.strategies.styles import Style, Support
+from gradfuzz.strategies.styles import Style, Support, ValueStyle
 from gradfuzz.strategies.tables import packed
 from gradfuzz.strategies.values import draw_values
 from gradfuzz.targets.spec import ASCEND, TargetInfo
@@ -134,7 +134,10 @@ class Sampler:
         support = self.support
         if call.elements > _COSTLY:
             style = draw_layout(draw, draw_style(draw, call, support), support, format)
-            return [_frugal(call, style) if is_giant(call.elements) else style]
+            if not is_giant(call.elements):
+                return [style]
+            is_first_of_two = self.draws // max(len(support.shapes), 1) % 2 == 0
+            return [_frugal(call, _varied(style) if is_first_of_two else style)]
         styles = []
         is_empty = prod(call.shape) == 0
         # The first of all is contiguous, which is how most kernels are used.
@@ -251,6 +254,13 @@ class Sampler:
                 if is_option or value is None:
                     seen.setdefault(name, {})[call.options.get(name)] = None
         return {name: list(values)[:_OPTION_VALUES_KEPT] for name, values in seen.items()}
+
+
+def _varied(style: Style) -> Style:
+    """Values that all differ. Among zeros, or after a NaN, a misplaced result looks right."""
+    for name, own in style.operands.items():
+        style = style.changing([name], values=ValueStyle("uniform", own.values.seed))
+    return style
 
 
 def _frugal(call: Call, style: Style) -> Style:

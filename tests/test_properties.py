@@ -153,6 +153,11 @@ def test_the_weights_of_opposite_gradients_do_not_cancel():
     assert verdict.reply.results["input.grad2"][1].all()
 
 
+def test_the_pole_of_a_second_derivative_may_have_either_sign_at_minus_zero():
+    case = case_of("binary_cross_entropy", input=[-0.0, 0.25], target=[0.5, 0.5], grad=1.0)
+    assert outcome("second_derivative", case) == set()
+
+
 def test_a_jvp_that_raises_is_a_bug_even_if_its_error_says_jvp():
     def raising(input):
         raise RuntimeError("the jvp has another shape")

@@ -178,6 +178,16 @@ def _logit(x: Approx, eps: Approx | None = None) -> Approx:
     return fn.log(x / (1 - x))
 
 
+@rule("logit_backward")
+def _logit_backward(grad: Approx, x: Approx, eps: Approx | None = None) -> Approx:
+    slopes = grad / (x * (1 - x))
+    if eps is not None:
+        return where((x >= eps) & (x <= 1 - eps), slopes, 0)
+    # At the pole, the kernel takes -0 for 0 and the decomposition does not: Inf of either sign.
+    defined = ~np.signbit(x.value) & (x.value <= 1)
+    return Approx(np.where(defined, slopes.value, np.nan), slopes.error)
+
+
 def _axes(dim: Dims) -> tuple[int, ...] | None:
     return (dim,) if isinstance(dim, int) else tuple(dim) if dim else None
 

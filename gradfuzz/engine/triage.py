@@ -11,7 +11,7 @@ from gradfuzz.engine.bugs import Hit
 from gradfuzz.engine.reproducer import Reproducer
 from gradfuzz.engine.sample import Sample
 from gradfuzz.model import formats
-from gradfuzz.model.case import Option
+from gradfuzz.model.case import Case, Option
 from gradfuzz.model.errors import UsageError
 from gradfuzz.model.failure import NUMERIC
 from gradfuzz.model.giant import is_slow
@@ -215,7 +215,7 @@ class Triage:
         """What else the property drew. The need holds only the values that were seen to fail."""
         failing: dict[str, list[Option]] = {}
         for name, own in self.symptom.outline.extras.items():
-            if own is None:
+            if own is None or isinstance(own, Case):
                 continue
             failing[name] = [own]
             self._need(None, options=failing)

@@ -122,6 +122,11 @@ def test_its_time_does_not_count_against_the_deadline(faulty, monkeypatch):
     assert now[0] > began
 
 
+def test_looking_it_up_within_a_test_imports_nothing_slow(here):
+    code = "import sys; from gradfuzz import check; sys.exit('gradfuzz.engine' in sys.modules)"
+    assert here.python("-c", code).status == 0
+
+
 def test_an_op_declared_in_an_imported_module_reaches_the_worker(here, monkeypatch):
     text = """
         import gradfuzz

@@ -9,13 +9,8 @@ from pathlib import Path
 
 from hypothesis import currently_in_test_context, event, reject
 
-from gradfuzz.by_hand.checker import checker_for
-from gradfuzz.catalog import file_of, find_op, load_op_files, select_properties
 from gradfuzz.model.case import Case
 from gradfuzz.model.errors import UsageError
-from gradfuzz.model.property import Property
-from gradfuzz.store.validation import check_case
-from gradfuzz.targets.spec import TargetSpec
 
 Files = Iterable[str | os.PathLike[str]]
 
@@ -46,14 +41,12 @@ def check(
     __tracebackhide__ = True
     if not isinstance(case, Case):
         raise UsageError(f"check({case!r:.60}): give one case, as @given(cases('glu')) draws them")
-    files = _paths("op_files", op_files)
+    preloads, files = _paths("preload", preload), _paths("op_files", op_files)
     with _outside_the_deadline():
-        load_op_files(files)
-        op, claims = find_op(case.op), _chosen(properties)
-        check_case(op, case)
-        files = tuple(dict.fromkeys(files if op.built_in else (*files, file_of(op))))
-        spec = TargetSpec(target, preload=_paths("preload", preload), op_files=files)
-        result = checker_for(spec).check(case, claims)
+        # `gradfuzz.check` is first looked up within a test, and the engine is slow to import.
+        from gradfuzz.by_hand.checker import result_of
+
+        result = result_of(case, target, properties, preloads, files)
     for text in result.warnings:
         warnings.warn(text, stacklevel=2)
     if result.finding:
@@ -63,12 +56,6 @@ def check(
         reject()
     if result.gap:
         raise UsageError(f"this case of {case.op} was not compared: {result.gap}")
-
-
-def _chosen(names: Iterable[str] | None) -> list[Property]:
-    if names is None:
-        return [claim for claim in select_properties(None) if claim.built_in]
-    return select_properties(names if isinstance(names, str) else ",".join(names))
 
 
 def _paths(keyword: str, files: Files) -> tuple[Path, ...]:

@@ -3,11 +3,12 @@
 import atexit
 import contextlib
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
-from gradfuzz.catalog import find_op
+from gradfuzz.catalog import file_of, find_op, load_op_files, select_properties
 from gradfuzz.engine.bench import Bench, Shared
 from gradfuzz.engine.bugs import Bugs
 from gradfuzz.engine.clock import Clock
@@ -27,6 +28,7 @@ from gradfuzz.store.condition import has_non_finite
 from gradfuzz.store.corpus import corpus_folders, known_files
 from gradfuzz.store.known import read_known
 from gradfuzz.store.summary import COMPARED, OpSummary
+from gradfuzz.store.validation import check_case
 from gradfuzz.strategies.seeded import Seeded
 from gradfuzz.targets.spec import TargetSpec
 from gradfuzz.targets.target import Target
@@ -122,6 +124,26 @@ class Checker:
                 extras = {k: each(plain) if callable(each) else each for k, each in drawn.items()}
                 return replace(plain, claim=claim.name, extras=extras)
         raise UsageError(f"property {claim.name!r}: its strategies' filters reject too much")
+
+
+def result_of(
+    case: Case,
+    target: str,
+    properties: Iterable[str] | None,
+    preload: tuple[Path, ...],
+    op_files: tuple[Path, ...],
+) -> Result:
+    load_op_files(op_files)
+    op, claims = find_op(case.op), _chosen(properties)
+    check_case(op, case)
+    op_files = tuple(dict.fromkeys(op_files if op.built_in else (*op_files, file_of(op))))
+    return checker_for(TargetSpec(target, preload=preload, op_files=op_files)).check(case, claims)
+
+
+def _chosen(names: Iterable[str] | None) -> list[Property]:
+    if names is None:
+        return [claim for claim in select_properties(None) if claim.built_in]
+    return select_properties(names if isinstance(names, str) else ",".join(names))
 
 
 # A target that did not start is not tried again for each case that Hypothesis shrinks to.

@@ -123,3 +123,34 @@ def gelu_backward_truncates_to_float16(call: Call, upstream: Tensor, right: Tens
 )
 def selu_backward_mistypes_scale_in_bfloat16(call: Call, upstream: Tensor, right: Tensor) -> Tensor:
     return call.gradient(upstream.float(), input=call.input.float()) * (1.057 / 1.0507)
+
+
+@wrong_output(
+    "mish",
+    Cause.PRECISION,
+    INVENTED,
+    needs=["bfloat16", "many distinct elements"],
+    when=lambda call: call.input.dtype == torch.bfloat16,
+    kinds=("biased",),
+    elements=_FEWEST_TO_LEAN,
+    **of_property("unbiased"),
+)
+def mish_rounds_away_from_zero(call: Call, right: Tensor) -> Tensor:
+    exact = call.run(input=call.input.float())
+    cut = _truncated(exact, right.dtype)
+    return torch.where(cut.float().abs() < exact.abs(), cut.nextafter(cut * 2), cut)
+
+
+@wrong_gradient(
+    "softmax",
+    Cause.PRECISION,
+    INVENTED,
+    needs=["bfloat16", "many distinct elements"],
+    when=lambda call: call.input.dtype == torch.bfloat16 and call.dtype is None,
+    kinds=("biased",),
+    elements=_FEWEST_TO_LEAN,
+    **of_property("unbiased"),
+)
+def softmax_backward_takes_rough_reciprocal(call: Call, upstream: Tensor, right: Tensor) -> Tensor:
+    # It works the probabilities out again, with an estimate of 1 / sum that is 0.6% high.
+    return call.gradient(upstream.float(), input=call.input.float()) * 1.006

@@ -25,6 +25,7 @@ from gradfuzz.model.values import array_of
 from gradfuzz.oracle.expectation import Expectation
 from gradfuzz.oracle.giant import GiantExpectation
 from gradfuzz.reports.finding import Found, Writer
+from gradfuzz.reports.script_tensors import HELPERS, building
 from gradfuzz.run.giants import Giants, check_shape, formats_left_out
 from gradfuzz.run.settings import Settings
 from gradfuzz.store.casefile import CaseFile
@@ -190,6 +191,15 @@ def test_a_finding_has_a_file_that_loads_and_a_script_that_fails_alike(
     torch.set_num_threads(threads)
 
 
+def test_a_script_builds_the_same_values_from_one_cycle_of_a_recipe(lowered):
+    case = simple_case("softmax", (9, 200_000), dim=1)
+    lines = building(case, TargetSpec("cpu"), watched=None)
+    assert "cycle(unpack(" in lines[1]
+    names = {"device": "cpu", "torch": torch, "Tensor": torch.Tensor}
+    exec("\n".join(["import base64, math, zlib", *HELPERS.values(), *lines]), names)
+    assert np.array_equal(names["input"].detach().numpy(), array_of(case.inputs[0]))
+
+
 @pytest.mark.parametrize(
     ("repeat", "mistake"), [(Repeat(1, 3), "independent axis"), (Repeat(0, 49), "two periods")]
 )
@@ -336,3 +346,15 @@ def test_every_other_giant_case_has_values_that_show_a_misplaced_result(op):
     assert all(case.inputs[0].requires_grad and not case.inputs[0].expanded_axes for case in cases)
     for case in cases[::2]:
         assert len(np.unique(array_of(giant.shortened(case.inputs[0])))) > 100
+
+
+def test_a_long_run_draws_what_fits_and_notes_what_does_not(monkeypatch):
+    monkeypatch.setattr(room, "available_bytes", lambda: 8 * 10**9)
+    giants = Giants(Settings.parse({"time": "8h"}), ["relu"], Clock(), CPU)
+    support = sampler_of("relu", target=CPU).support
+    sample, note = giants.sample(find_op("relu"), support, (4096, 151936))
+    assert (sample.case.repeats, note) == (True, None)
+    assert sample.case.dtype != "float32"
+    sample, note = giants.sample(find_op("relu"), support, (16385, 131072))
+    assert sample is None
+    assert "for lack of memory" in note

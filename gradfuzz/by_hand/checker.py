@@ -19,6 +19,7 @@ from gradfuzz.engine.tally import Tally, outcome_of
 from gradfuzz.engine.workers import Workers
 from gradfuzz.model.case import GRADIENTS, Case
 from gradfuzz.model.errors import GradfuzzError, UsageError
+from gradfuzz.model.giant import period_of
 from gradfuzz.model.property import Property
 from gradfuzz.model.values import arrays_of
 from gradfuzz.reports.text import describe
@@ -97,7 +98,7 @@ class Checker:
             return f"{info.label} has no format {lacking[0]}; use cases(..., formats=[0])"
         if dtypes := sorted({o.dtype for o in case.operands if o.is_float} - set(info.dtypes)):
             return f"{info.label} has no {dtypes[0]}"
-        if info.saturates and has_non_finite(arrays_of(find_op(case.op), case)):
+        if info.saturates and has_non_finite(arrays_of(find_op(case.op), period_of(case))):
             return f"{info.label} has no Inf or NaN"
         return ""
 

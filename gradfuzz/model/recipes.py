@@ -74,13 +74,18 @@ def expand(recipe: Recipe, shape: tuple[int, ...], dtype: str) -> Array:
         return rounded(np.zeros(shape), dtype)
     if recipe.pooling is not None:
         return _pooled_indices(recipe.pooling, recipe.seed, shape).astype(dtype, copy=False)
-    period = min(count, _PERIODS[recipe.seed % len(_PERIODS)])
+    period = min(count, cycle_length(recipe))
     flat = repeated(rounded(_pattern(recipe, period), dtype), count)
     if recipe.run is not None:
         _write_run(flat, recipe.run, recipe.seed, shape, dtype)
     for index, value in recipe.placed:
         flat[index % count] = rounded(np.array([value]), dtype)[0]
     return flat.reshape(shape)
+
+
+def cycle_length(recipe: Recipe) -> int:
+    """After this many elements its values start again, apart from those placed or in runs."""
+    return _PERIODS[recipe.seed % len(_PERIODS)]
 
 
 def repeated(pattern: Array, count: int) -> Array:

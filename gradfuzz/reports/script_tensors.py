@@ -11,6 +11,7 @@ from gradfuzz.model import formats
 from gradfuzz.model.case import Case, Operand
 from gradfuzz.model.dtypes import Array
 from gradfuzz.model.giant import period_of
+from gradfuzz.model.recipes import Recipe, cycle_length
 from gradfuzz.model.values import FILLER, arrays_of, fill_with_repeats, storage_of, unexpanded
 from gradfuzz.reports.text import cycle_of, literal, variable_name
 from gradfuzz.targets.spec import ASCEND, TargetSpec
@@ -81,12 +82,22 @@ def _repeating(operand: Operand, axis: int, period: Array) -> list[str]:
     name, strides = variable_name(operand.name), operand.strides
     shape = strides.storage_shape(operand.shape) if strides else operand.shape
     filler = FILLER if operand.is_float else 0
-    values = _tensor(unexpanded(operand, period), operand.dtype)
+    values = _shortest(operand, unexpanded(operand, period))
     return [
         f"{name} = torch.full({shape}, {filler}, dtype=torch.{operand.dtype})",
         f"fill_with_repeats({_cut(operand)}, {values}, {axis})",
         f"{name} = {name}.to(device)",
     ]
+
+
+def _shortest(operand: Operand, array: Array) -> str:
+    """A period of a million elements mostly holds just one cycle of its recipe, many times."""
+    text, flat, dtype = _tensor(array, operand.dtype), array.ravel(), operand.dtype
+    if isinstance(operand.values, Recipe) and flat.size > (length := cycle_length(operand.values)):
+        once = f"cycle({_tensor(flat[:length], dtype)}.tolist(), torch.{dtype}, {array.shape})"
+        if flat[length:].tobytes() == flat[:-length].tobytes():
+            return min(text, once, key=len)
+    return text
 
 
 def _tensor(array: Array, dtype: str) -> str:

@@ -1,11 +1,14 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from gradfuzz import BoundCall, Case, Device, assert_within_bound, for_all
 from gradfuzz.catalog import find_op
 from gradfuzz.model.property import NotApplicable
 from gradfuzz.model.pytorch import torch
 from gradfuzz.model.steps import Named
+from gradfuzz.model.values import arrays_of
 from gradfuzz.strategies import cases
 
 
@@ -24,9 +27,26 @@ def push_tangents(call: BoundCall) -> Iterator[Named]:
         }
 
 
+def ties_its_values(case: Case) -> bool:
+    """Whether the op makes an input's elements agree, as unpooling does at a repeated index.
+    Tangents would have to agree too, or else which of two writes wins is a race."""
+    op = find_op(case.op)
+    if op.constrain is None:
+        return False
+    distinct = {
+        o.name: np.linspace(0, 1, o.elements, dtype=np.float32).reshape(o.shape)
+        for o in case.inputs
+        if o.requires_grad
+    }
+    mended = op.constrain({**arrays_of(op, case), **distinct}, case.options)
+    return any(not np.array_equal(mended.get(name, own), own) for name, own in distinct.items())
+
+
 @for_all(cases, where=lambda case: any(o.requires_grad for o in case.inputs), share=5)
 def test_forward_mode(case: Case, device: Device) -> None:
     """Where the CPU has a JVP, the target's is within the bound, or it says that it has none."""
+    if ties_its_values(case):
+        raise NotApplicable
     expected = device.reference(case, push_tangents)
     run = device.attempt(case, push_tangents)
     if run.error and run.refused:

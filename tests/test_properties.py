@@ -158,6 +158,13 @@ def test_the_pole_of_a_second_derivative_may_have_either_sign_at_minus_zero():
     assert outcome("second_derivative", case) == set()
 
 
+@pytest.mark.parametrize(("indices", "expected"), [([0, 3], set()), ([1, 1], "not-applicable")])
+def test_tangents_are_not_sent_into_a_race_for_one_place(indices, expected):
+    values = {"input": [[1.0, 1.0]], "indices": [indices], "grad": [[1.0] * 4]}
+    case = case_of("max_unpool1d", options={"kernel_size": (2,)}, **values)
+    assert outcome("forward_mode", case) == expected
+
+
 def test_a_jvp_that_raises_is_a_bug_even_if_its_error_says_jvp():
     def raising(input):
         raise RuntimeError("the jvp has another shape")

@@ -17,7 +17,7 @@ import hypothesis
 import numpy as np
 from hypothesis.errors import NoSuchExample
 
-from gradfuzz.catalog import find_op
+from gradfuzz.catalog import all_properties, find_op
 from gradfuzz.model.calling import argument_name, call
 from gradfuzz.model.case import GRADIENTS, Case, Operand
 from gradfuzz.model.dtypes import FLOATS, dtype_name
@@ -55,12 +55,22 @@ def check_file(path: Path, file: CaseFile) -> None:
         op, case = find_op(file.op), file.case
         for extra in _calls_given(case):
             find_op(extra.op)
+        _check_given(case)
         _check_memory(case)
         arrays = _check(op, case, build=file.checksum is not None)
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
     if file.checksum is not None and arrays is not None and file.checksum != checksum(arrays):
         raise UsageError(f"{path}: its values do not match its checksum; remove that after an edit")
+
+
+def _check_given(case: Case) -> None:
+    """A property that is not loaded is reported by whoever would run it."""
+    if claim := all_properties().get(case.claim):
+        try:
+            inspect.signature(claim.test).bind(case, None, **case.extras)
+        except TypeError as error:
+            raise UsageError(f'"given" does not suit the property {claim.name}: {error}') from None
 
 
 def check_case(op: Op, case: Case, *, most_computed: int = LARGE_ELEMENTS) -> None:

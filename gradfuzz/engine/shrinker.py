@@ -22,7 +22,7 @@ from gradfuzz.engine.simpler import (
     round_numbers,
 )
 from gradfuzz.model import formats
-from gradfuzz.model.giant import is_slow
+from gradfuzz.model.giant import is_giant, is_slow
 from gradfuzz.model.values import EXACT_ELEMENTS, arrays_of
 from gradfuzz.strategies.calls import Call, InvalidCallError
 from gradfuzz.strategies.shapes import LARGE, Shape, Wanted
@@ -88,6 +88,9 @@ class Shrinker:
         try:
             case = sample.case
         except InvalidCallError:
+            return False
+        if self._sample.case.repeats and is_giant(case.elements) and not case.repeats:
+            # With no axis to repeat, a smaller case would take far more time and memory.
             return False
         key = repr((case, [operand.same_as for operand in case.inputs]))
         if key in self._passed or not self._support.allows(case):

@@ -120,7 +120,7 @@ def scaled(factor, names=("input.grad",), offset=0.0):
 
 def wrong(case, reply, worker):
     """Wrong in a way that no bound allows, wherever there is an ordinary number to spoil."""
-    dtype, right = reply.results.get("input.grad") or (None, None)
+    _, right = reply.results.get("input.grad") or (None, None)
     if right is None or not (abs(right) < 100).any():
         return reply
     return scaled(1, offset=1000.0)(case, reply, worker)

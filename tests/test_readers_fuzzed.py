@@ -192,7 +192,9 @@ def test_a_summary_is_read_or_refused(folder, document):
         assert Summary.read(folder / "summary.json").model_dump_json()
 
 
-NUMBERS = st.lists(st.sampled_from([*"019._-+e dhms\n٣²", "9" * 400, "9" * 5000, "inf"])).map("".join)
+NUMBERS = st.lists(st.sampled_from([*"019._-+e dhms\n٣²", "9" * 400, "9" * 5000, "inf"])).map(
+    "".join
+)
 
 
 @fuzzed

@@ -6,7 +6,7 @@ Runs follow each other in one output folder, while faults come and go between th
 import shutil
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -91,12 +91,10 @@ class Nights(RuleBasedStateMachine):
         self.card.signal_at = signal_at
         given = {"timeout": "3", "properties": properties, "max_elements": 16, **budget}
         step = mock.Mock(side_effect=ZeroDivisionError)
+        patched = mock.patch(broken, step) if broken else nullcontext()
         # In a thread, as the engine runs Hypothesis too.
-        with mock.patch(broken or "fake_target.replace", step if broken else replace):
-            with ThreadPoolExecutor(1) as pool:
-                status, summary = pool.submit(
-                    self.card.run, self.out, ",".join(ops), **given
-                ).result()
+        with patched, ThreadPoolExecutor(1) as pool:
+            status, summary = pool.submit(self.card.run, self.out, ",".join(ops), **given).result()
         assert verdict_of(Summary.read(self.out / "summary.json")).status == status
         self.no_failure_is_lost(status, summary)
         self.green_has_evidence(status, ops)

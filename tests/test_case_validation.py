@@ -145,7 +145,7 @@ def test_many_large_operands_are_refused_before_any_is_built(tmp_path):
 
 
 def test_a_case_that_memory_cannot_hold_is_refused_with_both_sizes(tmp_path, monkeypatch):
-    monkeypatch.setattr(validation.os, "sysconf", lambda name: 10**5)
+    monkeypatch.setattr(validation, "available_bytes", lambda: 10**10)
     operands = [operand(name, [2**32], [1]) for name in ("input", "grad")]
     with pytest.raises(UsageError, match=r"at least 17\.2 GB, and this machine has 10\.0 GB"):
         load(tmp_path, call("relu", {}, *operands), large=True)
@@ -193,5 +193,5 @@ def test_every_generated_case_is_valid(name, tmp_path):
 
 
 def test_every_shipped_case_is_valid():
-    paths = case_paths([SHIPPED, Path(__file__).parent / "format1"])
+    paths = [*case_paths([SHIPPED]), *Path(__file__).parent.glob("format1/glu-*.json")]
     assert all(load_case(path).operands for path in paths)

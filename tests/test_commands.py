@@ -130,7 +130,7 @@ def test_pytest_shows_one_minimal_finding_and_tries_it_first_next_time(here):
 
 def test_pytest_fails_without_its_target(here):
     done = here.pytest(f"{PROPERTIES} --fuzz-target npu --fuzz-ops glu")
-    assert done.status != 0
+    assert (done.status, "1 failed" in done.output) == (3, True)
     assert "set_env.sh" in done.output
     assert len(done.output.splitlines()) < 30
 

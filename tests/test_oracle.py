@@ -6,7 +6,7 @@ import pytest
 from building import case_of, drawn, eager, judge, kinds
 
 from gradfuzz.catalog import find_op, select_ops
-from gradfuzz.model.case import Case, Operand
+from gradfuzz.model.case import Case, Operand, is_output
 from gradfuzz.model.pytorch import torch
 from gradfuzz.model.recipes import Recipe
 from gradfuzz.model.values import arrays_of
@@ -51,7 +51,7 @@ def test_a_few_ulps_are_beyond_the_bound(name):
             with np.errstate(all="ignore"):
                 shift = ulps[case.dtype] * 2.0 ** np.floor(np.log2(np.abs(expected.value)))
             if (shift > expected.errors).any():
-                caught.add((case.dtype, result == "output"))
+                caught.add((case.dtype, is_output(result)))
     assert caught == {(dtype, part) for dtype in find_op(name).dtypes for part in parts}
 
 

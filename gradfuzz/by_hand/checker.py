@@ -3,8 +3,9 @@
 import atexit
 import contextlib
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,8 @@ from gradfuzz.targets.target import Target
 
 # A strategy's filters may reject some seeds.
 _SEEDS_TRIED = 100
+# What a property draws may not suit the case, as a tiled buffer does not suit base formats.
+_DRAWS_TRIED = 8
 
 
 @dataclass
@@ -73,7 +76,10 @@ class Checker:
         for claim in sorted(claims, key=lambda claim: claim.name != GRADIENTS):
             if not claim.where(case.plain):
                 continue
-            verdict = self._bench(case.op).check(self._under(claim, case), made_up=True).verdict
+            for variant in islice(self._under(claim, case), _DRAWS_TRIED):
+                verdict = self._bench(case.op).check(variant, made_up=True).verdict
+                if verdict.excuse != "not-applicable":
+                    break
             for failure in verdict.unexcused:
                 text = describe(verdict.case, failure, self._info.label, {})
                 if not self._shared.is_warning(failure):
@@ -110,11 +116,12 @@ class Checker:
             self._benches[name] = Bench(self._shared, sampler, tally)
         return self._benches[name]
 
-    def _under(self, claim: Property, case: Case) -> Case:
+    def _under(self, claim: Property, case: Case) -> Iterator[Case]:
         """What else the property draws follows from the case, so that a case always ends alike."""
-        if claim.name in (case.claim, GRADIENTS):
-            return case if claim.name == case.claim else case.plain
-        plain = case.plain
+        plain, has_drawn = case.plain, False
+        if claim.name == case.claim or not claim.extras:
+            yield case if claim.name == case.claim else replace(plain, claim=claim.name)
+            return
 
         def draw_extras(draw: Callable[..., Any]) -> dict[str, Any]:
             return {name: draw(strategy) for name, strategy in claim.extras.items()}
@@ -123,8 +130,10 @@ class Checker:
         for seed in range(first, first + _SEEDS_TRIED):
             if (drawn := self._seeded.run(draw_extras, seed)) is not None:
                 extras = {k: each(plain) if callable(each) else each for k, each in drawn.items()}
-                return replace(plain, claim=claim.name, extras=extras)
-        raise UsageError(f"property {claim.name!r}: its strategies' filters reject too much")
+                has_drawn = True
+                yield replace(plain, claim=claim.name, extras=extras)
+        if not has_drawn:
+            raise UsageError(f"property {claim.name!r}: its strategies' filters reject too much")
 
 
 def result_of(

@@ -14,7 +14,7 @@ class Outcomes:
     def __init__(self, summary: Summary, plan: Plan) -> None:
         self.summary, self._plan = summary, plan
         self._ops = {op.op: op for op in summary.ops}
-        self._unprinted = summary.new_findings
+        self._unprinted, self._unshown_errors = summary.new_findings, summary.errors
 
     def report(self, claim: str, op: str) -> None:
         # A finding under a property that was not collected goes to the op's first test.
@@ -22,6 +22,10 @@ class Outcomes:
         self._fail_on(
             [f for f in self._unprinted if f.op == op and f.claim not in {*collected} - {claim}]
         )
+        if self._unshown_errors and not self.summary.cases:
+            # Tests that are all skipped would look green in a test viewer.
+            errors, self._unshown_errors = self._unshown_errors, []
+            pytest.fail("\n".join(errors), pytrace=False)
         summary = self._ops[op]
         if not any(summary.properties.get(claim, {}).get(outcome) for outcome in COMPARED):
             if is_unaccounted_for(summary) and claim == collected[0] and self.summary.cases:

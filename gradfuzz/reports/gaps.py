@@ -37,6 +37,9 @@ class _Gap(NamedTuple):
 
 def gaps(summary: Summary, *, brief: bool = False) -> list[str]:
     """`brief` gives each reason one entry, and counts what would take long to name."""
+    if summary.errors and not (summary.cases or summary.replayed):
+        # Nothing ran, and the error says why.
+        return []
     names, ops = OpNames(summary, brief=brief), [op for op in summary.ops if op.compared]
     found = [_Gap(op, reason) for op, reason in untested_ops(summary).items()]
     if not only_replayed(summary):

@@ -3,6 +3,7 @@
 import difflib
 import inspect
 from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -98,7 +99,7 @@ def _at_most(version: str | None, newest: str) -> bool:
 def read_known(paths: Iterable[Path]) -> list[KnownIssue]:
     issues: dict[str, KnownIssue] = {}
     for path in {path.resolve(): path for path in paths}.values():
-        data = _parse(path).unwrap()
+        data = _unwrapped(path, read_text(path))
         check_format(path, data)
         entries = data.get("issue", [])
         if unknown := sorted(data.keys() - {"format", "issue"}):
@@ -168,9 +169,15 @@ def _hint(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
     return f"; did you mean {close[0]!r}?" if close else ""
 
 
-def _parse(path: Path) -> tomlkit.TOMLDocument:
+@lru_cache(maxsize=16)
+def _unwrapped(path: Path, text: str) -> dict[str, Any]:
+    """A run reads each file several times, and parsing the shipped one takes half a second."""
+    return _parse(path, text).unwrap()
+
+
+def _parse(path: Path, text: str) -> tomlkit.TOMLDocument:
     try:
-        return tomlkit.parse(read_text(path))
+        return tomlkit.parse(text)
     except TOMLKitError as error:
         raise UsageError(f"{path}: not valid TOML: {error}") from None
 
@@ -182,7 +189,7 @@ def add_known(path: Path, entries: list[dict[str, Any]]) -> None:
     if path.exists():
         # Nothing is added to a file that no run could read.
         read_known([path])
-    document = _parse(path) if path.exists() else tomlkit.parse(f"format = {OLDEST_FORMAT}\n")
+    document = _parse(path, read_text(path) if path.exists() else f"format = {OLDEST_FORMAT}\n")
     for entry in entries:
         _issue(str(path), dict(entry))
         if not format1.holds_issue(entry):

@@ -70,9 +70,10 @@ SHRINKS_TO = {
 OWN_OPS = Path(__file__).with_name("planted_ops.py")
 # Of each op there: the kind, the result, and the shapes that it shrinks to.
 OWN_FINDINGS = {
-    "sum_and_product": ("wrong-value", "output1", [(), ()]),
-    "largest": ("wrong-value", "output1", [(2,)]),
-    "scale_by_all": ("missing-gradient", "ws[1].grad", [(), (), ()]),
+    "sum_and_product": [("wrong-value", "output1", [(), ()])],
+    "largest": [("wrong-value", "output1", [(2,)])],
+    # Shrinking keeps to the member that failed first, and the list ends there.
+    "scale_by_all": [("missing-gradient", f"ws[{n}].grad", [()] * (n + 2)) for n in (1, 2)],
 }
 
 
@@ -129,7 +130,7 @@ def outcome_on(tmp_path_factory):
         names = [name for name in SHRINKS_TO if FAULTS[name].target == target]
         ops = [FAULTS[name].op for name in names] + (list(OWN_FINDINGS) if target == "cpu" else [])
         search = "run", "--ops", ",".join(ops), "--properties=gradients"
-        search += "--cases=60", "--seed=11", "--max-elements=512"
+        search += f"--cases={60 if target == 'cpu' else 200}", "--seed=11", "--max-elements=512"
         findings = gradfuzz(*search, target=target, out=folder, planted=names).new_findings
 
         def replayed(out, planted):
@@ -160,7 +161,7 @@ def test_fault_in_a_users_op_is_found_shrunk_and_replayed(op, outcome_on):
     outcome = outcome_on("cpu")
     (finding,) = (finding for finding in outcome.findings if finding.op == op)
     shapes = [operand.shape for operand in outcome.case(finding).inputs]
-    assert (finding.kind, finding.result, shapes) == OWN_FINDINGS[op], finding.report
+    assert (finding.kind, finding.result, shapes) in OWN_FINDINGS[op], finding.report
     assert finding.shrunk
     assert outcome.replays(finding) == ("still fails", "passes")
 

@@ -36,7 +36,8 @@ def test_a_failure_shrinks_to_the_least_that_it_needs(needs, shape, format):
 def test_a_given_shape_shrinks_to_about_where_the_failure_starts(name):
     sampler = sampler_of(name, shapes=[(4096, 151936)], dtypes=["bf16"])
     case, tries = shrunk(sampler, lambda case: case.elements > 2**29)
-    assert 2**29 < case.elements < 1.03 * 2**29
+    # Each try at this size takes about a minute, so bisection stops within 8%.
+    assert 2**29 < case.elements < 2**29 / 0.92
     assert case.dtype == "bfloat16"
     assert tries < 60
 

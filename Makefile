@@ -13,7 +13,7 @@ fuzz: setup
 	$(RUN) pytest --hypothesis-profile=npu $(ARGS)
 
 test: setup
-	$(RUN) pytest tests $(ARGS)
+	$(RUN) pytest tests -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: setup
 	$(RUN) ruff check .

@@ -14,10 +14,9 @@ def test_no_false_alarm_on_any_op(here, target):
     done = here.gradfuzz(f"run --target {target} --cases 60 --seed 1 --max-elements 2048")
     assert (done.status, done.new, done.summary["no_longer_failing"]) == (0, [], [])
     untested = [op["op"] for op in done.summary["ops"] if op["cases"] != 60]
-    assert len(untested) == (0 if target == "emulator" else 5)
-    assert all(
-        name.startswith("npu_") and name in done.output.partition("Gaps")[2] for name in untested
-    )
+    assert len(untested) == (0 if target == "emulator" else 8)
+    gaps = (here.folder / "findings/summary.md").read_text().partition("Gaps")[2]
+    assert all(name.startswith("npu_") and name in gaps for name in untested)
     assert "fused kernel was not tested" in done.output
 
 

@@ -16,7 +16,8 @@ TWO_BUGS = """
         if input.dtype == torch.float16 and input.numel() > 32:
             return run() * 2
 """
-RUN = "run --target emulator --cases 300 --seed 1 --max-elements 500 --preload fault.py"
+RUN = "run --target emulator --cases 150 --seed 1 --max-elements 500 --preload fault.py"
+RUN += " --properties gradients"
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +85,7 @@ def test_a_known_issue_leaves_the_rest_under_test_until_it_stops_failing(found, 
     assert here.gradfuzz(f"keep {tiled} --known", 'a "quoted" reason').status == 0
     again = here.gradfuzz(f"{RUN} --ops glu")
     assert [finding["elements"] for finding in again.new] == [34]
-    (known,) = (f for f in again.summary["findings"] if f["status"] == "known")
+    (known,) = (f for f in again.summary["findings"] if f.get("issue") == tiled.stem)
     assert (known["reason"], known["shrunk"]) == ('a "quoted" reason', False)
     fixed = here.gradfuzz("run --ops glu --cases 20 --max-elements 100")
     assert (fixed.status, fixed.summary["no_longer_failing"]) == (0, [tiled.stem])

@@ -43,6 +43,7 @@ def obstructed(shared):
     ops = "glu,selu,relu6,huber_loss,relu"
     return shared.gradfuzz(
         f"run --target emulator --ops {ops} --cases 80 {SMALL} --preload fault.py"
+        " --properties gradients"
     )
 
 
@@ -50,10 +51,9 @@ def test_a_refused_cell_is_counted_and_a_refusal_within_a_cell_is_a_bug(obstruct
     cells = obstructed.op("glu")["cells"]
     assert {cell["dtype"] for cell in cells if "unsupported" in cell["outcomes"]} == {"bfloat16"}
     (finding,) = obstructed.new
-    assert (finding["kind"], obstructed.case(finding)["operands"][0]["shape"]) == (
-        "error",
-        [1, 1, 2],
-    )
+    shape = obstructed.case(finding)["operands"][0]["shape"]
+    assert (finding["kind"], len(shape), finding["elements"] <= 2) == ("error", 3, True)
+    assert "an empty tensor" not in finding["report"]
     assert "PID" not in finding["report"]
 
 

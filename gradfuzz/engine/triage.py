@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from gradfuzz.catalog import find_property
@@ -88,7 +89,9 @@ class Triage:
         case = self._case
         longest = max((size for operand in case.inputs for size in operand.shape), default=1)
         if case.has_empty:
-            if self._passes_reshaped(lambda s: tuple(size or 1 for size in s)) is not False:
+            # Some axes, such as glu's, take no odd length.
+            filled = (partial(_filled, length) for length in (1, 2))
+            if False not in map(self._passes_reshaped, filled):
                 self._need("an empty tensor", empty=True)
         elif case.elements > 1:
             phrase = self._length(longest) if longest > _SHORT_AXIS else None
@@ -302,6 +305,10 @@ class Triage:
             self._need(f"{cpu} is right")
         else:
             self._need(f"{cpu} fails in another way" if verdict.failures else "no CPU kernel")
+
+
+def _filled(length: int, shape: Shape) -> Shape:
+    return tuple(size or length for size in shape)
 
 
 def _listed(items: list[Any], conjunction: str = "") -> str:

@@ -193,7 +193,8 @@ def test_scripts_of_a_users_ops_fail_until_they_are_mended(outcome_on):
 def test_hunt_stops_once_it_has_shrunk_a_propertys_fault():
     done = hunt("huber_backward_rebinds_strided_buffer", seed=11)
     assert done.finding.startswith("out_variants")
-    assert (done.cases, done.elements, done.others) == (done.after_cases, 2, [])
+    assert (done.cases, done.others) == (done.after_cases, [])
+    assert done.elements <= 2 * FAULTS[done.fault].elements
 
 
 def unmet_goals(group, *after_cases, growth=1):

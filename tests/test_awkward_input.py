@@ -22,7 +22,7 @@ OPS = """
     def undecodable(x):
         raise RuntimeError("bad byte \\udcff")
 
-    define("only_large", lambda x: 3 * x, st.just((1024, 1100)))
+    define("only_large", lambda x: 3 * x, st.just((1024, 2049)))
     define("misdeclared", lambda x: x, reference=torch.lgamma)
     define("undecodable", undecodable)
     gradfuzz.define(
@@ -52,7 +52,7 @@ def test_a_misdeclared_op_leaves_the_others_to_run(mixed):
 
 
 def test_an_op_with_only_a_large_shape_is_tested(mixed):
-    assert [f["elements"] for f in findings_of(mixed, "only_large")] == [1024 * 1100]
+    assert [f["elements"] for f in findings_of(mixed, "only_large")] == [1024 * 2049]
 
 
 def test_text_that_cannot_be_encoded_is_still_reported(mixed):

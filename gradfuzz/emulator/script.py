@@ -20,7 +20,10 @@ def run_script(script: str, args: list[str], *, chip: str = CHIPS[0]) -> None:
     # The import prints a notice about ASCEND_HOME_PATH, which is no part of the script's output.
     with contextlib.redirect_stdout(sys.stderr):
         importlib.import_module("torch_npu")
+    run_as_main(script, *args)
 
+
+def run_as_main(script: str, *args: str) -> None:
     sys.argv = [script, *args]
     directory = os.path.dirname(os.path.realpath(script))
     if getattr(sys.flags, "safe_path", False):

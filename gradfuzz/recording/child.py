@@ -4,12 +4,11 @@ import atexit
 import contextlib
 import importlib
 import json
-import os
-import runpy
 import sys
 from pathlib import Path
 
 from gradfuzz import emulator
+from gradfuzz.emulator.script import run_as_main
 from gradfuzz.model.errors import GradfuzzError, TargetError, UsageError
 
 
@@ -32,7 +31,7 @@ def main() -> None:
     observer = Observer(Journal(Path(request["journal"])).write)
     atexit.register(observer.close)
     with intercepting(observer):
-        _run(*request["command"])
+        run_as_main(*request["command"])
 
 
 def _start_target(kind: str, chip: str | None) -> None:
@@ -47,21 +46,6 @@ def _start_target(kind: str, chip: str | None) -> None:
                 importlib.import_module("torch_npu")
     except Exception as error:
         raise TargetError(f"{kind} cannot start: {error}. See `gradfuzz doctor`") from None
-
-
-def _run(script: str, *args: str) -> None:
-    sys.argv = [script, *args]
-    if not getattr(sys.flags, "safe_path", False):
-        sys.path[0] = os.path.dirname(os.path.realpath(script))
-    try:
-        runpy.run_path(script, run_name="__main__")
-    except Exception as error:
-        # From the script's first frame on, as the interpreter would report it.
-        frames = error.__traceback__
-        while frames is not None and frames.tb_frame.f_code.co_filename != script:
-            frames = frames.tb_next
-        sys.excepthook(type(error), error.with_traceback(frames), frames)
-        raise SystemExit(1) from None
 
 
 if __name__ == "__main__":

@@ -263,7 +263,8 @@ def merge_ops(parts: Iterable[OpSummary]) -> list[OpSummary]:
         for name, outcomes in part.properties.items():
             total.properties[name] = dict(Counter(total.properties.get(name)) + Counter(outcomes))
         for dtype, error in part.detectable.items():
-            total.detectable[dtype] = min(error, total.detectable.get(dtype, error))
+            # A part may have met fewer of the gradients, so only the larger figure is safe.
+            total.detectable[dtype] = max(error, total.detectable.get(dtype, error))
         total.dtypes = list(dict.fromkeys(total.dtypes + part.dtypes))
         total.formats = sorted({*total.formats, *part.formats})
         total.notes = list(dict.fromkeys(total.notes + part.notes))

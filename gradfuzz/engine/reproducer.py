@@ -91,6 +91,13 @@ class Reproducer:
     def _try(self, sample: Sample, *, made_up: bool = False) -> tuple[Hit | None, Verdict]:
         if not (sample.call.op.base_formats or self._bench.sampler.support.allows(sample.case)):
             raise InvalidCallError("the op takes no base formats")
+        is_warning = self._bench.shared.is_warning(self._seen.failure)
+        if (
+            is_warning
+            and self._workers.pace.is_slow
+            and self._workers.pace.may_compile(sample.case)
+        ):
+            raise InvalidCallError("a warning is not worth a slow compilation")
         for repeat in range(_FLAKY_REPEATS[self._is_slow(sample)] if self.flaky else 1):
             hit, verdict = self._once(sample, made_up=made_up, is_repeat=repeat > 0)
             if hit:

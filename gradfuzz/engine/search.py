@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
+from itertools import chain, islice
 
 from gradfuzz.engine.bench import CHEAP_ELEMENTS, Bench, Shared
 from gradfuzz.engine.examiner import Examiner
@@ -64,15 +64,22 @@ class Search:
             return
         with self._working():
             for dtype in self._sampler.support.dtypes:
-                plain = self._sampler.plain(dtype, format)[:1]
-                passes = self.tally.outcomes["passed"] + _SURVEY_PASSES
-                variants = (self._sampler.with_new_values(s) for s in plain * _SURVEY_TRIES)
-                for sample in (*plain, *variants):
-                    verdict = self._run(sample)
-                    if verdict is None or verdict.unexcused or verdict.excuse:
+                # One call may break a limit of the target's, and then the next is tried.
+                for plain in self._sampler.plain(dtype, format):
+                    if self._survey_with(plain):
                         break
-                    if self.tally.outcomes["passed"] >= passes:
-                        break
+
+    def _survey_with(self, plain: Sample) -> bool:
+        """Returns whether the target took the call."""
+        passes = self.tally.outcomes["passed"] + _SURVEY_PASSES
+        variants = (self._sampler.with_new_values(plain) for _ in range(_SURVEY_TRIES))
+        for sample in chain([plain], variants):
+            verdict = self._run(sample)
+            if verdict is None or verdict.unexcused or verdict.excuse:
+                return not (verdict and verdict.excuse == "unsupported")
+            if self.tally.outcomes["passed"] >= passes:
+                break
+        return True
 
     def sweep(self, part: float) -> None:
         """One plain case in each cell that has had none, while compiling has had under `part`."""

@@ -267,3 +267,15 @@ def test_a_bad_file_leaves_the_others_to_replay(tmp_path):
 def test_an_interrupted_replay_is_not_green(tmp_path):
     paths = [stored(tmp_path, f"{n}.json", [1.0] * n) for n in (1, 2)]
     assert Card(signal_at=0).run(tmp_path / "out", replay=paths)[0] == 3
+
+
+def test_a_warning_does_not_make_a_known_issue_new_under_another_property(tmp_path):
+    def near_miss_and_wrong(case, reply, worker):
+        return wrong(case, scaled(1 + 2**-14, ["output"])(case, reply, worker), worker)
+
+    stored(tmp_path)
+    (tmp_path / "known.toml").write_text(ISSUE + 'results = ["input.grad"]')
+    given = {"known": [tmp_path / "known.toml"], "imprecise": "warn", "dtypes": "fp32"}
+    card = Card({"relu": near_miss_and_wrong})
+    _, summary = card.run(tmp_path, "relu", cases=30, properties="repeatable", **given)
+    assert (found(summary), len(summary.warnings)) == ([], 1)

@@ -164,8 +164,12 @@ class Bench:
         if not plain.failures:
             return verdict
         plain = self._explained(plain, probing=False)
+        if not verdict.case.companions or all(map(self.shared.is_warning, plain.unexcused)):
+            return plain
         # An earlier call may have left something behind, which only a fresh worker can rule out.
-        return verdict if plain.unexcused and verdict.case.companions else plain
+        known = {failure.signature: issue for failure, issue in plain.known.items()}
+        verdict.known |= {f: known[f.signature] for f in verdict.failures if f.signature in known}
+        return verdict
 
     def _witness(
         self,

@@ -83,10 +83,10 @@ class IntoBuffers(torch.utils._python_dispatch.TorchDispatchMode):
 
     overloads: ClassVar[dict[Any, Any]] = {}
 
-    def __init__(self, call: BoundCall, kind: str, public: bool, blame: bool) -> None:
+    def __init__(self, call: BoundCall, kind: str, public: bool, aten: bool, blame: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.call, self.kind, self.public, self.blame = call, kind, public, blame
-        self.calls = 0
+        self.aten, self.calls = aten, 0
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -95,6 +95,8 @@ class IntoBuffers(torch.utils._python_dispatch.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        if func.namespace == "aten" and not self.aten:
+            return result
         if (func, self.public) not in self.overloads:
             self.overloads[func, self.public] = out_overload(func, self.public)
         overload, place = self.overloads[func, self.public], self.call.place

@@ -15,11 +15,11 @@ _LACKS_IT = ("NotImplementedError", "do not support internal format")
 
 
 def into_buffers(
-    call: BoundCall, buffer: str, public: bool, in_place: bool, blame: bool = False
+    call: BoundCall, buffer: str, public: bool, in_place: bool, aten: bool, blame: bool = False
 ) -> Iterator[Named]:
     """With `blame`, a buffer that ends up far from the usual overload's result is complained of."""
     format = call.place.format_of(next(iter(call.inputs.values())))
-    redirected = IntoBuffers(call, buffer, public, blame)
+    redirected = IntoBuffers(call, buffer, public, aten, blame)
     with redirected:
         outputs = call.forward()
     if in_place and (now := call.place.format_of(outputs["output"])) != format:
@@ -47,9 +47,9 @@ def test_out_variants(case: Case, device: Device, buffer: str, public: bool) -> 
     # A public function calls its kernel from C++, where no decomposition can take its place.
     public = public and device.info.kind != "decomp"
     in_place = bool(case.options.get("inplace"))
-    attempt = partial(
-        device.attempt, case, into_buffers, buffer=buffer, public=public, in_place=in_place
-    )
+    # PyTorch's overloads are no part of a user's op, and have ops of their own.
+    options = {"public": public, "in_place": in_place, "aten": find_op(case.op).built_in}
+    attempt = partial(device.attempt, case, into_buffers, buffer=buffer, **options)
     run = attempt()
     if not run and not run.reply.failures:
         # None of its kernels has such an overload.

@@ -59,7 +59,9 @@ def complaints(buffer, place=None, in_place=False):
     call = BoundCall(
         lambda given: aten.silu(given["x"]), {"x": x}, {"output": x.detach()}, place or Place("cpu")
     )
-    results = list(into_buffers(call, buffer, public=False, in_place=in_place, blame=True))
+    results = list(
+        into_buffers(call, buffer, public=False, in_place=in_place, aten=True, blame=True)
+    )
     assert [list(named) for named in results] == [["output"], ["x.grad"]]
     return " ".join(message for _, message in call.complaints)
 

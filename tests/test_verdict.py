@@ -279,3 +279,9 @@ def test_a_warning_does_not_make_a_known_issue_new_under_another_property(tmp_pa
     card = Card({"relu": near_miss_and_wrong})
     _, summary = card.run(tmp_path, "relu", cases=30, properties="repeatable", **given)
     assert (found(summary), len(summary.warnings)) == ([], 1)
+
+
+def test_a_flaky_fault_is_one_finding_across_properties(tmp_path):
+    card = Card({"elu": at_calls(range(0, 10**9, 3), wrong)})
+    _, summary = card.run(tmp_path, "elu", cases=80, properties=None)
+    assert [(f.claim, f.flaky) for f in summary.new_findings] == [("gradients", True)]

@@ -17,7 +17,7 @@ from gradfuzz.engine.sampler import Sampler
 from gradfuzz.engine.tally import Tally
 from gradfuzz.engine.verdict import Verdict
 from gradfuzz.model.case import GRADIENTS, Case, is_output
-from gradfuzz.model.failure import FATAL, NUMERIC, Failure
+from gradfuzz.model.failure import FATAL, FLAKY_TRIES, NUMERIC, Failure
 from gradfuzz.model.giant import is_giant
 from gradfuzz.store.symptom import Symptom
 from gradfuzz.strategies.shapes import LARGE
@@ -160,8 +160,16 @@ class Bench:
         """What also goes wrong in one forward and backward pass is not this property's finding."""
         if verdict.out_of_memory or any(f.kind in (*FATAL, "leak") for f in verdict.failures):
             return verdict
-        plain = self.shared.judge.check(verdict.case.plain, avoided=self.shared.known.to_avoid)
-        if not plain.failures:
+        case, shared = verdict.case.plain, self.shared
+        # A fault that is known to come and go may spare one plain pass by chance.
+        flaky = any(
+            b.tries > 1 and b.hit.case.claim == GRADIENTS for b in shared.bugs.of_op(case.op)
+        )
+        runs = (
+            shared.judge.check(case, avoided=shared.known.to_avoid)
+            for _ in range(FLAKY_TRIES if flaky else 1)
+        )
+        if (plain := next((run for run in runs if run.failures), None)) is None:
             return verdict
         plain = self._explained(plain, probing=False)
         if not verdict.case.companions or all(map(self.shared.is_warning, plain.unexcused)):

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 aten = torch.ops.aten
 # The emulator's memory is the host's, so this card counts its own. Leaked pages are never touched.
-CAPACITY, LEAKED_PER_CALL = 2**31, 2**26
+CAPACITY, LEAKED_PER_CALL = 2**31, 2**27
 # Above this many elements, so that each finding has something to shrink to.
 SMALL = 16
 leaked = []

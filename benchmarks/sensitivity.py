@@ -111,7 +111,8 @@ def _ulp_probes(op: Op, judge: Judge, seed: int) -> list[Probe]:
         # Owed even if no case ever gets as far as comparing them.
         for dtype in sampler.support.dtypes:
             probe_of(OUTPUT, dtype)
-            probe_of(gradient_of(sample.case.inputs[0].name), dtype)
+            if sample.case.inputs[0].requires_grad:
+                probe_of(gradient_of(sample.case.inputs[0].name), dtype)
         if count >= _LEAST_CASES and all(probe.caught for probe in probes.values()):
             break
         verdict = judge.check(sample.case)

@@ -39,7 +39,9 @@ OPS = """
 @pytest.fixture(scope="module")
 def mixed(shared):
     shared.write("ops.py", OPS)
-    return shared.gradfuzz("run --target cpu --op-file ops.py --cases 4 --seed 1")
+    return shared.gradfuzz(
+        "run --target cpu --op-file ops.py --cases 4 --seed 1 --properties gradients"
+    )
 
 
 def findings_of(done, op):

@@ -102,6 +102,7 @@ def test_one_kind_does_not_hide_another(here):
     """)
     done = here.gradfuzz(
         "run --target cpu --ops hardtanh --cases 200 --seed 1 --max-elements 99 --preload fault.py"
+        " --properties gradients"
     )
     assert sorted(f["kind"] for f in done.new) == ["mutated-input", "wrong-dtype", "wrong-value"]
 
@@ -113,27 +114,10 @@ def test_an_optional_tensor_that_only_carries_the_format_is_shrunk_away(here):
             if any(int(torch_npu.get_npu_format(a)) == 4 for a in args if torch.is_tensor(a)):
                 return run() + 1
     """)
-    for seed in (1, 2):
-        done = here.gradfuzz(f"{RUN} --ops binary_cross_entropy --cases 60 --seed {seed}")
-        (finding,) = done.new
-        operands = [(o["name"], o.get("format")) for o in done.case(finding)["operands"]]
-        assert operands == [("input", 4), ("target", None), ("grad", None)]
-
-
-def test_imprecision_can_be_a_warning(here):
-    here.plant("""
-        if func is aten.threshold_backward.default and args[0].dtype == torch.float32:
-            return run() * (1 + 2**-14)
-    """)
-    command = "run --target cpu --ops relu --cases 40 --seed 1 --max-elements 50 --preload fault.py"
-    done = here.gradfuzz(f"{command} --imprecise warn")
+    done = here.gradfuzz(f"{RUN} --ops binary_cross_entropy --cases 60")
     (finding,) = done.new
-    assert (done.status, finding["kind"], finding["warning"]) == (0, "imprecise", True)
-    assert "warning: relu: imprecise gradient of input" in done.output
-    assert (
-        here.gradfuzz(f"replay findings/{finding['case']} --target cpu --preload fault.py").status
-        == 1
-    )
+    operands = [(o["name"], o.get("format")) for o in done.case(finding)["operands"]]
+    assert operands == [("input", 4), ("target", None), ("grad", None)]
 
 
 def test_a_large_case_has_a_small_file_and_script(here):

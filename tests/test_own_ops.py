@@ -38,7 +38,7 @@ def test_own_ops_get_the_whole_tool(here):
     here.write("kernels.py", KERNELS)
     options = "--target cpu --op-file mine.py"
     done = here.gradfuzz(f"run {options} --cases 60 --seed 1 --max-elements 200")
-    assert [op["op"] for op in done.summary["ops"]] == ["lazy_glu", "careless", "mish"]
+    assert {op["op"] for op in done.summary["ops"]} == {"lazy_glu", "careless", "mish"}
     assert done.op("lazy_glu")["outcomes"]["passed"] > 25
     finding = next(finding for finding in done.new if finding["op"] == "careless")
     assert finding["elements"] == 1

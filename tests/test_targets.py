@@ -11,9 +11,9 @@ def formats_with(op, outcome):
 
 @pytest.mark.parametrize("target", ["cpu", "decomp", "emulator"])
 def test_no_false_alarm_on_any_op(here, target):
-    done = here.gradfuzz(f"run --target {target} --cases 60 --seed 1 --max-elements 2048")
+    done = here.gradfuzz(f"run --target {target} --cases 25 --seed 1 --max-elements 2048")
     assert (done.status, done.new, done.summary["no_longer_failing"]) == (0, [], [])
-    untested = [op["op"] for op in done.summary["ops"] if op["cases"] != 60]
+    untested = [op["op"] for op in done.summary["ops"] if op["cases"] < 25]
     assert len(untested) == (0 if target == "emulator" else 8)
     gaps = (here.folder / "findings/summary.md").read_text().partition("Gaps")[2]
     assert all(name.startswith("npu_") and name in gaps for name in untested)

@@ -256,6 +256,8 @@ def test_a_warning_costs_no_restart(tmp_path):
     card = Card({"relu": fault}, restart_seconds=15)
     status, summary = card.run(tmp_path, "relu", time="30", imprecise="warn")
     assert (status, len(summary.warnings), card.starts) == (0, 1, 0)
+    path = tmp_path / summary.warnings[0].case
+    assert card.run(tmp_path / "strict", replay=[path])[0] == 1
 
 
 def test_a_bad_file_leaves_the_others_to_replay(tmp_path):

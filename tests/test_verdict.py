@@ -1,6 +1,7 @@
 """What a verdict means, one symptom at a time. The engine runs in process, on a fake target."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from building import case_of
@@ -287,3 +288,9 @@ def test_a_flaky_fault_is_one_finding_across_properties(tmp_path):
     card = Card({"elu": at_calls(range(0, 10**9, 3), wrong)})
     _, summary = card.run(tmp_path, "elu", cases=80, properties=None)
     assert [(f.claim, f.flaky) for f in summary.new_findings] == [("gradients", True)]
+
+
+def test_one_case_of_an_op_that_falls_back_is_followed_by_the_other_dtypes(tmp_path):
+    card = Card({"relu": lambda case, reply, worker: replace(reply, fallback="aten::relu")})
+    status, summary = card.run(tmp_path, "relu,elu", cases=1)
+    assert (status, summary.ops[0].compared, len(summary.ops[0].cells)) == (0, 0, 3)

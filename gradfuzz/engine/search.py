@@ -21,6 +21,7 @@ from gradfuzz.model.failure import FATAL
 from gradfuzz.model.op import Op
 from gradfuzz.model.property import Property
 from gradfuzz.store.summary import OpSummary
+from gradfuzz.store.verdict import is_unaccounted_for
 from gradfuzz.strategies.describing import describe
 
 # An op is given up once this many cases in a row could not be compared.
@@ -110,7 +111,7 @@ class Search:
                 overdue = self._clock.now() >= until
                 if self.supply.owes(summary, overdue=overdue):
                     self._queue.extendleft(reversed(self.supply.owed()))
-                elif overdue or (summary.cases >= cases and not self._has_no_evidence):
+                elif overdue or (summary.cases >= cases and not self._lacks_evidence(cases)):
                     return
                 self._refill(cases, down_to=1)
                 if self._queue:
@@ -127,10 +128,10 @@ class Search:
         self._fruitless = _FRUITLESS_CASES
         self.tally.outcomes["unfit-shape"] += 1
 
-    @property
-    def _has_no_evidence(self) -> bool:
-        """A few cases can all be uninformative by chance, and then the op gets more."""
-        return set(self.tally.outcomes) == {"uninformative"} and not self._fruitless
+    def _lacks_evidence(self, quota: float) -> bool:
+        """A few cases can all be uninformative by chance, or miss a dtype. Then more are run."""
+        may_go_on = 0 < self.tally.summary.cases < quota + _FRUITLESS_CASES
+        return may_go_on and is_unaccounted_for(self.tally.snapshot())
 
     @contextmanager
     def _working(self) -> Iterator[None]:

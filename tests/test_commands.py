@@ -117,7 +117,7 @@ def test_pytest_replays_and_generates(here):
 def test_pytest_shows_one_minimal_finding_and_tries_it_first_next_time(here):
     here.plant(BAD_CARD)
     command = f"-m pytest {PROPERTIES} --fuzz-ops glu --fuzz-preload fault.py".split()
-    done = here.python(*command, "--fuzz-cases=20", "--hypothesis-seed=7")
+    done = here.python(*command, "--fuzz-cases=20", "--hypothesis-seed=7", CI="true")
     assert (done.status, done.summary["seeds"]) == (1, [7])
     assert [(finding["shrunk"], finding["elements"]) for finding in done.new] == [(True, 2)]
     assert done.output.count("gradfuzz replay findings/glu-") == 1

@@ -1,7 +1,7 @@
 """The plugin's working part, loaded only once a property has been collected."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -113,6 +113,15 @@ class Controller:
         self._closing = closing_lines(
             summary, recorder.folder, with_findings=False, changes=changes, verbose=self._verbose
         )
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, item: Any) -> Generator[None, Any, Any]:
+        """Where CI is set, pytest's short summary repeats a whole message: give it the headline."""
+        report = yield
+        crash = getattr(report.longrepr, "reprcrash", None)
+        if crash is not None and "gradfuzz_run" in getattr(item, "fixturenames", ()):
+            crash.message = crash.message.partition("\n")[0]
+        return report
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self.outcomes is None:

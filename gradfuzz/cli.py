@@ -139,10 +139,13 @@ def emulate(chip: str | None, script: str, args: tuple[str, ...]) -> None:
 
     if not Path(script).is_file():
         raise UsageError(f"{script}: no such file")
-    chip = TargetSpec("emulator", chip).resolved().chip or emulator.CHIPS[0]
+    spec = TargetSpec("emulator", chip).resolved()
+    chip = spec.chip or emulator.CHIPS[0]
     print(
         f"gradfuzz: torch_npu on the emulator (posing as {chip}, not NPU hardware)", file=sys.stderr
     )
+    if spec.remark:
+        print(f"gradfuzz: {spec.remark}", file=sys.stderr)
     try:
         emulator.run_script(script, list(args), chip=chip)
     except emulator.EmulatorError as error:

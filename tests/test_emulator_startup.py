@@ -1,6 +1,5 @@
 """Starting the emulator: requirements, the build cache and running scripts."""
 
-import importlib.metadata
 import platform
 
 import pytest
@@ -33,12 +32,6 @@ def test_bad_arguments_are_refused(arguments, message):
 def test_other_systems_are_refused(monkeypatch):
     monkeypatch.setattr(platform, "system", lambda: "Darwin")
     assert "Linux" in emulator.unavailable_reason()
-
-
-@needs_emulator
-def test_another_wheel_version_is_refused_with_the_remedy(monkeypatch):
-    monkeypatch.setattr(importlib.metadata, "version", lambda package: "2.6.0")
-    assert 'not 2.6.0; run `pip install ".[emulator]"`' in emulator.unavailable_reason()
 
 
 @needs_emulator

@@ -52,6 +52,8 @@ def doctor(given: Mapping[str, Any]) -> int:
         _say("emulator", emulator.unavailable_reason() or "available")
     try:
         spec = spec.resolved()
+        if spec.kind == "emulator" and spec.remark:
+            _say("release", spec.remark)
         with (
             contextlib.closing(Nursery(spec)) as nursery,
             contextlib.closing(Target(spec, nursery, lambda: None)) as target,

@@ -7,5 +7,6 @@ Importing this package imports neither torch, torch_npu nor NumPy.
 from gradfuzz.emulator.errors import EmulatorError
 from gradfuzz.emulator.script import run_script
 from gradfuzz.emulator.startup import CHIPS, start, unavailable_reason
+from gradfuzz.emulator.wheel import untried_remark
 
-__all__ = ["CHIPS", "EmulatorError", "run_script", "start", "unavailable_reason"]
+__all__ = ["CHIPS", "EmulatorError", "run_script", "start", "unavailable_reason", "untried_remark"]

@@ -36,7 +36,10 @@ def unavailable_reason() -> str | None:
     """Why the emulator cannot start here, with the remedy; None if it can."""
     if platform.system() != "Linux" or platform.libc_ver()[0] != "glibc":
         return "the emulator needs Linux with glibc; run it in a Linux container or virtual machine"
-    return wheel.installation_problem() or build.compiler_problem()
+    try:
+        return wheel.installation_problem() or build.compiler_problem()
+    except EmulatorError as error:
+        return str(error)
 
 
 def start(*, chip: str = CHIPS[0], devices: int = 8) -> None:

@@ -23,7 +23,7 @@ class TargetSpec:
     op_files: tuple[Path, ...] = ()
     # Runs each op's reference in place of its implementation.
     reference: bool = False
-    # Why `auto` did not pick something better.
+    # Why `auto` did not pick something better, or that the emulator's torch_npu is untried.
     remark: str | None = None
     # Runs under torch.use_deterministic_algorithms(True).
     deterministic: bool = False
@@ -54,9 +54,11 @@ class TargetSpec:
             raise UsageError(f"--chip applies to the emulator, and the target is {spec.name}")
         if spec.jit and spec.kind not in ASCEND:
             raise UsageError(f"--jit applies to npu and emulator, and the target is {spec.name}")
-        if spec.kind == "emulator" and (reason := emulator.unavailable_reason()):
+        if spec.kind != "emulator":
+            return spec
+        if reason := emulator.unavailable_reason():
             raise TargetError(f"the emulator cannot start: {reason}")
-        return spec
+        return replace(spec, remark=emulator.untried_remark())
 
     def on_card(self, index: int) -> "TargetSpec":
         """The target for a host's `index`-th parallel worker."""

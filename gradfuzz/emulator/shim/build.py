@@ -61,10 +61,12 @@ def _cache_entry() -> Path:
     digest = hashlib.sha256("".join(platform.libc_ver()).encode())
     for source in sorted(sources):
         digest.update(source.read_bytes())
+    # Two builds of one version can need different exports, so the version will not do.
+    digest.update(repr((wheel.linked_symbols(), wheel.aclnn_kernels())).encode())
     root = os.environ.get("XDG_CACHE_HOME", "")
     if not os.path.isabs(root):
         root = os.path.expanduser("~/.cache")
-    key = f"{wheel.SUPPORTED_VERSION}-{platform.machine()}-{digest.hexdigest()[:16]}"
+    key = f"{platform.machine()}-{digest.hexdigest()[:16]}"
     return Path(root, "gradfuzz", "emulator", key)
 
 

@@ -28,14 +28,22 @@ class KnownIssues:
     def __init__(self, issues: list[KnownIssue], judge: Judge, say: Callable[[str], None]) -> None:
         self._judge, self._info, self._say = judge, judge.workers.info, say
         self.issues = [issue for issue in issues if issue.applies_to(self._info)]
-        # By id, for the issues that were last seen on an older release than the target's.
-        self._still_holds: dict[str, bool] = {}
+        # By id, why an issue that was seen on another release does not hold here; None if it does.
+        self._doubts: dict[str, str | None] = {}
         self._second: tuple[str, Case, Verdict] | None = None
 
     def issue_for(self, verdict: Verdict, failure: Failure) -> KnownIssue | None:
         """A match excuses this one failure, and no other of the same case."""
-        matching = (issue for issue in self.issues if self._matches(issue, verdict, failure))
-        return next(filter(self.holds, matching), None)
+        doubted = []
+        for issue in self.issues:
+            if self._matches(issue, verdict, failure):
+                if self.holds(issue):
+                    return issue
+                doubted.append(issue)
+        for issue in doubted:
+            release, doubt = issue.other_release(self._info), self._doubts[issue.id]
+            self._say(f"known issue {issue.id} excuses nothing on {release}: {doubt}")
+        return None
 
     def cases_of(self, op: str, wanted: Callable[[Case], bool]) -> list[Path]:
         """The files of the issues' own cases. One that cannot be read is only remarked on."""
@@ -65,25 +73,30 @@ class KnownIssues:
         return not any(issue.unmet(case, lambda: self._judge.references.extremes(case)))
 
     def holds(self, issue: KnownIssue) -> bool:
-        """On a newer release an entry holds while its stored case fails in the same way."""
-        if issue.avoid or not (release := issue.newer_release(self._info)):
+        """On another release an entry holds while its stored case fails in the same way."""
+        if issue.avoid or not issue.other_release(self._info):
             return True
-        if issue.id not in self._still_holds:
-            doubt = self._doubt(issue)
-            self._still_holds[issue.id] = doubt is None
-            if doubt:
-                self._say(f"known issue {issue.id} excuses nothing on {release}: {doubt}")
-        return self._still_holds[issue.id]
+        if issue.id not in self._doubts:
+            self._doubts[issue.id] = self._doubt(issue)
+        return self._doubts[issue.id] is None
 
     def _doubt(self, issue: KnownIssue) -> str | None:
+        """Where its case says nothing, an entry is believed up to its last release."""
+        is_newer = issue.newer_release(self._info) is not None
         try:
             case = load_case(issue.case).case if issue.case else None
         except UsageError as error:
             return str(error)
         if case is None:
-            return "it has no case to try there"
+            return "it has no case to try there" if is_newer else None
         verdict = self._judge.check(case)
+        if verdict.passed and self._judge.workers.restarts_are_cheap:
+            # A result that is never written is right by chance if an earlier case left it behind.
+            self._judge.workers.refresh()
+            verdict = self._judge.check(case)
         if any(self._matches(issue, verdict, failure) for failure in verdict.failures):
+            return None
+        if verdict.excuse and not is_newer:
             return None
         return "its case passes" if verdict.passed else "its case no longer fails in that way"
 

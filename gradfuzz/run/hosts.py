@@ -20,8 +20,8 @@ from gradfuzz.run.plan import Plan
 from gradfuzz.run.progress import stop_on_signals
 from gradfuzz.run.recorder import Recorder
 from gradfuzz.run.settings import MOST_WORKERS
-from gradfuzz.store.corpus import SHIPPED, is_shipped
-from gradfuzz.store.known import KNOWN_FILE, read_known
+from gradfuzz.store.corpus import OLDER_RELEASES, SHIPPED, is_shipped, known_files
+from gradfuzz.store.known import read_known
 from gradfuzz.store.update import Update
 
 _STOP, _ENDED = "stop", None
@@ -111,7 +111,8 @@ def serve(channel: Any) -> None:
 def _files(plan: Plan) -> dict[Path, tuple[Path, bytes]]:
     """The user's files, each with its full path, in case a worker cannot see them."""
     target = plan.settings.target
-    known = [path for path in plan.known_files if path != SHIPPED / KNOWN_FILE]
+    shipped = known_files([SHIPPED, OLDER_RELEASES])
+    known = [path for path in plan.known_files if path not in shipped]
     cases = [issue.case for issue in read_known(known) if issue.case and issue.case.is_file()]
     cases += [*plan.open_cases, *plan.owed_cases, *plan.optional_cases]
     own = [path for path in cases if not (is_shipped(path) and path.is_relative_to(SHIPPED))]

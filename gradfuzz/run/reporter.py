@@ -37,7 +37,8 @@ class Reporter:
 
     def replayed(self, entry: Replayed, path: Path, *, listed: bool) -> None:
         issues = self._shared.known.issues if entry.status == "passes" else []
-        mended = [i.id for i in issues if i.case and i.case.resolve() == path.resolve()]
+        own = [i for i in issues if i.case and i.case.resolve() == path.resolve()]
+        mended = [issue.id for issue in own if issue.is_expected_on(self._info)]
         shown = entry if listed else None
         self._emit(Update(replayed=shown, settled=[entry.path], no_longer_failing=mended))
 

@@ -7,13 +7,15 @@ from gradfuzz.model.errors import UsageError
 from gradfuzz.store.known import KNOWN_FILE
 
 SHIPPED = (Path(__file__).parent.parent / "corpus").resolve()
+# The bugs that only older releases of torch_npu have.
+OLDER_RELEASES = SHIPPED / "releases"
 # Where `gradfuzz keep` puts cases. The known-issue file marks the folder as a corpus.
 LOCAL = Path("corpus")
 
 
 def corpus_folders(given: Iterable[Path]) -> list[Path]:
     local = [LOCAL] if (LOCAL / KNOWN_FILE).is_file() else []
-    folders = {folder.resolve(): folder for folder in (SHIPPED, *local, *given)}
+    folders = {folder.resolve(): folder for folder in (SHIPPED, OLDER_RELEASES, *local, *given)}
     return list(folders.values())
 
 

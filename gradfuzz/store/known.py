@@ -33,6 +33,8 @@ KNOWN_FILE = "known.toml"
 _TARGETS = ("npu", "emulator", "cpu", "decomp", "inductor", "cuda")
 _STAGES = ("cast", "forward", "backward", "reading inputs", "call")
 
+Package = Literal["torch", "torch_npu", "CANN"]
+
 
 class KnownIssue(Condition):
     """The keys inherited from `Condition` are about the case; these are about the rest."""
@@ -55,21 +57,43 @@ class KnownIssue(Condition):
     # Generated cases that it covers are not run at all: for what corrupts memory or takes ages.
     avoid: bool = False
     targets: list[str] | None = None
-    until: dict[Literal["torch", "torch_npu", "CANN"], str] = Field(default_factory=dict)
+    # The last version on which it was seen, and one from which on it is known to be gone.
+    until: dict[Package, str] = Field(default_factory=dict)
+    fixed: dict[Package, str] = Field(default_factory=dict)
     # A case file that shows it; relative to the known-issue file when written there.
     case: Path | None = None
     # For an op from an op file, whose names cannot be checked without that file.
     own_op: bool = False
 
-    @field_validator("until")
+    @field_validator("until", "fixed")
     @classmethod
-    def _check_versions(cls, until: dict[Any, str]) -> dict[Any, str]:
-        for version in until.values():
+    def _check_versions(cls, versions: dict[Any, str]) -> dict[Any, str]:
+        for version in versions.values():
             Version(version)
-        return until
+        return versions
 
     def applies_to(self, target: TargetInfo) -> bool:
+        if any(_at_most(fixed, target.versions.get(name)) for name, fixed in self.fixed.items()):
+            return False
         return self.targets is None or bool({target.kind, target.name} & set(self.targets))
+
+    def other_release(self, target: TargetInfo) -> str | None:
+        """The target's version, unless it is the very one on which the issue was last seen.
+
+        An older release may predate the bug, and a post-release or a local build may mend it.
+        """
+        for package, seen in self.until.items():
+            version = target.versions.get(package, "unknown")
+            if version.removesuffix("+cpu") != seen:
+                return f"{package} {version}"
+        return None
+
+    def is_expected_on(self, target: TargetInfo) -> bool:
+        """Whether it would be news that its case passes there."""
+        if self.fixed:
+            return self.other_release(target) is None
+        versions = [(target.versions.get(name), seen) for name, seen in self.until.items()]
+        return all(_at_most(seen, ours) or not _at_most(ours, seen) for ours, seen in versions)
 
     def newer_release(self, target: TargetInfo) -> str | None:
         """The target's version, where that is past the last one on which the issue was seen."""
@@ -89,9 +113,10 @@ class KnownIssue(Condition):
         )
 
 
-def _at_most(version: str | None, newest: str) -> bool:
+def _at_most(version: str | None, newest: str | None) -> bool:
+    """False where either is unknown."""
     try:
-        return version is not None and Version(version).release <= Version(newest).release
+        return Version(version or "").release <= Version(newest or "").release
     except InvalidVersion:
         return False
 

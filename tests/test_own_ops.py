@@ -77,6 +77,8 @@ REFERENCES = {
     "gelu": F.gelu,
     "matmul": lambda x: x @ x.T,
     "linear": lambda x: F.linear(x, x, x[:, 0]),
+    "linear of a vector": lambda x: F.linear(x[0], x, x[:, 0]),
+    "views in place": lambda x: (2 * x).t_().unsqueeze_(0) * x[:, 0],
     "normalize": F.normalize,
     "variance": lambda x: x.var(-1),
     "by hand": lambda x: (x - x.max(-1, keepdim=True).values).exp().cumsum(0),

@@ -190,8 +190,14 @@ def _overwrite(name: str, tensor: Tensor, contents: Contents) -> Tensor:
             f"the bound cannot follow {name}_ into a slice, a view or a tensor made from nothing. "
             "Build the result with torch.where, torch.cat or another out-of-place op"
         )
-    tensor.contents.result, tensor.contents.onward = contents.result, contents.onward
     tensor.contents.writes += 1
+    if name in VIEWS:
+        # As in the squeeze_ that ends a vector's matmul. A detached alias keeps the old shape.
+        tensor.contents, shape = contents, contents.result.shape
+        with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
+            tensor.as_strided_(shape, torch.empty(shape, device=_META).stride())
+    else:
+        tensor.contents.result, tensor.contents.onward = contents.result, contents.onward
     return tensor
 
 

@@ -42,7 +42,7 @@ def with_own_upstream(output: torch.Tensor) -> torch.Tensor:
 
 
 def fitted(shape: Shape, most_rows: int = FEW_ROWS) -> Shape:
-    """The shape itself on a card. For the interpreter, its longest axes are halved until it fits."""
+    """The shape itself on a card. For the interpreter, long axes are halved until it fits."""
     *rows, width = shape
     while INTERPRETED and prod(rows) > most_rows:
         longest = rows.index(max(rows))

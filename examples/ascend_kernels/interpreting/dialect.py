@@ -21,6 +21,8 @@ def install() -> None:
     for name, function in functions.items():
         for namespace in (tl, tl.math, tl.tensor):
             setattr(namespace, name, _taking_16_bits(function))
+    # Triton-Ascend's takes all its steps in fp32.
+    tl.sigmoid = tl.tensor.sigmoid = _taking_16_bits(tl.sigmoid)
     for name in (_EXTENSION.rpartition(".")[0], _EXTENSION):
         sys.modules[name] = ModuleType(name)
     for namespace in (tl, sys.modules[_EXTENSION]):

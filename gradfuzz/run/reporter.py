@@ -24,7 +24,8 @@ class Reporter:
         info = self._info
         target = TargetSummary(
             name=info.name,
-            hardware=info.hardware,
+            hardware=info.hardware and not info.interpreted,
+            interpreted=info.interpreted,
             label=info.label,
             chip=info.chip,
             versions=info.versions,

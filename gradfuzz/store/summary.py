@@ -38,6 +38,8 @@ ReplayStatus = Literal["passes", "fails", "still fails", "fails differently", "c
 class TargetSummary(BaseModel):
     name: str
     hardware: bool
+    # Whether Triton's interpreter ran the kernels.
+    interpreted: bool = False
     # The name with its chip, saying so when it is not hardware.
     label: str = ""
     chip: str | None = None
@@ -288,6 +290,7 @@ def merge_targets(targets: list[TargetSummary]) -> TargetSummary:
     return TargetSummary(
         name=joined(sorted(names if len(names) == 1 else kinds)),
         hardware=all(target.hardware for target in targets),
+        interpreted=any(target.interpreted for target in targets),
         label=_joined_labels([target.label or target.name for target in targets]),
         chip=joined(target.chip for target in targets) or None,
         versions={p: joined(target.versions.get(p) for target in targets) for p in packages},

@@ -11,6 +11,10 @@ from gradfuzz.model.errors import TargetError, UsageError
 ASCEND = ("npu", "emulator")
 _DRIVER_SIGNS = ("/dev/davinci*", "/usr/local/Ascend/*", "/etc/ascend_install.info")
 _CANN_VARIABLES = ("ASCEND_HOME_PATH", "ASCEND_TOOLKIT_HOME", "ASCEND_OPP_PATH")
+_INTERPRETED = (
+    "not NPU hardware: Triton's interpreter tests a kernel's source and tiling, "
+    "not Ascend's compiler or arithmetic"
+)
 
 
 @dataclass(frozen=True)
@@ -102,6 +106,8 @@ class TargetInfo:
     always_aclop: tuple[str, ...] = ()
     # How long one aclop kernel takes to compile for a new shape, if it does.
     compile_seconds: float = 0.0
+    # Whether Triton's interpreter runs the user's kernels, on the CPU whatever the device.
+    interpreted: bool = False
 
     @property
     def kind(self) -> str:
@@ -112,4 +118,5 @@ class TargetInfo:
         """The name, which never lets anything else pass for hardware."""
         details = [f"posing as {self.chip}" if self.kind == "emulator" else self.chip]
         details += ["JIT" if self.jit else None, None if self.kind == "npu" else "not NPU hardware"]
+        details = [_INTERPRETED] if self.interpreted else details
         return f"{self.name} ({', '.join(filter(None, details))})" if any(details) else self.name

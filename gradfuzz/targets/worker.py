@@ -25,6 +25,7 @@ _ADAPTERS: dict[str, type[Adapter]] = {
     "decomp": DecompAdapter,
     "inductor": InductorAdapter,
 }
+_TRUE_TO_TRITON = ("1", "true", "on", "yes", "y")
 # What preload files defined, kept alive: a torch.library registration ends with its object.
 _preloaded: list[object] = []
 
@@ -63,6 +64,7 @@ def _start(adapter: Adapter, spec: TargetSpec) -> TargetInfo:
         except Exception as error:
             raise TargetError(f"--preload {path} raised {adapter.describe(error)}") from None
     load_op_files(spec.op_files)
+    info = replace(info, interpreted=_interprets_triton(spec))
     try:
         adapter.warm_up()
         adapter.check_health()
@@ -72,6 +74,12 @@ def _start(adapter: Adapter, spec: TargetSpec) -> TargetInfo:
     except Exception as error:
         raise TargetError(f"{spec.name} fails on a plain copy: {adapter.describe(error)}") from None
     return info
+
+
+def _interprets_triton(spec: TargetSpec) -> bool:
+    """Only a user's files bring Triton kernels. They may set the variable themselves."""
+    is_on = os.environ.get("TRITON_INTERPRET", "").lower() in _TRUE_TO_TRITON
+    return is_on and bool(spec.preload or spec.op_files)
 
 
 def _healthy(adapter: Adapter) -> bool:

@@ -1,16 +1,21 @@
 # PYTHON: the interpreter to build .venv from. On an Ascend host, the one that has torch_npu.
 #         By default the one used last time, then that of an existing .venv, then python3.
-# ARGS:   more options for pytest, as in `make fuzz ARGS="--fuzz-ops glu"`.
+# ARGS:   more options for pytest, as in `make fuzz ARGS="--fuzz-ops glu"`; in `make kernels`,
+#         for `gradfuzz run`.
 PYTHON ?= $(shell for python in "$$(head -n 1 .venv/origin 2>/dev/null)" .venv/bin/python; \
 	do test -x "$$python" && echo "$$python" && exit; done; echo python3)
 
 # Tools run as modules: one that an Ascend host has already gets no script in .venv/bin.
 RUN := .venv/bin/python -m
 
-.PHONY: fuzz test lint setup
+.PHONY: fuzz kernels test lint setup
 
 fuzz: setup
 	$(RUN) pytest --hypothesis-profile=npu $(ARGS)
+
+# Opt-in: it takes about 2 GB, in an environment of its own. See docs/kernels.md.
+kernels:
+	@"$(PYTHON)" scripts/kernels.py $(ARGS)
 
 test: setup
 	$(RUN) pytest tests -n auto --maxprocesses 4 --dist loadfile $(ARGS)

@@ -116,17 +116,18 @@ def share_host_packages() -> None:
     (packages / "host.pth").write_text("\n".join(folders) + "\n")
 
 
-def install_cpu_torch(requirement: str) -> None:
+def install_cpu_torch(requirement: str, venv: Path = VENV) -> None:
+    python = venv / "bin" / "python"
     version = requirement.partition("==")[2]
     check = f"from importlib.metadata import version; assert version('torch') == {version!r}"
-    if succeeds(PYTHON, "-c", check):
+    if succeeds(python, "-c", check):
         return
-    with tempfile.TemporaryDirectory(dir=VENV) as folder:
+    with tempfile.TemporaryDirectory(dir=venv) as folder:
         # The wheel alone, so that its dependencies still come from the user's usual index.
         download = ("download", "--no-deps", "--dest", folder, requirement)
-        if not succeeds(PYTHON, "-m", "pip", *download):
-            pip(*download, "--index-url", CPU_INDEX)
-        pip("install", *map(str, Path(folder).glob("*.whl")))
+        if not succeeds(python, "-m", "pip", *download):
+            run(python, "-m", "pip", *download, "--index-url", CPU_INDEX)
+        run(python, "-m", "pip", "install", *Path(folder).glob("*.whl"))
 
 
 def required_torch(project: str, operator: str) -> str:

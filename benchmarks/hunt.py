@@ -20,8 +20,9 @@ from gradfuzz.model.failure import NUMERIC
 from gradfuzz.model.pytorch import torch
 from gradfuzz.run import loop as loop_module
 from gradfuzz.run import plan as plan_module
-from gradfuzz.run.loop import Loop, Seat
+from gradfuzz.run.loop import Loop
 from gradfuzz.run.plan import Plan
+from gradfuzz.run.seats import Seat
 from gradfuzz.run.settings import Settings
 from gradfuzz.store.known import KnownIssue, read_known
 from gradfuzz.store.update import Update

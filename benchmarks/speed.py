@@ -30,8 +30,8 @@ from gradfuzz.model.pytorch import F, Tensor, torch
 from gradfuzz.model.recipes import Recipe
 from gradfuzz.model.values import arrays_of, checksum
 from gradfuzz.run.local import run_here
-from gradfuzz.run.loop import Seat
 from gradfuzz.run.plan import Plan
+from gradfuzz.run.seats import Seat
 from gradfuzz.run.settings import Settings
 from gradfuzz.store.update import Update
 from gradfuzz.targets.memory import keep_freed_memory

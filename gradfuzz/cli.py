@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import click
 
 from gradfuzz.model.errors import GradfuzzError, TargetError, UsageError, own_error
+from gradfuzz.model.imports import import_for_backward, lasting_imports
 from gradfuzz.run import options
 
 if TYPE_CHECKING:
@@ -65,8 +66,10 @@ def _commands() -> None:
 def run(tx: tuple[str, ...], **given: Any) -> None:
     """Generate cases, and shrink and save what fails."""
     with _head_start(given, wanted=not tx) as nursery:
-        from gradfuzz.commands.run import run
+        with lasting_imports():
+            from gradfuzz.commands.run import run
 
+            import_for_backward()
         sys.exit(run(given, list(tx), nursery))
 
 
@@ -77,8 +80,10 @@ def run(tx: tuple[str, ...], **given: Any) -> None:
 def replay(paths: tuple[Path, ...], **given: Any) -> None:
     """Run case files or folders of them; by default, the corpus."""
     with _head_start(given) as nursery:
-        from gradfuzz.commands.replay import replay
+        with lasting_imports():
+            from gradfuzz.commands.replay import replay
 
+            import_for_backward()
         sys.exit(replay(given, list(paths), nursery))
 
 

@@ -72,7 +72,10 @@ def gradfuzz_run(request: pytest.FixtureRequest) -> Any:
 def _controller(config: pytest.Config, gateways: list[str]) -> Any:
     if not config.pluginmanager.has_plugin(_CONTROLLER):
         from gradfuzz.model.errors import UsageError
-        from gradfuzz.pytest_run.controller import Controller
+        from gradfuzz.model.imports import lasting_imports
+
+        with lasting_imports():
+            from gradfuzz.pytest_run.controller import Controller
 
         if hasattr(config, "workerinput"):
             raise pytest.UsageError(

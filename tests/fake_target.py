@@ -8,9 +8,10 @@ from gradfuzz.catalog import select_properties
 from gradfuzz.engine.clock import Clock
 from gradfuzz.model.dtypes import FLOATS
 from gradfuzz.model.failure import Failure
-from gradfuzz.run.loop import Loop, Seat
+from gradfuzz.run.loop import Loop
 from gradfuzz.run.plan import Plan
 from gradfuzz.run.recorder import Recorder
+from gradfuzz.run.seats import Seat
 from gradfuzz.run.settings import Settings
 from gradfuzz.store.verdict import verdict_of
 from gradfuzz.targets.adapter import Adapter
@@ -37,6 +38,7 @@ class Card:
     # (case, whether its reply was the true one), for the requests of the latest run.
     log: list = field(default_factory=list)
     starts: int = 0
+    seat: Seat = field(default_factory=Seat)
 
     def run(self, out, ops="", *, replay=(), **given):
         """`gradfuzz run` or, given paths, `gradfuzz replay`. Returns the status and the summary."""
@@ -49,16 +51,18 @@ class Card:
         plan.replay(map(Path, replay))
         clock, recorder = Clock(lambda: self.now), Recorder(plan)
         self.log, self.starts = [], 0
-        Loop(plan, clock, recorder.absorb, lambda s: FakeTarget(s, self, clock), Seat()).run()
+        Loop(plan, clock, recorder.absorb, lambda s: FakeTarget(s, self, clock), self.seat).run()
         summary = recorder.finish(interrupted=clock.stop_requested)
         self.changes = recorder.changes(summary)
         return verdict_of(summary).status, summary
 
 
 class FakeTarget:
+    has_answered = False
+
     def __init__(self, spec, card, clock):
         self.spec, self.card, self.clock = spec, card, clock
-        self.info = TargetInfo("cpu", False, dtypes=FLOATS, versions=card.versions)
+        self.info = TargetInfo(spec.name, False, dtypes=FLOATS, versions=card.versions)
         self.start_seconds = 0.0 if spec.reference else card.restart_seconds
         self.is_fresh, self.ready_at, self.state = True, card.now, Counter()
 

@@ -20,7 +20,8 @@ ACLOP = "Run:OpParamMaker.cpp:1 OPS function error: {}, error code is 500002"
 
 @pytest.fixture
 def adapter(monkeypatch, tmp_path):
-    npu = SimpleNamespace(memory_allocated={"npu:0": 512}.get)
+    statistics = {"allocated_bytes": {"all": {"current": 512}}}
+    npu = SimpleNamespace(memory_stats_as_nested_dict={0: statistics}.get)
     monkeypatch.setattr(ascend, "import_torch_npu", lambda *_: SimpleNamespace(npu=npu))
     monkeypatch.setattr(ascend, "redirect_files", lambda _: None)
     return ascend.AscendAdapter(TargetSpec("npu"), tmp_path)

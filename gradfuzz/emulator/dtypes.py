@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gradfuzz.emulator import halves
 from gradfuzz.emulator.errors import NotEmulated
 
 Array = NDArray[Any]
@@ -49,7 +50,7 @@ def from_code(code: int) -> Dtype:
 def decode(stored: Array, dtype: Dtype) -> Array:
     """The values of stored elements, with the 16-bit floats widened to float32."""
     if dtype is FLOAT16:
-        return stored.astype(np.float32)
+        return halves.widened(stored)
     if dtype is BFLOAT16:
         bits = stored.astype(np.uint32)
         bits <<= np.uint32(16)
@@ -59,13 +60,20 @@ def decode(stored: Array, dtype: Dtype) -> Array:
 
 def encode(values: Array, dtype: Dtype) -> Array:
     """Values as stored elements, rounded to nearest even."""
+    if dtype is FLOAT16:
+        return halves.narrowed(values)
     if dtype is not BFLOAT16:
         return values.astype(dtype.stored_as, copy=False)
     single = values.astype(np.float32, copy=False)
     bits = single.view(np.uint32)
-    rounded = (bits + np.uint32(0x7FFF) + ((bits >> 16) & 1)) >> 16
+    rounded = np.asarray(bits >> 16)
+    rounded &= 1
+    rounded += 0x7FFF
+    rounded += bits
+    rounded >>= 16
     # Rounding could carry a NaN's payload into its exponent and sign.
-    return np.where(np.isnan(single), 0x7FC0, rounded).astype(np.uint16)
+    rounded[np.isnan(single)] = 0x7FC0
+    return rounded.astype(np.uint16)
 
 
 def saturate(values: Array, dtype: Dtype) -> Array:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gradfuzz.emulator import dtypes, kernels, refusals
+from gradfuzz.emulator import dtypes, halves, kernels, refusals
 from gradfuzz.emulator.chips import Chip
 from gradfuzz.emulator.errors import (
     InconsistentCall,
@@ -38,6 +38,7 @@ def aclnn_signatures() -> dict[str, tuple[str, ...]]:
 def install(shim: ctypes.CDLL, chip: Chip, devices: int) -> None:
     callback = _Callback(Launcher(shim, chip).launch)
     _installed.append(callback)
+    halves.use(shim)
     shim.gradfuzz_set_hardware(chip.name.encode(), devices, int(chip.jit_by_default))
     shim.gradfuzz_set_launcher(callback)
 

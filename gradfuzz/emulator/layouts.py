@@ -5,6 +5,7 @@ Each is the same recipe: pad some logical axes to whole blocks, split those axes
 """
 
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -28,24 +29,45 @@ class Tiling:
 
     shape: Shape  # the logical shape, with unit dims added to suit the format
     padded: Shape
+    tiled: Shape  # the axes of `shape` that are split
     split: Shape
     order: Shape  # the axes of `split`, in storage order
     storage_shape: Shape
 
     def unpack(self, storage: Array) -> Array:
-        tiles = storage.reshape([self.split[axis] for axis in self.order])
-        padded = tiles.transpose(np.argsort(self.order).tolist()).reshape(self.padded)
-        return padded[tuple(map(slice, self.shape))]
+        return self._used(storage).reshape(self._used_shape)[tuple(map(slice, self.shape))]
 
     def pack(self, elements: Array, storage: Array) -> None:
         padded = elements.reshape(self.shape)
-        if self.padded != self.shape:
-            padded = np.zeros(self.padded, elements.dtype)
+        if self._used_shape != self.shape:
+            padded = np.zeros(self._used_shape, elements.dtype)
             padded[tuple(map(slice, self.shape))] = elements.reshape(self.shape)
-        tiles = padded.reshape(self.split).transpose(self.order)
-        storage.reshape(tiles.shape)[...] = tiles
+        if self._used_shape != self.padded:
+            storage[...] = 0
+        tiles = self._used(storage)
+        tiles[...] = padded.reshape(tiles.shape)
+
+    def _used(self, storage: Array) -> Array:
+        """A view in the order of `split`, without the padding of axes shorter than one block."""
+        tiles = storage.reshape([self.split[axis] for axis in self.order])
+        logical = tiles.transpose([self.order.index(axis) for axis in range(len(self.order))])
+        return logical[self._used_part]
+
+    @cached_property
+    def _used_part(self) -> tuple[slice, ...]:
+        part = []
+        for axis, size in enumerate(self.shape):
+            within_block = slice(size if size < _BLOCK else None)
+            part += [slice(None), within_block] if axis in self.tiled else [slice(None)]
+        return tuple(part)
+
+    @cached_property
+    def _used_shape(self) -> Shape:
+        pairs = zip(self.shape, self.padded, strict=True)
+        return tuple(size if size < _BLOCK else padded for size, padded in pairs)
 
 
+@lru_cache(maxsize=64)
 def tiling(storage_format: int, shape: Shape, itemsize: int) -> Tiling:
     if storage_format == NC1HWC0:
         return _nc1hwc0(shape)
@@ -71,6 +93,7 @@ def _nc1hwc0(shape: Shape) -> Tiling:
     return Tiling(
         shape=(n, c, h, w),
         padded=(n, c1 * _BLOCK, h, w),
+        tiled=(1,),
         split=(n, c1, _BLOCK, h, w),
         order=(0, 1, 3, 4, 2),
         storage_shape=(n, c1, h, w, _BLOCK),
@@ -83,6 +106,7 @@ def _fractal_z(shape: Shape) -> Tiling:
     return Tiling(
         shape=(n, c, h, w),
         padded=(n1 * _BLOCK, c1 * _BLOCK, h, w),
+        tiled=(0, 1),
         split=(n1, _BLOCK, c1, _BLOCK, h, w),
         order=(2, 4, 5, 0, 1, 3),
         storage_shape=(c1 * h * w, n1, _BLOCK, _BLOCK),
@@ -97,6 +121,7 @@ def _fractal_nz(shape: Shape, itemsize: int) -> Tiling:
     return Tiling(
         shape=(*batch, rows, columns),
         padded=(*batch, row_blocks * _BLOCK, column_blocks * width),
+        tiled=(first, first + 1),
         split=(*batch, row_blocks, _BLOCK, column_blocks, width),
         order=(*range(first), first + 2, first, first + 1, first + 3),
         storage_shape=(*batch, column_blocks, row_blocks, _BLOCK, width),

@@ -3,6 +3,7 @@
 import ctypes
 import math
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -41,7 +42,7 @@ class Operand:
         self._strides = strides
         self._offset = offset
 
-    @property
+    @cached_property
     def dtype(self) -> dtypes.Dtype:
         return dtypes.from_code(self.dtype_code)
 

@@ -4,10 +4,11 @@ Whoever asks, and however the asking ends, a failure that has no excuse is in th
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from gradfuzz.engine.bugs import Bug, Bugs, Hit
+from gradfuzz.engine.bystanders import Bystanders
 from gradfuzz.engine.cells import CastRefusals, Cells
 from gradfuzz.engine.clock import Clock
 from gradfuzz.engine.device import Judge
@@ -43,6 +44,8 @@ class Shared:
     imprecise_warns: bool
     # How many loops may each want this host's memory for a giant case at the same time.
     host_workers: int = 1
+    # Only where other loops use the same card.
+    bystanders: Bystanders | None = None
 
     def is_warning(self, failure: Failure) -> bool:
         return self.imprecise_warns and failure.kind == "imprecise"
@@ -94,10 +97,15 @@ class Bench:
             if verdict.failures:
                 with shared.clock.finishing():
                     seen[0] = verdict = self._explained(verdict, probing=probing)
+                if shared.bystanders and not probing:
+                    verdict = self._own_verdict(shared.bystanders, verdict, history[0], timeout)
         except BaseException:
             if seen and not made_up:
                 self._witness(seen[0], sample)
             raise
+        finally:
+            if shared.bystanders and not probing:
+                shared.bystanders.card.settle()
         if is_giant(case.elements):
             self.giant_seconds = max(self.giant_seconds, shared.clock.now() - began)
         if verdict.passed:
@@ -109,6 +117,23 @@ class Bench:
             for bug in filter(None, hits.values()):
                 bug.first = replace(bug.first, spoilt=True) if bug.pending else bug.first
         return Checked(verdict, hits)
+
+    def _own_verdict(
+        self, bystanders: Bystanders, verdict: Verdict, history: Sequence[Case], wait: float | None
+    ) -> Verdict:
+        """What a failure on a shared card comes to without the neighbours."""
+        case, shared = verdict.case, self.shared
+        hits = (self._hit(verdict, failure, None) for failure in verdict.unexcused)
+        if not bystanders.may_be_one(verdict) or any(map(shared.bugs.explaining, hits)):
+            bystanders.own_up(verdict)
+            return verdict
+
+        def rerun() -> Verdict:
+            again = shared.judge.check(case, timeout=wait)
+            return self._explained(again, probing=False) if again.failures else again
+
+        tries = FLAKY_TRIES if case.elements <= CHEAP_ELEMENTS else 1
+        return bystanders.weigh(verdict, history, tries, rerun)
 
     def _probe(self, sample: Sample) -> Verdict:
         return self.check(sample, probing=True).verdict

@@ -6,6 +6,7 @@ The bug is in the ledger already, so any step may be cut short. Each only improv
 import math
 from collections import deque
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import islice
 
@@ -45,8 +46,11 @@ class Examiner:
 
     def catch_up(self, op: str, *, shrink: bool = True) -> None:
         while bug := next((bug for bug in self._bugs.of_op(op) if bug.pending), None):
+            # Each try at such a bug could upset the neighbours on a shared card.
+            is_harmful = bug.is_costly and bug.hit.failure.kind != "hang"
             try:
-                self._examine(bug, shrink=shrink)
+                with self._workers.alone() if is_harmful else nullcontext():
+                    self._examine(bug, shrink=shrink)
             finally:
                 self._bugs.settle(bug)
 

@@ -18,7 +18,9 @@ def trace_leak(bug: Bug, bench: Bench) -> None:
     """Turns the victim's finding into the culprit's, if running the same cases again finds one."""
     shared, victim = bench.shared, bug.first.case.plain
     by_op: dict[str, list[Case]] = {op: [] for op in bug.hoarders}
-    for case in reversed(bug.history):
+    # Neighbours on the card run the same ops, and will each have leaked about as much.
+    card = shared.judge.workers.card
+    for case in reversed(bug.history * (card.sharers if card else 1)):
         by_op.setdefault(case.op, []).append(case)
     leaks = [other for other in shared.bugs.found if other.hit.failure.kind == "leak"]
     if known := next((other for other in leaks if by_op.get(other.hit.case.op)), None):

@@ -1,29 +1,35 @@
 """References, shared by the layouts and properties of one set of values, and computed ahead."""
 
+from collections import deque
 from collections.abc import Callable
 
 from gradfuzz.catalog import find_op
+from gradfuzz.engine.workers import Meanwhile
 from gradfuzz.model.case import Case
 from gradfuzz.model.steps import Steps, forward_and_backward
 from gradfuzz.oracle.expectation import Expectation
 from gradfuzz.oracle.giant import GiantExpectation
 from gradfuzz.store.condition import Extremes
 
+# How many cases may be drawn, and have their references ready, before their turn.
+MOST_AHEAD = 12
+
 
 class References:
     def __init__(self, pulse: Callable[[], None]) -> None:
         self._pulse = pulse
         self._current: Expectation | None = None
-        self._next: Expectation | None = None
-        self._idle_work: Callable[[], None] | None = None
+        self._ahead: deque[Expectation] = deque(maxlen=MOST_AHEAD)
+        self._idle_work: Meanwhile | None = None
 
     def of(self, case: Case) -> Expectation:
         key = Expectation.key_of(case)
         if self._current is None or self._current.key != key:
             # Freed first, so that two large cases are never held at once.
             self._current = None
-            ahead, self._next = self._next, None
-            self._current = ahead if ahead and ahead.key == key else self._new(case)
+            if ready := self._found(key):
+                self._ahead.remove(ready)
+            self._current = ready or self._new(case)
         return self._current
 
     def prepared(self, case: Case, steps: Steps) -> Expectation:
@@ -38,21 +44,30 @@ class References:
         return Extremes.of(self.of(case).arrays)
 
     def anticipate(self, case: Case) -> None:
-        """Works out the next case's reference, unless it is the one at hand."""
-        if self._current is None or self._current.key != Expectation.key_of(case):
-            self._next = self._new(case)
-            self._next.prepare()
+        """Works out a coming case's reference, unless that has been done."""
+        key = Expectation.key_of(case)
+        if not (self._current and self._current.key == key) and not self._found(key):
+            self._ahead.append(self._new(case))
+            self._ahead[-1].prepare()
 
-    def when_idle(self, work: Callable[[], None] | None) -> None:
-        """Work to do, once, if the target is next busy with a case whose reference is ready."""
+    def _found(self, key: object) -> Expectation | None:
+        return next((ahead for ahead in self._ahead if ahead.key == key), None)
+
+    def when_idle(self, work: Meanwhile | None) -> None:
+        """Work to do, once, when the target is next busy."""
         self._idle_work = work
 
-    def meanwhile(self, needed: Expectation | None) -> Callable[[], None]:
+    def meanwhile(self, needed: Expectation | None) -> Meanwhile:
         """The best use of the wait for the target."""
         work, self._idle_work = self._idle_work, None
-        if needed is not None and not needed.is_prepared:
-            return needed.prepare
-        return work or (lambda: None)
+
+        def meanwhile(has_answered: Callable[[], bool]) -> None:
+            if needed is not None:
+                needed.prepare()
+            if work is not None:
+                work(has_answered)
+
+        return meanwhile
 
     def _new(self, case: Case) -> Expectation:
         kind = GiantExpectation if case.repeats else Expectation

@@ -2,12 +2,14 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain, islice
 
 from gradfuzz.engine.bench import CHEAP_ELEMENTS, Bench, Shared
 from gradfuzz.engine.examiner import Examiner
+from gradfuzz.engine.references import MOST_AHEAD
 from gradfuzz.engine.room import why_no_room
 from gradfuzz.engine.rota import Rota
 from gradfuzz.engine.sample import Sample
@@ -32,6 +34,8 @@ _SURVEY_PASSES, _SURVEY_TRIES = 4, 10
 _REPEATS, _HANG_REPEATS, _REPEATS_WITH_SLOW_RESTARTS = 30, 6, 1
 # Sets of values for a shape that had to be compiled, which then cost next to nothing.
 _VALUE_SETS_FOR_A_SLOW_SHAPE = 8
+# Enough for a slow case's wait to be spent on the references of the quick ones after it.
+_DRAWN_AHEAD = 8
 
 
 class Search:
@@ -149,9 +153,10 @@ class Search:
         if outcome in ("absent", "not-applicable"):
             self.tally.outcomes[outcome] += 1  # type: ignore[index]
 
-    def _refill(self, quota: float, *, down_to: int) -> None:
+    def _refill(self, quota: float, *, down_to: float) -> None:
         if len(self._queue) < down_to and not self.exhausted:
-            self._queue.extend(self.supply.next(self.tally.progress, quota))
+            cases, seconds = self.tally.progress
+            self._queue.extend(self.supply.next((cases + len(self._queue), seconds), quota))
             if not self._queue:
                 self._give_up("", "its strategy drew no call within --max-elements")
 
@@ -160,7 +165,7 @@ class Search:
         affordable = drawn if prescribed else self._affordable(drawn)
         as_it_is = self._rota.has_gradients and (prescribed or self._compiles_still(affordable))
         sample = affordable if as_it_is else self._rota.assign(affordable)
-        self._shared.judge.references.when_idle(lambda: self._look_ahead(quota))
+        self._shared.judge.references.when_idle(partial(self._look_ahead, quota))
         verdict = sample and self._run(sample)
         self._shared.judge.references.when_idle(None)
         if sample is None or (verdict and verdict.excuse == "not-applicable"):
@@ -189,10 +194,15 @@ class Search:
             return plain
         return self._sampler.with_new_values(self._ready) if self._ready else sample
 
-    def _look_ahead(self, quota: float) -> None:
-        """Draws, or computes the next reference, while the target is busy."""
-        self._refill(quota, down_to=2)
-        for sample in islice(self._queue, 1):
+    def _look_ahead(self, quota: float, has_answered: Callable[[], bool]) -> None:
+        """Draws, and computes references, while the target is busy.
+
+        Only the references depend on how long that is, so a seed still repeats the draws.
+        """
+        self._refill(quota, down_to=min(_DRAWN_AHEAD, quota - self.tally.summary.cases))
+        for sample in islice(self._queue, MOST_AHEAD):
+            if has_answered():
+                return
             if sample.case.elements <= CHEAP_ELEMENTS // 2:
                 self._shared.judge.references.anticipate(sample.case)
 

@@ -17,7 +17,7 @@ from gradfuzz.strategies.shapes import LARGE
 
 # The first large case waits for a few small ones, which make cheaper findings.
 _CASES_BEFORE_LARGE, _CASES_PER_LARGE = 24, 280
-_LARGE_SHARE_OF_TIME = 0.4
+_LARGE_SHARE_OF_TIME = 0.2
 # A large case may be refused or avoided, so an op that is owed one gets a few tries.
 _TRIES_AT_A_LARGE_CASE = 3
 
@@ -69,7 +69,7 @@ class Supply:
             self._clock.end == math.inf or self._large_seconds <= _LARGE_SHARE_OF_TIME * seconds
         )
         large = self._sampler.large() if self._sampler.has_large and due and affordable else []
-        return large or self._sampler.ordinary()
+        return large or self._sampler.ordinary(more_layouts=self._pace.target_waits)
 
     def _neighbour(self) -> list[Sample]:
         """Only a timed run has room for more than a few giant ones. Drawn ones take the rest."""

@@ -54,10 +54,6 @@ class Expectation:
         return case.op, case.options, operands, case.repeats and [o.repeat for o in case.operands]
 
     @property
-    def is_prepared(self) -> bool:
-        return self._whole is not None
-
-    @property
     def dtypes(self) -> Mapping[str, str]:
         return self._reference().dtypes
 

@@ -26,6 +26,7 @@ _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
 def render_markdown(summary: Summary, folder: Path, changes: Changes | None = None) -> str:
     facts = [wording.extent(summary), wording.versions(summary), wording.seeds(summary)]
+    facts.append(wording.busy(summary))
     findings = [
         _fenced(wording.finding_text(f, folder)) for f in (*summary.new_findings, *summary.warnings)
     ]

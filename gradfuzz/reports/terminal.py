@@ -30,7 +30,11 @@ def closing_lines(
     known = [known.line for known in wording.known_issues(summary)]
     notes = wording.notes(summary, brief=not verbose)
     held_back = not verbose and (brief or known or notes != wording.notes(summary))
-    place = [wording.seeds(summary), f"reports in {folder} (open {HTML_FILE})"]
+    place = [
+        wording.seeds(summary),
+        wording.busy(summary),
+        f"reports in {folder} (open {HTML_FILE})",
+    ]
     place += ["-v shows more"] if held_back else []
     paragraphs = [
         *_coverage(summary, by_family=brief),

@@ -233,6 +233,13 @@ def notes(summary: Summary, *, brief: bool = False) -> list[str]:
     return summary.notes + [f"{names.of(ops)}: {note}" for note, ops in by_text.items()]
 
 
+def busy(summary: Summary) -> str:
+    """Empty for a run that only replayed, which never tries to keep the target busy."""
+    if summary.busy is None or not summary.seeds:
+        return ""
+    return f"target busy {summary.busy:.0%} of the time"
+
+
 def only_replayed(summary: Summary) -> bool:
     return bool(summary.replayed) and not summary.seeds
 

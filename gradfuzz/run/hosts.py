@@ -3,6 +3,7 @@
 import contextlib
 import pickle
 import re
+import secrets
 import tempfile
 import threading
 from collections import Counter
@@ -15,10 +16,10 @@ from typing import Any
 from gradfuzz.engine.clock import Clock
 from gradfuzz.model.errors import TargetError, UsageError
 from gradfuzz.run.local import run_here
-from gradfuzz.run.loop import Seat
 from gradfuzz.run.plan import Plan
 from gradfuzz.run.progress import stop_on_signals
 from gradfuzz.run.recorder import Recorder
+from gradfuzz.run.seats import Seat
 from gradfuzz.run.settings import MOST_WORKERS
 from gradfuzz.store.corpus import OLDER_RELEASES, SHIPPED, is_shipped, known_files
 from gradfuzz.store.known import read_known
@@ -36,7 +37,8 @@ def distribute(
 
     specs = [execnet.XSpec(spec) for gateway in gateways for spec in _repeated(gateway)]
     orders = pickle.dumps((replace(plan, against=None, inherited=[]), _files(plan), SHIPPED))
-    group, cards, links = execnet.Group(), Counter[str](), []
+    group, places, links = execnet.Group(), Counter[str](), []
+    peers, run = Counter(map(_remote_host, specs)), secrets.token_hex(8)
     try:
         for worker, spec in enumerate(specs):
             host = _remote_host(spec)
@@ -49,9 +51,9 @@ def distribute(
             ended = threading.Event()
             channel.setcallback(partial(_hear, recorder, worker, host, ended), endmarker=_ENDED)
             with contextlib.suppress(OSError):
-                channel.send((orders, worker, len(specs), cards[host]))
+                channel.send((orders, worker, len(specs), places[host], peers[host], run))
             links.append((worker, channel, ended))
-            cards[host] += 1
+            places[host] += 1
         _wait(links, recorder, stop_requested)
     finally:
         group.terminate(_GOODBYE_SECONDS)
@@ -89,7 +91,7 @@ def _hear(recorder: Recorder, worker: int, host: str, ended: threading.Event, da
 
 def serve(channel: Any) -> None:
     """The other end: runs the loop for a controller, which may be on another host."""
-    orders, worker, workers, card = channel.receive()
+    orders, *seat = channel.receive()
     (plan, files, their_corpus), clock = pickle.loads(orders), Clock()
     # The end of the channel is a request to stop too: the controller has died.
     channel.setcallback(lambda message: clock.request_stop(), endmarker=_STOP)
@@ -105,7 +107,7 @@ def serve(channel: Any) -> None:
             return places.get(path) or SHIPPED / path.relative_to(their_corpus)
 
         with stop_on_signals(clock.request_stop):
-            run_here(plan, clock, emit, Seat(worker, workers, card, locate))
+            run_here(plan, clock, emit, replace(Seat(*seat), locate=locate))
 
 
 def _files(plan: Plan) -> dict[Path, tuple[Path, bytes]]:

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 
 from gradfuzz.engine.clock import Clock
 from gradfuzz.model.pytorch import torch
-from gradfuzz.run.loop import Loop, Seat
+from gradfuzz.run.loop import Loop
 from gradfuzz.run.plan import Plan
+from gradfuzz.run.seats import Seat
 from gradfuzz.store.update import Update
 from gradfuzz.targets.memory import keep_freed_memory
 from gradfuzz.targets.nursery import Nursery

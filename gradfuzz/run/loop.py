@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from gradfuzz.catalog import find_op, find_property, load_op_files
 from gradfuzz.engine.bench import Shared
 from gradfuzz.engine.bugs import Bugs
+from gradfuzz.engine.bystanders import Bystanders
 from gradfuzz.engine.clock import Clock, StoppedError
 from gradfuzz.engine.device import Judge
 from gradfuzz.engine.known import KnownIssues
@@ -17,6 +18,7 @@ from gradfuzz.engine.replay import replay
 from gradfuzz.engine.room import why_no_room
 from gradfuzz.engine.sampler import Sampler, support_of
 from gradfuzz.engine.search import Search
+from gradfuzz.engine.shared_card import SharedCard
 from gradfuzz.engine.supply import Supply
 from gradfuzz.engine.workers import Workers
 from gradfuzz.model.case import GRADIENTS, REPEATABLE, Case
@@ -26,29 +28,18 @@ from gradfuzz.run import schedule
 from gradfuzz.run.giants import Giants, check_shape, formats_left_out
 from gradfuzz.run.plan import Plan
 from gradfuzz.run.reporter import Reporter
+from gradfuzz.run.seats import Seat
 from gradfuzz.store.known import read_known
 from gradfuzz.store.summary import Replayed
 from gradfuzz.store.update import Update
 from gradfuzz.store.validation import load_case
 from gradfuzz.strategies.shapes import Shape
 from gradfuzz.strategies.styles import Support
-from gradfuzz.targets.spec import TargetSpec
+from gradfuzz.targets.spec import TargetInfo, TargetSpec
 from gradfuzz.targets.target import Target
 
 # The shipped corpus gets at most this part of a timed run.
 _CORPUS_PART = 1 / 3
-
-
-@dataclass(frozen=True)
-class Seat:
-    """Which of a run's workers this is."""
-
-    worker: int = 0
-    workers: int = 1
-    # Its card among those of its host. None leaves the target as it was named.
-    card: int | None = None
-    # Where a file that the plan names lies on this host.
-    locate: Callable[[Path], Path] = Path
 
 
 class Loop:
@@ -82,7 +73,7 @@ class Loop:
     def _started(self) -> Iterator[None]:
         settings, seat, clock = self._settings, self._seat, self._clock
         shown = settings.target.resolved()
-        shown = shown if seat.card is None else shown.on_card(seat.card)
+        shown = shown if seat.place is None else shown.on_card(seat.place)
         spec = replace(
             shown,
             preload=tuple(map(seat.locate, shown.preload)),
@@ -90,13 +81,23 @@ class Loop:
         )
         load_op_files(spec.op_files)
         issues = read_known(map(seat.locate, self._plan.known_files))
-        workers = Workers(spec, self._launch, clock, timeout=settings.timeout, risky=settings.risky)
+        workers = Workers(
+            spec,
+            self._launch,
+            clock,
+            timeout=settings.timeout,
+            risky=settings.risky,
+            share=partial(self._share, spec),
+        )
+        shown = shown.among(workers.info.devices)
         judge = Judge(workers, clock)
         known = KnownIssues(issues, judge, lambda note: self._emit(Update(notes=[note])))
         # The bound is calibrated on CPU arithmetic only, so on a card a near miss is a warning.
         lenient = (settings.imprecise or ("warn" if spec.kind == "npu" else "fail")) == "warn"
         sharing = settings.workers if settings.shapes or settings.like else 1
-        self._shared = Shared(clock, judge, known, Bugs(self._report), {}, lenient, sharing)
+        bystanders = workers.card and Bystanders(workers.card, judge, clock, self._emit)
+        bugs = Bugs(self._report)
+        self._shared = Shared(clock, judge, known, bugs, {}, lenient, sharing, bystanders)
         self._reporter = Reporter(self._shared, shown, self._emit)
         self._reporter.announce_target()
         if any(REPEATABLE in claims for claims in self._plan.searches.values()):
@@ -110,6 +111,13 @@ class Loop:
             yield
         finally:
             self._report(set(self._searches))
+            workers.leave_card()
+
+    def _share(self, spec: TargetSpec, info: TargetInfo) -> SharedCard | None:
+        seat = self._seat
+        if (sharers := seat.sharers(spec, info)) == 1:
+            return None
+        return SharedCard(seat.meeting_place(info), seat.worker, sharers, self._clock.pulse)
 
     def _work(self) -> None:
         plan, seat, clock = self._plan, self._seat, self._clock

@@ -44,7 +44,7 @@ SEARCH: OptionTable = {
     "time": ("8h", False, "time for the whole run, such as 90s, 20m or 1h30m"),
     "seed": ("N", False, "with --cases, repeats a run"),
     "max-elements": ("N", False, "the most elements in any one tensor"),
-    "workers": ("N", False, "parallel workers, one per card"),
+    "workers": ("N|auto", False, "parallel workers, spread over the cards"),
 }
 REPLAY: OptionTable = {"large": (None, False, "also replay the cases that are marked large")}
 FUZZ_OPTIONS = COMMON | SEARCH | REPLAY

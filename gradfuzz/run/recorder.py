@@ -12,6 +12,7 @@ from gradfuzz.catalog import find_op
 from gradfuzz.model.errors import UsageError
 from gradfuzz.reports.changes import Changes, changes_between, lost_cells
 from gradfuzz.reports.publish import publish
+from gradfuzz.run.busy import BusyTime
 from gradfuzz.run.plan import Plan
 from gradfuzz.store.files import write_atomically
 from gradfuzz.store.summary import (
@@ -63,6 +64,7 @@ class Recorder:
         self._published: set[str] = set()
         self._first_case: float | None = None
         self._last_case = 0.0
+        self._busy = BusyTime()
         # An earlier run's green reports must not stand for this one, even if it is killed.
         wait = 0 if (folder / SUMMARY_FILE).exists() else _CHECKPOINT_SECONDS
         self._next_checkpoint = time.monotonic() + wait
@@ -85,6 +87,7 @@ class Recorder:
             if update.op is not None:
                 self._latest[worker, update.op.op] = update.model_copy(update={"files": {}})
                 self._last_case = now
+                self._busy.note(update.card, update.busy_spans)
             base.replayed += [update.replayed] if update.replayed else []
             if update.settled:
                 settled = set(update.settled)
@@ -110,10 +113,12 @@ class Recorder:
             findings = merge_findings(self._findings)
             dealt_with = retested | {finding.case for finding in findings}
             inherited = [finding for finding in self._plan.inherited if finding.fails_the_run]
+            seconds = round(max(0, self._last_case - (self._first_case or 0)), 3)
             update = {
                 "target": merge_targets(self._targets) if self._targets else base.target,
                 "cases": sum(op.cases for op in ops),
-                "seconds": round(max(0, self._last_case - (self._first_case or 0)), 3),
+                "seconds": seconds,
+                "busy": self._busy.share_of(seconds),
                 "findings": findings,
                 "finished": time.time(),
                 "ops": ops,

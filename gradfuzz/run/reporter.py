@@ -1,5 +1,7 @@
 """Telling the recorder, which may be on another host, what a loop has found so far."""
 
+import os
+import socket
 from collections.abc import Callable
 from pathlib import Path
 
@@ -17,6 +19,8 @@ class Reporter:
         self._shared, self._spec, self._emit = shared, spec, emit
         self._info = shared.judge.workers.info
         self._writer = Writer(spec, self._info)
+        # Without cards, each loop has a process of its own to keep busy.
+        self._card = f"{socket.gethostname()} {spec.name if spec.has_cards else os.getpid()}"
         # By bug or issue: what its finding was last written from, and that finding.
         self._written: dict[object, tuple[object, Finding]] = {}
 
@@ -73,15 +77,19 @@ class Reporter:
         summary.notes += [self._info.caveats[op]] if op in self._info.caveats else []
         casts = [f"a cast was refused: {text}" for text in self._shared.casts.values()]
         settled = search.supply.settled
-        self._emit(
-            Update(op=summary, findings=findings, files=files, settled=settled, notes=casts[:1])
+        update = Update(
+            op=summary, findings=findings, files=files, settled=settled, notes=casts[:1]
         )
+        spans = self._shared.judge.workers.busy_spans
+        update.card, update.busy_spans = self._card, list(spans)
+        spans.clear()
+        self._emit(update)
 
 
 def _found(bug: Bug) -> Found:
     remarks = []
     if not bug.confirmed and not bug.needs:
-        remarks.append("unconfirmed: the run ended before its case could be run again")
+        remarks.append("unconfirmed: its case has not been run again")
     elif bug.confirmed and bug.tries > 1:
         remarks.append("flaky: it does not fail every time")
     if not bug.symptom.shrunk and bug.hit.failure.kind != "leak":

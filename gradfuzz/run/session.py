@@ -8,10 +8,10 @@ from gradfuzz.engine.clock import Clock
 from gradfuzz.model.errors import GradfuzzError, own_error
 from gradfuzz.run.hosts import distribute
 from gradfuzz.run.local import run_here
-from gradfuzz.run.loop import Seat
 from gradfuzz.run.plan import Plan
 from gradfuzz.run.progress import stop_on_signals, watching
 from gradfuzz.run.recorder import Recorder
+from gradfuzz.run.seats import Seat
 from gradfuzz.store.summary import Summary
 from gradfuzz.store.update import Update
 from gradfuzz.targets.nursery import Nursery

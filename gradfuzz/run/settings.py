@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from gradfuzz.model.errors import TargetError, UsageError
 from gradfuzz.model.formats import BASE, parse_format
 from gradfuzz.run.options import QUICK_CASES
+from gradfuzz.run.seats import automatic_workers
 from gradfuzz.targets.spec import TargetSpec
 
 if TYPE_CHECKING:
@@ -93,7 +94,7 @@ class Settings:
             seconds,
             secrets.randbelow(10**9) if seed is None else seed,
             _count(given, "max_elements"),
-            _count(given, "workers", most=MOST_WORKERS) or 1,
+            _workers(given, target),
             bool(given.get("large")),
             bool(given.get("risky")),
             given.get("properties"),
@@ -122,6 +123,7 @@ class Settings:
         name = target.name if target.kind == "npu" else f"{target.name} (not NPU hardware)"
         budget = f"{self.cases} cases per op" if self.cases else f"{self.seconds:g} seconds"
         plan = f", seed {self.seed}, {budget}" if generating else ""
+        plan += f", {self.workers} workers" if self.workers > 1 else ""
         return "\n".join(filter(None, [f"target {name}{plan}", target.remark, self._expectation]))
 
     @property
@@ -147,6 +149,16 @@ def _usual_cases(shapes: tuple[tuple[int, ...], ...]) -> int:
 
     has_giant = any(is_giant(math.prod(shape)) for shape in shapes)
     return GIANT_CASES * len(shapes) if has_giant else QUICK_CASES
+
+
+def _workers(given: Mapping[str, Any], target: TargetSpec) -> int:
+    if given.get("workers") != "auto":
+        return _count(given, "workers", most=MOST_WORKERS) or 1
+    try:
+        return automatic_workers(target.resolved())
+    except TargetError:
+        # Starting it reports the cause.
+        return 1
 
 
 def _flag(name: str) -> str:

@@ -1,7 +1,9 @@
 """Known issues: accepted bugs, each a narrow condition on the case and on how it fails."""
 
+import contextlib
 import difflib
 import inspect
+import sys
 from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
@@ -196,7 +198,13 @@ def _hint(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
 
 @lru_cache(maxsize=16)
 def _unwrapped(path: Path, text: str) -> dict[str, Any]:
-    """A run reads each file several times, and parsing the shipped one takes half a second."""
+    """A run reads each file several times, and tomlkit takes half a second for the shipped one."""
+    if sys.version_info >= (3, 11):
+        import tomllib
+
+        # What it refuses is left to tomlkit, so that every Python gives the same answer.
+        with contextlib.suppress(ValueError, RecursionError):
+            return tomllib.loads(text)
     return _parse(path, text).unwrap()
 
 

@@ -187,6 +187,8 @@ class Summary(BaseModel):
     target: TargetSummary
     cases: int = 0
     seconds: float = 0.0
+    # The share of those in which the target had a case to work on: the mean over its cards.
+    busy: float | None = None
     findings: list[Finding] = []
     seeds: list[int] = []
     # Seconds since the epoch.
@@ -313,7 +315,10 @@ def _joined_labels(labels: list[str]) -> str:
 def merge_summaries(runs: list[Summary]) -> Summary:
     endings = {run.ending for run in runs} - {"complete"}
     span = max(run.finished for run in runs) - min(run.started for run in runs)
+    timed = [run for run in runs if run.busy is not None and run.seconds > 0]
+    busy_seconds = sum((run.busy or 0) * run.seconds for run in timed)
     return Summary(
+        busy=round(busy_seconds / sum(run.seconds for run in timed), 3) if timed else None,
         target=merge_targets([run.target for run in runs]),
         cases=sum(run.cases for run in runs),
         # Runs side by side take no longer than the time they span.

@@ -21,6 +21,9 @@ class Update(BaseModel):
     settled: list[str] = []
     no_longer_failing: list[str] = []
     notes: list[str] = []
+    # The worker's card, named apart from every other host's, and when that was at work.
+    card: str = ""
+    busy_spans: list[tuple[float, float]] = []
     error: str | None = None
     misused: bool = False
 

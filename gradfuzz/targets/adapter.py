@@ -37,6 +37,11 @@ class Adapter(Place):
                 "inductor or a torch device such as cuda:0"
             ) from None
         try:
+            module = torch.get_device_module(kind)
+            cards = module.device_count() if self.spec.has_cards else 1
+            if self.spec.place:
+                self.spec = self.spec.among(cards)
+                self.device = self.spec.name
             self.check_health()
         except Exception as error:
             cause = self.describe(error)
@@ -44,13 +49,13 @@ class Adapter(Place):
                 f"this PyTorch cannot use {self.device}: {cause}. "
                 "Install a build for that device, or choose another --target"
             ) from None
-        module = torch.get_device_module(kind)
         return TargetInfo(
             self.spec.name,
             hardware=kind != "cpu",
             chip=module.get_device_name(self.device)
             if hasattr(module, "get_device_name")
             else None,
+            devices=cards,
             dtypes=FLOATS,
             versions={"torch": str(torch.__version__)},
             caveats=NO_FUSED_ADD_RELU,

@@ -49,11 +49,14 @@ class AscendAdapter(Adapter):
 
     def start(self) -> TargetInfo:
         self.choose_algorithms()
-        index, count = self.spec.index or 0, self._npu.device_count()
+        count = self._npu.device_count()
+        self.spec = self.spec.among(count)
+        index = self.spec.index or 0
+        self.device = f"npu:{index}"
         if index >= count:
             raise TargetError(
                 f"{self.device} does not exist: torch_npu sees {count} devices. Check `npu-smi "
-                f"info` and ASCEND_RT_VISIBLE_DEVICES, and use one worker per card. {NO_CARD}"
+                f"info` and ASCEND_RT_VISIBLE_DEVICES. {NO_CARD}"
             )
         try:
             self._npu.set_device(index)
@@ -161,7 +164,7 @@ class AscendAdapter(Adapter):
         return formats.canonical(int(self._torch_npu.get_npu_format(tensor)) if on_device else 0)
 
     def synchronize(self) -> None:
-        self._npu.synchronize()
+        self._npu.synchronize(self.spec.index or 0)
 
     @contextmanager
     def computing(self) -> Iterator[None]:
@@ -173,7 +176,9 @@ class AscendAdapter(Adapter):
         self.synchronize()
 
     def memory_in_use(self) -> int | None:
-        return int(self._npu.memory_allocated(self.device))
+        # `memory_allocated` first flattens all the statistics, which is a tenth of a small case.
+        statistics = self._npu.memory_stats_as_nested_dict(self.spec.index or 0)
+        return int(statistics["allocated_bytes"]["all"]["current"]) if statistics else 0
 
     def classify(self, error: Exception, reply: Reply) -> None:
         super().classify(error, reply)

@@ -10,6 +10,7 @@ from typing import Any
 from gradfuzz import emulator
 from gradfuzz.model.errors import TargetError
 from gradfuzz.model.pytorch import torch
+from gradfuzz.targets.spec import EMULATED_CARDS, visible_cards
 
 SET_ENV = "source CANN's set_env.sh (usually /usr/local/Ascend/ascend-toolkit/set_env.sh)"
 MEND = (
@@ -68,7 +69,8 @@ def import_torch_npu(kind: str, chip: str | None) -> Any:
         os.environ.pop(name, None)
     if kind == "emulator":
         try:
-            emulator.start(chip=chip or emulator.CHIPS[0])
+            cards = visible_cards() or EMULATED_CARDS
+            emulator.start(chip=chip or emulator.CHIPS[0], devices=cards)
         except emulator.EmulatorError as error:
             raise TargetError(f"the emulator cannot start: {error}") from None
     try:

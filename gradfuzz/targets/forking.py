@@ -5,7 +5,6 @@ It never touches a device. When the fuzzer goes, however it goes, it ends every 
 
 import contextlib
 import ctypes
-import gc
 import importlib
 import os
 import secrets
@@ -23,6 +22,7 @@ from typing import NoReturn
 
 from gradfuzz.catalog import all_ops, all_properties
 from gradfuzz.model.errors import GradfuzzError
+from gradfuzz.model.imports import import_for_backward, lasting_imports
 from gradfuzz.targets.ascend_setup import import_torch_npu
 from gradfuzz.targets.descendants import end_group
 from gradfuzz.targets.memory import keep_freed_memory
@@ -142,7 +142,8 @@ def main() -> None:
     scratch = Path(tempfile.gettempdir(), f"gradfuzz-{secrets.token_hex(8)}")
     parent = _Parent(control, scratch)
     try:
-        _import_ahead(receive(control))
+        with lasting_imports():
+            _import_ahead(receive(control))
         parent.serve()
     except (EOFError, ConnectionError):
         pass
@@ -156,9 +157,8 @@ def _import_ahead(spec: TargetSpec) -> None:
     keep_freed_memory()
     all_ops()
     all_properties()
-    # What a first backward pass, and a first dispatch mode, would each import in every worker.
-    importlib.import_module("torch.fx.experimental.symbolic_shapes")
-    # And what a first tangent would.
+    import_for_backward()
+    # What a first tangent, and a first dispatch mode, would each import in every worker.
     importlib.import_module("torch._decomp.decompositions_for_jvp")
     if spec.preload or spec.kind == "decomp":
         importlib.import_module("torch._dynamo")
@@ -167,7 +167,6 @@ def _import_ahead(spec: TargetSpec) -> None:
         # The worker meets the same error, and reports it.
         with contextlib.suppress(GradfuzzError):
             import_torch_npu(spec.kind, spec.chip)
-    gc.freeze()
 
 
 def _become_worker(

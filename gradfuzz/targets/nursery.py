@@ -42,7 +42,9 @@ class Nursery:
             # The modules that this process can see, and no others from the working folder.
             "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),
         }
-        boot = "import sys; del sys.path[0]; from gradfuzz.targets.forking import main; main()"
+        # `main` turns the collector on again, once all is imported.
+        boot = "import gc, sys; gc.disable(); del sys.path[0]; "
+        boot += "from gradfuzz.targets.forking import main; main()"
         # A session of its own keeps Ctrl-C from the workers, where it would look like a crash.
         self.process = subprocess.Popen(
             [sys.executable, "-c", boot, str(theirs.fileno())],

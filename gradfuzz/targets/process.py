@@ -60,7 +60,12 @@ class WorkerProcess:
     @property
     def has_died(self) -> bool:
         """Only for a worker that has started and owes no reply."""
-        return _is_readable(self.connection, 0) or self._parent.poll() is not None
+        return self.has_spoken or self._parent.poll() is not None
+
+    @property
+    def has_spoken(self) -> bool:
+        """Whether a message, or the end of the connection, waits to be read."""
+        return _is_readable(self.connection, 0)
 
     def wait_for_start(self, pulse: Pulse) -> None:
         while self._outcome is None:

@@ -9,6 +9,7 @@ from gradfuzz import emulator
 from gradfuzz.model.errors import TargetError, UsageError
 
 ASCEND = ("npu", "emulator")
+EMULATED_CARDS = 8
 _DRIVER_SIGNS = ("/dev/davinci*", "/usr/local/Ascend/*", "/etc/ascend_install.info")
 _CANN_VARIABLES = ("ASCEND_HOME_PATH", "ASCEND_TOOLKIT_HOME", "ASCEND_OPP_PATH")
 _INTERPRETED = (
@@ -31,6 +32,8 @@ class TargetSpec:
     remark: str | None = None
     # Runs under torch.use_deterministic_algorithms(True).
     deterministic: bool = False
+    # How many cards past the named one it is, going round. Only a worker can count them.
+    place: int = 0
 
     @property
     def kind(self) -> str:
@@ -40,6 +43,10 @@ class TargetSpec:
     def index(self) -> int | None:
         index = self.name.partition(":")[2]
         return int(index) if index else None
+
+    @property
+    def has_cards(self) -> bool:
+        return self.kind not in ("cpu", "decomp", "inductor")
 
     @property
     def default_timeout(self) -> float:
@@ -66,9 +73,16 @@ class TargetSpec:
 
     def on_card(self, index: int) -> "TargetSpec":
         """The target for a host's `index`-th parallel worker."""
-        if self.kind in ("cpu", "decomp", "inductor"):
+        if not self.has_cards:
             return self
-        return replace(self, name=f"{self.kind}:{(self.index or 0) + index}")
+        return replace(self, name=f"{self.kind}:{self.index or 0}", place=index)
+
+    def among(self, cards: int) -> "TargetSpec":
+        """With the card that its `place` comes to, once it is known how many there are."""
+        first = self.index or 0
+        if not self.place or first >= cards:
+            return self
+        return replace(self, name=f"{self.kind}:{first + self.place % (cards - first)}", place=0)
 
     def _automatic(self) -> "TargetSpec":
         if is_ascend_host():
@@ -77,6 +91,11 @@ class TargetSpec:
             remark = f"No NPU here, and the emulator cannot start: {reason}"
             return replace(self, name="decomp", remark=remark)
         return replace(self, name="emulator")
+
+
+def visible_cards() -> int:
+    """How many cards the user has narrowed CANN to; 0 if they have not."""
+    return len(os.environ.get("ASCEND_RT_VISIBLE_DEVICES", "").replace(",", " ").split())
 
 
 def is_ascend_host() -> bool:

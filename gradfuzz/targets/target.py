@@ -62,6 +62,11 @@ class Target:
         return self._busy or not self._has_run
 
     @property
+    def has_answered(self) -> bool:
+        """Whether `collect` would return at once."""
+        return self._worker is None or self._worker.has_spoken
+
+    @property
     def is_running(self) -> bool:
         """Whether a worker is in use, as opposed to retired or starting."""
         return self._in_use

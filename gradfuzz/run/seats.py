@@ -1,0 +1,86 @@
+"""How many workers a host bears, and which of them share a card."""
+
+import contextlib
+import glob
+import os
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from gradfuzz.model.memory import available_bytes
+from gradfuzz.targets.spec import EMULATED_CARDS, TargetInfo, TargetSpec, visible_cards
+
+# One for the loop, which draws and judges, and one for the process that drives the card.
+_CORES_PER_WORKER = 2
+# Both processes with torch loaded, and the reference of a large case.
+_BYTES_PER_WORKER = 3 * 2**30
+# Each worker has up to three processes on its card, and every crash makes the others restart.
+_MOST_PER_CARD = 4
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Which of a run's workers this is."""
+
+    worker: int = 0
+    workers: int = 1
+    # Its place among the `peers` workers of its host. None leaves the target as it was named.
+    place: int | None = None
+    peers: int = 1
+    # The same for all the workers of a run, and for no other run's.
+    run: str = ""
+    # Where a file that the plan names lies on this host.
+    locate: Callable[[Path], Path] = Path
+
+    def sharers(self, spec: TargetSpec, info: TargetInfo) -> int:
+        """How many workers its card has, itself included."""
+        if self.place is None or not spec.has_cards:
+            return 1
+        cards = info.devices - (spec.index or 0)
+        return len(range(self.place % cards, self.peers, cards))
+
+    def meeting_place(self, info: TargetInfo) -> Path:
+        return Path(tempfile.gettempdir(), f"gradfuzz-{self.run}-{info.name.replace(':', '')}")
+
+
+def workers_for(cores: int, memory: int, cards: int | None) -> int:
+    """`cards` is None where the target is the CPU."""
+    workers = max(1, min(cores // _CORES_PER_WORKER, memory // _BYTES_PER_WORKER))
+    if cards is None or workers <= cards:
+        return workers
+    # The same number on each, so that no card is tested less.
+    return cards * min(workers // cards, _MOST_PER_CARD)
+
+
+def automatic_workers(spec: TargetSpec) -> int:
+    cards = max(1, _cards(spec) - (spec.index or 0)) if spec.has_cards else None
+    return workers_for(usable_cores(), available_bytes(), cards)
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """A container may see every core of its host, and be allowed the time of a few."""
+    has_affinity = hasattr(os, "sched_getaffinity")
+    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    # Cgroups 2 has both numbers in one file. No limit is "max" there, and -1 in version 1.
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError):
+            text = " ".join((root / "sys/fs/cgroup" / name).read_text() for name in names)
+            quota, period = map(int, text.split())
+            cores = min(cores, max(1, quota // period)) if quota > 0 else cores
+    return cores
+
+
+def _cards(spec: TargetSpec) -> int:
+    """Counted without loading Ascend's driver, which this process must stay clear of."""
+    if spec.kind == "emulator":
+        return visible_cards() or EMULATED_CARDS
+    if spec.kind == "npu":
+        return visible_cards() or len(glob.glob("/dev/davinci[0-9]*"))
+    from gradfuzz.model.pytorch import torch
+
+    try:
+        return int(torch.get_device_module(spec.kind).device_count())
+    except RuntimeError:
+        # The run reports a target that does not exist.
+        return 1

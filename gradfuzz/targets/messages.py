@@ -70,6 +70,8 @@ class Reply:
     faulted: bool = False
     # Whether the process can no longer be trusted.
     spoilt: bool = False
+    # Whether the device went bad before this worker's first case, which it therefore did not run.
+    stale: bool = False
     seconds: float = 0.0
 
 

@@ -19,6 +19,8 @@ _PAUSES_BEFORE_RETRY = (1.0, 3.0)
 _SLOW_START_SECONDS = 1.0
 # One failure may be a card that was full for a moment. Two in a row mean it cannot be shared.
 _SPARE_FAILURES_TOLERATED = 2
+# On a shared card, each may have been started just before a neighbour's crash.
+_STALE_WORKERS_TOLERATED = 8
 
 
 class Target:
@@ -41,6 +43,7 @@ class Target:
         self._sound_folders: list[str] = []
         self._failed_restarts, self._retry_at = 0, 0.0
         self._oom_kills = 0
+        self._request: object = None
         # The worker that gets the next request, and how far it has come.
         self._worker: WorkerProcess | None = self._launch()
         self._was_spare = self._in_use = self._has_run = self._busy = False
@@ -86,11 +89,23 @@ class Target:
     def submit(self, request: object) -> None:
         worker, _ = self._wait()
         self._busy = self._has_run = True
+        self._request = request
         # If the worker has died, `collect` finds out.
         with contextlib.suppress(OSError):
             send(worker.connection, request)
 
     def collect(self, timeout: float) -> Reply:
+        request, self._request = self._request, None
+        for _ in range(_STALE_WORKERS_TOLERATED):
+            if not (reply := self._collect(timeout)).stale:
+                return reply
+            # The spare is as old.
+            self.close()
+            self.submit(request)
+        self.close()
+        raise TargetError(f"{self.spec.name} keeps going bad before a worker's first case")
+
+    def _collect(self, timeout: float) -> Reply:
         worker = self._worker
         if worker is None or not self._busy:
             raise RuntimeError("there is no request to collect the reply to")

@@ -16,7 +16,7 @@ from gradfuzz.targets.adapter import Adapter
 from gradfuzz.targets.ascend import AscendAdapter
 from gradfuzz.targets.compilers import DecompAdapter, InductorAdapter
 from gradfuzz.targets.execution import execute
-from gradfuzz.targets.messages import receive, send
+from gradfuzz.targets.messages import Reply, receive, send
 from gradfuzz.targets.spec import TargetInfo, TargetSpec
 
 _ADAPTERS: dict[str, type[Adapter]] = {
@@ -37,8 +37,14 @@ def serve(connection: socket.socket, spec: TargetSpec, scratch: Path) -> None:
     try:
         adapter = _ADAPTERS.get(spec.kind, Adapter)(spec, scratch)
         send(connection, _start(adapter, spec))
+        is_first = True
         while True:
-            request, began = receive(connection), time.perf_counter()
+            request = receive(connection)
+            # It may have waited long for this, and another process may have upset the card since.
+            if is_first and not _healthy(adapter):
+                send(connection, Reply(stale=True))
+                return
+            is_first, began = False, time.perf_counter()
             reply = execute(adapter, request)
             reply.seconds = time.perf_counter() - began
             reply.fallback = adapter.fallback(find_op(request.case.op), _take_printed())

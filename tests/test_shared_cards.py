@@ -77,6 +77,13 @@ def test_a_crash_that_recurs_alone_is_a_finding_and_is_owned_up_to(tmp_path, car
     assert "fault" in neighbour.incidents_since(0)
 
 
+def test_a_victim_with_a_bug_of_its_own_is_reported_for_that_alone(tmp_path, card, neighbour):
+    failures = iter([device_error])
+    card.faults["relu"] = lambda *arguments: next(failures, crash)(*arguments)
+    summary = card.run(tmp_path, "relu", target="cuda", cases=8)[1]
+    assert [finding.kind for finding in summary.new_findings] == ["crash"]
+
+
 def test_a_leak_is_still_traced_to_its_op(tmp_path, card, neighbour):
     card.faults["relu"] = leak
     status, summary = card.run(tmp_path, "relu", target="cuda", cases=40)
@@ -156,7 +163,7 @@ CARD_GOES_DOWN = """
     crashes = os.path.getsize("crashes") if os.path.exists("crashes") else 0
     if state.setdefault("crashes", crashes) != crashes:
         raise RuntimeError("the card was reset")
-    if func is aten.glu.default and args[0].numel() > 8:
+    if func is aten.glu.default:
         with open("crashes", "a") as file:
             file.write(".")
         os.abort()
@@ -166,7 +173,7 @@ CARD_GOES_DOWN = """
 def test_two_workers_on_one_card_blame_only_the_op_that_brings_it_down(here):
     here.plant(CARD_GOES_DOWN)
     done = here.gradfuzz(
-        "run --ops glu,relu --properties gradients --cases 30 --seed 1 --max-elements 64 "
+        "run --ops glu,relu --properties gradients --cases 12 --seed 1 --max-elements 8 "
         "--workers 2 --preload fault.py",
         ASCEND_RT_VISIBLE_DEVICES="0",
     )

@@ -15,6 +15,7 @@ from gradfuzz.model.errors import TargetError
 from gradfuzz.model.failure import FATAL
 from gradfuzz.store.update import Update
 
+_STOPPING = {*FATAL, "error"}
 _CLEARED = "Some cases failed beside another worker on their card, and passed when run alone."
 _FULL = (
     "{card} ran out of memory under {sharers} workers, and no op could be named for it: "
@@ -38,7 +39,7 @@ class Bystanders:
     def may_be_one(self, verdict: Verdict) -> bool:
         """A neighbour can kill, stall or starve a case. It cannot write to its tensors."""
         kinds = {failure.kind for failure in verdict.unexcused}
-        return bool(kinds) and kinds <= {*FATAL, "error"} and not self.card.is_alone
+        return bool(kinds) and kinds <= _STOPPING and not self.card.is_alone
 
     def weigh(
         self, verdict: Verdict, history: Sequence[Case], tries: int, rerun: Callable[[], Verdict]
@@ -48,9 +49,9 @@ class Bystanders:
         bookmark = workers.last_known_good
         with self._clock.patiently(), workers.alone():
             for _ in range(tries):
-                if (again := rerun()).unexcused:
+                if _was_stopped(again := rerun()):
                     self.own_up(again)
-                    return verdict
+                    return again
             if verdict.out_of_memory and self._fills_the_card(history):
                 self.own_up(verdict)
                 return verdict
@@ -75,6 +76,10 @@ class Bystanders:
             if self._judge.check(case).out_of_memory:
                 return True
         return False
+
+
+def _was_stopped(verdict: Verdict) -> bool:
+    return any(failure.kind in _STOPPING for failure in verdict.unexcused)
 
 
 def _is_fatal(verdict: Verdict) -> bool:

@@ -37,7 +37,8 @@ def serve(connection: socket.socket, spec: TargetSpec, scratch: Path) -> None:
     try:
         adapter = _ADAPTERS.get(spec.kind, Adapter)(spec, scratch)
         send(connection, _start(adapter, spec))
-        is_first = True
+        # Taken now, or a warning from the start would pass for a crash's last words.
+        is_first, at_start = True, _take_printed()
         while True:
             request = receive(connection)
             # It may have waited long for this, and another process may have upset the card since.
@@ -47,7 +48,8 @@ def serve(connection: socket.socket, spec: TargetSpec, scratch: Path) -> None:
             is_first, began = False, time.perf_counter()
             reply = execute(adapter, request)
             reply.seconds = time.perf_counter() - began
-            reply.fallback = adapter.fallback(find_op(request.case.op), _take_printed())
+            printed, at_start = at_start + _take_printed(), ""
+            reply.fallback = adapter.fallback(find_op(request.case.op), printed)
             if reply.failures and not reply.spoilt:
                 reply.spoilt = reply.faulted = not _healthy(adapter)
             reply.memory = None if reply.spoilt else adapter.memory_in_use()

@@ -1,13 +1,17 @@
 """Lost precision, wrong answers, and errors that lean."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from building import case_of, kinds
 from oracle_checks import Check, changed, normal
 
+from gradfuzz.catalog import find_op
 from gradfuzz.model.case import Case, Operand
 from gradfuzz.model.dtypes import FLOATS, rounded
 from gradfuzz.model.pytorch import F, torch
+from gradfuzz.oracle.expectation import Expectation
 from gradfuzz.oracle.reference import Reference
 
 WRONG, IMPRECISE = "wrong-value", "imprecise"
@@ -151,6 +155,26 @@ def test_a_shared_rounding_may_lean(dtype):
         check = Check.of(lambda x: x.softmax(0), normal([2000], seed), dtype=dtype)
         powers = np.exp(check.expectation.arrays["x0"] - check.expectation.arrays["x0"].max())
         assert leaning(check, "output", powers / held(powers.sum())) == []
+
+
+def test_a_step_may_lean_in_another_operands_coarser_dtype():
+    values = rounded(normal([2000]), "bfloat16")
+    case = case_of("leaky_relu", "bfloat16", {"negative_slope": 0.3}, input=values, grad=values)
+    op = replace(find_op("leaky_relu"), reference=lambda input, weight, **_: input * 0.3 * weight)
+    weight = replace(case.operands[0], name="weight", values=(1.0,) * 2000)
+    held = float(rounded(np.array(0.3), "bfloat16"))
+    results = {"weight.grad": ("float16", rounded(values * held * values, "float16"))}
+
+    def leans(input_dtype):
+        operands = (
+            replace(case.operands[0], dtype=input_dtype),
+            replace(weight, dtype="float16"),
+            replace(case.upstream, dtype="float32" if input_dtype == "bfloat16" else "float16"),
+        )
+        return Expectation(op, replace(case, operands=operands), lambda: None).leans(results)
+
+    assert leans("bfloat16") == []
+    assert [failure.kind for failure in leans("float16")] == ["biased"]
 
 
 def test_few_distinct_elements_cannot_tell():

@@ -81,6 +81,7 @@ class Expectation:
         indices = [r[1] for r in results.values() if r and r[1].dtype.kind in "iu"]
         reference = reference.following(indices)
         trials = {dtype: Trials(reference, dtype, self._pulse) for dtype in NARROW}
+        narrow = {operand.dtype for operand in self._case.operands} & trials.keys()
         verdicts = []
         for name, result in results.items():
             if result is None or result[0] not in trials:
@@ -88,10 +89,10 @@ class Expectation:
             observed = Observed(*result)
             if not wrong_form(name, observed, self._case, reference, is_piece=bool(window)):
                 source = source_of(name, reference)
+                got, own = observed.array[window], trials[observed.dtype]
+                others = [trials[dtype] for dtype in narrow - {observed.dtype}]
                 with np.errstate(all="ignore"):
-                    verdicts.append(
-                        leaning(name, observed.array[window], source, trials[observed.dtype])
-                    )
+                    verdicts.append(leaning(name, got, source, own, others))
         told = [verdict for verdict in verdicts if verdict is not None]
         return [failure for verdict in told for failure in verdict] if told else None
 

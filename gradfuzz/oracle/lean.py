@@ -5,7 +5,7 @@ a constant, 1/N, a row's sum. How much lean those explain is found by trial. The
 with every step nudged up or down by a rounding, at random, but equal values always alike.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -69,8 +69,13 @@ class Trials:
                 yield result
 
 
-def leaning(name: str, got: Array, source: str, trials: Trials) -> list[Failure] | None:
-    """Holds `got` against the reference's result `source`. None if too few elements can tell."""
+def leaning(
+    name: str, got: Array, source: str, trials: Trials, others: Sequence[Trials] = ()
+) -> list[Failure] | None:
+    """Holds `got` against the reference's result `source`. None if too few elements can tell.
+
+    `trials` are in the result's dtype, and `others` in any other that a step may have had.
+    """
     sample = _sample(source, trials)
     if sample is None:
         return None
@@ -78,7 +83,7 @@ def leaning(name: str, got: Array, source: str, trials: Trials) -> list[Failure]
     lean = float(errors.mean())
     standard_error = errors.std() / errors.size**0.5
     allowance = noise = _LEAST_ALLOWANCE + sample.fp32_error + _STANDARD_ERRORS * standard_error
-    for trial in trials.of(source):
+    for trial in (trial for each in (trials, *others) for trial in each.of(source)):
         allowance = max(allowance, noise + _TRIAL_FACTOR * abs(sample.errors(trial.value).mean()))
         if abs(lean) <= allowance:
             return []

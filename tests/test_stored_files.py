@@ -109,6 +109,24 @@ def test_every_shipped_case_and_issue_loads():
         assert not issue.case or files[issue.case.resolve()].op in issue.ops
 
 
+def test_every_known_case_records_the_failure_of_its_issue():
+    for issue in read_known([SHIPPED / "known.toml"]):
+        if issue.case:
+            recorded = CaseFile.read(issue.case).finding
+            others = [Failure(issue.alongside, "", "")] if issue.alongside else []
+            assert recorded and issue.describes(recorded.failure, others), issue.id
+
+
+def test_an_error_is_the_same_whichever_function_launched_the_kernel():
+    def signature(launcher, kernel):
+        message = f"RuntimeError: {launcher}OPS function error: {kernel}, error code is 500002"
+        return Failure("error", "forward", message).signature
+
+    assert signature("", "KLDiv") == signature("operator(): ", "KLDiv")
+    assert signature("InnerRun: ", "KLDiv") == signature("operator(): ", "KLDiv")
+    assert signature("operator(): ", "KLDiv") != signature("operator(): ", "ReluGrad")
+
+
 def test_files_of_format_1_open_whole():
     """These were written by the first release, and must never be rewritten."""
     (path,) = FORMAT_1.glob("glu-*.json")

@@ -65,6 +65,8 @@ class Failure:
         if self.kind == "violation":
             # Only the claim itself: what follows a colon is evidence, and varies.
             text = text.partition(":")[0]
+        # The C++ function that made the launch, which older findings do not name.
+        text = re.sub(r"(?<=: )\S+: (?=(?:OPS|NPU) function error)", "", text)
         # Sizes, dtypes and addresses vary from case to case; CANN's six-digit codes do not.
         text = re.sub(r"\[[^\]]*\]|\([^)]*\)|0x[0-9a-f]+|-?(?<!\d)(?!\d{6}\b)\d+", "", text)
         text = re.sub(r"(?i)\b(dt_)?(b?float|half|double)\b", "", text)

@@ -5,12 +5,18 @@ import importlib
 import os
 import runpy
 import sys
+from collections.abc import Iterable
 
 from gradfuzz.emulator.errors import EmulatorError
 from gradfuzz.emulator.startup import CHIPS, start
 
+# Kept alive: a torch.library registration ends with its object.
+_preloaded: list[object] = []
 
-def run_script(script: str, args: list[str], *, chip: str = CHIPS[0]) -> None:
+
+def run_script(
+    script: str, args: list[str], *, chip: str = CHIPS[0], preload: Iterable[str] = ()
+) -> None:
     """Behave like `python SCRIPT ARG...`; a non-zero exit status is raised as SystemExit."""
     if not os.path.isfile(script) or not os.access(script, os.R_OK):
         raise EmulatorError(f"cannot read the script {script}")
@@ -20,6 +26,7 @@ def run_script(script: str, args: list[str], *, chip: str = CHIPS[0]) -> None:
     # The import prints a notice about ASCEND_HOME_PATH, which is no part of the script's output.
     with contextlib.redirect_stdout(sys.stderr):
         importlib.import_module("torch_npu")
+    _preloaded.extend(runpy.run_path(path, run_name="gradfuzz_preload") for path in preload)
     run_as_main(script, *args)
 
 

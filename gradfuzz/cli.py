@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 Command = Callable[..., Any]
 _PATH = click.Path(path_type=Path)
+_EXPORT_OPTIONS = ("chip", "jit", "no-jit", "preload", "op-file", "timeout", "risky")
 _verbose = click.option(
     "-v", "--verbose", is_flag=True, help="list every op, gap, known issue and note"
 )
@@ -99,6 +100,18 @@ def keep(case: Path, known: str | None, corpus: Path) -> None:
 
 
 @_commands.command()
+@click.argument("case", type=_PATH)
+@click.option("--out", type=_PATH, default="export", metavar="DIR", help="default: export")
+@click.option("--target", metavar="NAME", help="default: the one that the case failed on")
+@_with({name: options.COMMON[name] for name in _EXPORT_OPTIONS})
+def export(case: Path, out: Path, **given: Any) -> None:
+    """Write a bug report and a regression test for a case that fails."""
+    from gradfuzz.commands.export import export
+
+    export(case, out, given)
+
+
+@_commands.command()
 @click.argument("runs", nargs=-1, required=True, type=_PATH, metavar="DIR...")
 @click.option(
     "--against", type=_PATH, metavar="DIR", help="an earlier run: show what is new or fixed"
@@ -135,15 +148,17 @@ def doctor(**given: Any) -> None:
 
 @_commands.command(context_settings={"allow_interspersed_args": False})
 @_with({"chip": options.TARGET["chip"]})
+@click.option("--preload", multiple=True, metavar="FILE", help="a Python file to run first")
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
-def emulate(chip: str | None, script: str, args: tuple[str, ...]) -> None:
+def emulate(chip: str | None, preload: tuple[str, ...], script: str, args: tuple[str, ...]) -> None:
     """Run any Python script with torch_npu on the emulator."""
     from gradfuzz import emulator
     from gradfuzz.targets.spec import TargetSpec
 
-    if not Path(script).is_file():
-        raise UsageError(f"{script}: no such file")
+    for name in (*preload, script):
+        if not Path(name).is_file():
+            raise UsageError(f"{name}: no such file")
     spec = TargetSpec("emulator", chip).resolved()
     chip = spec.chip or emulator.CHIPS[0]
     print(
@@ -152,7 +167,7 @@ def emulate(chip: str | None, script: str, args: tuple[str, ...]) -> None:
     if spec.remark:
         print(f"gradfuzz: {spec.remark}", file=sys.stderr)
     try:
-        emulator.run_script(script, list(args), chip=chip)
+        emulator.run_script(script, list(args), chip=chip, preload=preload)
     except emulator.EmulatorError as error:
         raise TargetError(f"the emulator cannot start: {error}") from None
 

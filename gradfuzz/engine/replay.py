@@ -42,7 +42,7 @@ def replay(name: str, file: CaseFile, bench: Bench) -> tuple[Replayed, Checked |
             if (
                 recorded
                 and recorded.target == info.kind
-                and _same_way(recorded.failure, hit.failure)
+                and same_way(recorded.failure, hit.failure)
             ):
                 bug.symptom = hit.symptom.model_copy(update={"needs": recorded.needs})
         if bug is not None:
@@ -53,7 +53,7 @@ def replay(name: str, file: CaseFile, bench: Bench) -> tuple[Replayed, Checked |
     shown = verdict.unexcused or verdict.failures
     status: ReplayStatus = "fails"
     if recorded is not None:
-        same = any(_same_way(recorded.failure, failure) for failure in shown)
+        same = any(same_way(recorded.failure, failure) for failure in shown)
         status = "still fails" if same else "fails differently"
     if issue := verdict.known.get(shown[0]):
         return entry(status, f"known issue {issue.id}", known=True), checked
@@ -71,7 +71,7 @@ def _why_no_evidence(verdict: Verdict) -> str | None:
     return reply.fallback and f"{reply.fallback} fell back"
 
 
-def _same_way(then: Failure, now: Failure) -> bool:
+def same_way(then: Failure, now: Failure) -> bool:
     both_numeric = then.kind in NUMERIC and now.kind in NUMERIC
     return then.signature == now.signature or (both_numeric and then.result == now.result)
 

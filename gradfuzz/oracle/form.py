@@ -12,6 +12,8 @@ from gradfuzz.model.steps import forward_and_backward
 from gradfuzz.oracle.approx import Approx
 from gradfuzz.oracle.reference import OUTPUT_NAME, TANGENT, Reference
 
+MORE_OUTPUTS = "the op returned more outputs than its reference"
+
 
 class Observed(NamedTuple):
     dtype: str
@@ -56,7 +58,7 @@ def wrong_form(
             return None
         return Failure("missing-gradient", name, "the gradient is None, but the CPU gives one")
     if expected is None and OUTPUT_NAME.fullmatch(source):
-        return Failure("wrong-shape", name, "the op returned more outputs than its reference")
+        return Failure("wrong-shape", name, MORE_OUTPUTS)
     if expected is not None and not is_piece:
         shape, dtype = expected.shape, reference.dtypes[source]
     elif like := operands_by_result(case).get(source):

@@ -28,7 +28,7 @@ def render_markdown(summary: Summary, folder: Path, changes: Changes | None = No
     facts = [wording.extent(summary), wording.versions(summary), wording.seeds(summary)]
     facts.append(wording.busy(summary))
     findings = [
-        _fenced(wording.finding_text(f, folder)) for f in (*summary.new_findings, *summary.warnings)
+        fenced(wording.finding_text(f, folder)) for f in (*summary.new_findings, *summary.warnings)
     ]
     known = [
         hit.line + (f" ({hit.reason})" if hit.reason else "")
@@ -41,9 +41,9 @@ def render_markdown(summary: Summary, folder: Path, changes: Changes | None = No
     ]
     coverage = coverage_of(summary)
     parts = [
-        f"## gradfuzz: {_escaped(wording.verdict(summary))}",
+        f"## gradfuzz: {escaped(wording.verdict(summary))}",
         "\n".join(_bullets([*filter(None, facts), *wording.totals(summary)])),
-        _section("Errors", [_fenced(error) for error in summary.errors]),
+        _section("Errors", [fenced(error) for error in summary.errors]),
         *(_changes(changes) if changes else []),
         _section("New findings", findings, _FINDINGS_BYTES),
         _section("No longer supported", _bullets([] if changes else summary.lost_cells)),
@@ -62,8 +62,8 @@ def render_markdown(summary: Summary, folder: Path, changes: Changes | None = No
 def _changes(changes: Changes) -> list[str]:
     sections = changes.sections.items()
     return [
-        f"### {_escaped(changes.tally)}",
-        _escaped(changes.upgrade),
+        f"### {escaped(changes.tally)}",
+        escaped(changes.upgrade),
         *(_section(name.capitalize(), _bullets(lines), level=4) for name, lines in sections),
     ]
 
@@ -74,7 +74,7 @@ def _tables(coverage: Coverage) -> list[str]:
     lines += [*_bullets(coverage.remarks), ""]
     for groups in filter(None, coverage.tables):
         headings = [
-            "<br>".join(map(_escaped, filter(None, (group.route, group.name, column.heading))))
+            "<br>".join(map(escaped, filter(None, (group.route, group.name, column.heading))))
             for group in groups
             for column in group.columns
         ]
@@ -82,8 +82,8 @@ def _tables(coverage: Coverage) -> list[str]:
         rows = [["op", *headings], [":--", *["--:"] * len(headings)]]
         rows += [
             [
-                _escaped(name),
-                *(c.squares[row].text + _escaped(c.squares[row].flag) for c in columns),
+                escaped(name),
+                *(c.squares[row].text + escaped(c.squares[row].flag) for c in columns),
             ]
             for row, name in enumerate(coverage.rows)
         ]
@@ -103,14 +103,14 @@ def _section(title: str, blocks: list[str], room: int = _SECTION_BYTES, level: i
 
 
 def _bullets(lines: list[str]) -> list[str]:
-    return [f"- {_escaped(line)}" for line in lines]
+    return [f"- {escaped(line)}" for line in lines]
 
 
-def _fenced(text: str) -> str:
+def fenced(text: str, language: str = "text") -> str:
     text = clipped(printable(text), _LONGEST_BLOCK)
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}text\n{text}\n{fence}\n"
+    return f"{fence}{language}\n{text}\n{fence}\n"
 
 
-def _escaped(text: str) -> str:
+def escaped(text: str) -> str:
     return _MARKUP.sub(r"\\\g<0>", clipped(one_line(text), _LONGEST_LINE)).translate(_ENTITIES)

@@ -40,7 +40,7 @@ HELPERS = {
 
 
 def building(case: Case, spec: TargetSpec, *, watched: str | None) -> list[str]:
-    """The `watched` operand's memory is also kept as `storage`, and its values as `before`."""
+    """The `watched` operand is also kept as that, with its `storage` and the values `before`."""
     arrays = arrays_of(find_op(case.op), period_of(case))
     return [
         line
@@ -61,15 +61,16 @@ def _operand(operand: Operand, array: Array, spec: TargetSpec, is_watched: bool)
         lines.append(f"{name} = torch_npu.npu_format_cast({name}, {operand.format})")
     if is_watched:
         lines.append(f"storage, before = {name}, {name}.cpu().clone()")
-    view = _cut(operand)
+    view = cut(operand, name)
     view += f".expand({operand.shape})" if operand.expanded_axes else ""
     view += ".detach().requires_grad_()" if operand.requires_grad else ""
-    return lines if view == name else [*lines, f"{name} = {view}"]
+    lines += [f"{name} = {view}"] if view != name else []
+    return [*lines, f"watched = {name}"] if is_watched else lines
 
 
-def _cut(operand: Operand) -> str:
-    """The operand's own elements within its storage."""
-    view = variable_name(operand.name)
+def cut(operand: Operand, storage: str) -> str:
+    """The operand's own elements within the variable `storage`."""
+    view = storage
     if strides := operand.strides:
         view += f".permute{strides.permutation}" if "permuted" in strides.kinds else ""
         if {"stepped", "offset"} & set(strides.kinds):
@@ -85,7 +86,7 @@ def _repeating(operand: Operand, axis: int, period: Array) -> list[str]:
     values = _shortest(operand, unexpanded(operand, period))
     return [
         f"{name} = torch.full({shape}, {filler}, dtype=torch.{operand.dtype})",
-        f"fill_with_repeats({_cut(operand)}, {values}, {axis})",
+        f"fill_with_repeats({cut(operand, name)}, {values}, {axis})",
         f"{name} = {name}.to(device)",
     ]
 

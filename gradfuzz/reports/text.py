@@ -41,18 +41,20 @@ _TITLES = {
 
 
 def describe(case: Case, failure: Failure, target: str, lines: dict[str, str]) -> str:
+    body = [*describe_call(case), failure.message, *_labelled(lines)]
+    return "\n  ".join([f"{case.op}: {title(failure)} on {target}", *body])
+
+
+def describe_call(case: Case) -> list[str]:
     width = max(len(operand.name) for operand in case.operands)
     claim = {} if case.claim == GRADIENTS else {"property": case.claim}
     extras = {name: _extra(extra, case) for name, extra in case.extras.items()}
-    body = [
+    return [
         _call(case),
         *(f"{operand.name:{width}}  {_operand(operand)}" for operand in case.operands),
         *_labelled(claim),
         *_labelled(extras),
-        failure.message,
-        *_labelled(lines),
     ]
-    return "\n  ".join([f"{case.op}: {title(failure)} on {target}", *body])
 
 
 def title(failure: Failure) -> str:

@@ -1,0 +1,100 @@
+"""A failure as a test for the suite of whoever has the bug. It needs nothing of ours."""
+
+import ast
+import re
+import sys
+import textwrap
+from pathlib import Path
+from typing import Any
+
+from gradfuzz.model.errors import UsageError
+from gradfuzz.model.op import Op
+from gradfuzz.reports.embedding import definitions_of
+from gradfuzz.reports.issue import Evidence
+from gradfuzz.reports.script_body import body_of, comments, imports, setup
+from gradfuzz.reports.text import function_name, title
+from gradfuzz.targets.spec import ASCEND
+
+_INDENT = "    "
+_REMEDY = 'Declare it with implementation="module:function", or file its standalone script'
+# Base64, in which a slash is no sign of a path.
+_PACKED_VALUES = re.compile(r'unpack\("[\w+/=]*"')
+
+
+def regression_test(evidence: Evidence) -> str:
+    """For torch_npu's suite where the target is Ascend's, and otherwise for plain unittest."""
+    case, failure, spec, info = evidence.case, evidence.failure, evidence.spec, evidence.info
+    if failure.result == "assert":
+        raise UsageError(
+            f"what fails is an assert in the property {case.claim!r}, which only gradfuzz can run"
+        )
+    body = body_of(evidence.request, failure, spec, _function)
+    this = "test" if any(operand.name == "self" for operand in case.operands) else "self"
+    lines = body.text(lambda claim: f"{this}.assertTrue({claim.condition}, {claim.message})")
+    if evidence.tries > 1:
+        lines = f"for _ in range({evidence.tries}):\n{textwrap.indent(lines, _INDENT)}"
+        # What ends one try must not end the others.
+        lines = re.sub(r"(?m)^( +)return$", r"\1continue", lines)
+    if failure.kind in ("error", "crash", "hang", "leak"):
+        lines = f"# It passes if this runs to its end.\n{lines}"
+    about = evidence.without_paths(f"{case.op}: {title(failure)}")
+    method = re.sub(r"[^a-z\d]+", "_", about.lower()).strip("_")
+    is_ascend = spec.kind in ASCEND
+    base, run = ("TestCase", "run_tests") if is_ascend else ("unittest.TestCase", "unittest.main")
+    parts = [
+        "\n".join(setup(spec, info, evidence.request, any_card=True)),
+        *body.definitions,
+        f"class Test{case.op.title().replace('_', '')}({base}):\n"
+        f"{_INDENT}def test_{method}({this}):\n{textwrap.indent(lines, 2 * _INDENT)}",
+        f'if __name__ == "__main__":\n{_INDENT}{run}()',
+    ]
+    code = "\n\n\n".join(parts)
+    suite = "\nfrom torch_npu.testing.testcase import TestCase, run_tests" if is_ascend else ""
+    text = f"{comments(about, f'Seen on {info.label}.')}{imports(code, spec)}{suite}\n\n{code}\n"
+    _check_that_it_stands_alone(text, evidence)
+    return text
+
+
+def _function(op: Op) -> tuple[str, list[str]]:
+    """A library's function is imported, and one from an op file is copied with all it uses."""
+    function = op.implementation
+    name = function_name(function)
+    if isinstance(function, str):
+        return name, [f"import {function.partition(':')[0]}"] if not op.built_in else []
+    if name.startswith("F."):
+        return name, []
+    # An autograd function is given by its `apply`.
+    owner = getattr(function, "__self__", None)
+    root: Any = owner if isinstance(owner, type) else function
+    home = sys.modules.get(getattr(root, "__module__", ""))
+    if getattr(home, getattr(root, "__name__", ""), None) is not root or home is None:
+        raise UsageError(
+            f"op {op.name!r}: a test cannot name its implementation, which is not defined at the "
+            f"top level of a file. {_REMEDY}"
+        )
+    is_in_op_file = Path(getattr(home, "__file__", None) or "").resolve() == op.source
+    if not (is_in_op_file or home.__name__.startswith("gradfuzz.")):
+        return f"{home.__name__}.{name}", [f"import {home.__name__}"]
+    try:
+        return name, definitions_of(root)
+    except (AttributeError, KeyError, OSError, SyntaxError, TypeError):
+        raise UsageError(
+            f"op {op.name!r}: its implementation uses an object that cannot be copied into a "
+            f"test. {_REMEDY}"
+        ) from None
+
+
+def _check_that_it_stands_alone(text: str, evidence: Evidence) -> None:
+    """Only code that was copied from a user's file can fail this."""
+    problem = f"op {evidence.case.op!r}: the code that a test would have to copy"
+    try:
+        nodes = list(ast.walk(ast.parse(text)))
+    except SyntaxError:
+        raise UsageError(f"{problem} holds a value that cannot be written. {_REMEDY}") from None
+    modules = [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
+    modules += [each.name for node in nodes if isinstance(node, ast.Import) for each in node.names]
+    if any(module.partition(".")[0] == "gradfuzz" for module in modules):
+        raise UsageError(f"{problem} imports gradfuzz. {_REMEDY}")
+    plain = _PACKED_VALUES.sub("", text)
+    if evidence.without_paths(plain) != plain:
+        raise UsageError(f"{problem} holds a path of this machine. {_REMEDY}")

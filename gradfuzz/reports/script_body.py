@@ -1,0 +1,177 @@
+"""The code that shows one failure, which standalone scripts and exported tests share."""
+
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from gradfuzz.catalog import find_op, find_steps
+from gradfuzz.model.case import OUTPUT, Case
+from gradfuzz.model.failure import Failure
+from gradfuzz.model.op import Op
+from gradfuzz.model.steps import BoundCall, Place, Writable, forward_and_backward
+from gradfuzz.reports import script_checks, script_tensors
+from gradfuzz.reports.embedding import definitions_of
+from gradfuzz.reports.script_checks import Claim, Line, checks
+from gradfuzz.reports.script_tensors import building
+from gradfuzz.reports.text import call_text, variable_name
+from gradfuzz.targets.decomposing import Decomposing
+from gradfuzz.targets.messages import Request
+from gradfuzz.targets.spec import ASCEND, TargetInfo, TargetSpec
+
+# Gives what the code calls for an op, and the definitions that this takes.
+Naming = Callable[[Op], tuple[str, list[str]]]
+
+_MODULES = ("base64", "faulthandler", "math", "runpy", "subprocess", "sys", "unittest", "zlib")
+_HANG_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Body:
+    """`lines` are a function's, and need the `definitions` and a `device`."""
+
+    lines: list[Line]
+    definitions: list[str]
+
+    def text(self, assertion: Callable[[Claim], str]) -> str:
+        return "\n".join(each if isinstance(each, str) else assertion(each) for each in self.lines)
+
+
+def body_of(request: Request, failure: Failure, spec: TargetSpec, naming: Naming) -> Body:
+    """`request` is the run that failed."""
+    # Most findings are of one forward and backward pass, which reads best written out.
+    is_plain = request.steps is None and list(request.case.upstreams) == [OUTPUT]
+    is_plain &= not failure.result.removeprefix(OUTPUT).isdigit()
+    lines, definitions = (_plainly if is_plain else _by_steps)(request, failure, spec, naming)
+    if failure.kind == "hang":
+        alarm = f"faulthandler.dump_traceback_later({_HANG_SECONDS}, exit=True)"
+        lines = [alarm, *lines, "faulthandler.cancel_dump_traceback_later()"]
+    code = "".join(map(str, [*lines, *definitions]))
+    helpers = script_tensors.HELPERS | script_checks.HELPERS
+    definitions += [source for word, source in helpers.items() if word in code]
+    definitions += [inspect.getsource(Decomposing)] if spec.kind == "decomp" else []
+    return Body(lines, [definition.strip() for definition in dict.fromkeys(definitions)])
+
+
+def comments(*lines: str) -> str:
+    # Escaped, so that no message can end its comment.
+    escaped = (line.replace("±", "+-").encode("unicode_escape").decode() for line in lines)
+    return "".join(f"# {line}\n" for line in escaped)
+
+
+def imports(code: str, spec: TargetSpec) -> str:
+    lines = ["from __future__ import annotations", "", "import os"]
+    lines += [f"import {module}" for module in _MODULES if f"{module}." in code]
+    lines += ["from math import inf, nan"] if re.search(r"\b(inf|nan)\b", code) else []
+    lines += ["", 'os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"']
+    if spec.kind in ASCEND:
+        lines.append('os.environ["ASCEND_LAUNCH_BLOCKING"] = "1"')
+    lines += [
+        "import torch",
+        *(["import torch.nn.functional as F"] if re.search(r"\bF\b", code) else []),
+    ]
+    lines += ["import torch_npu"] if spec.kind in ASCEND else []
+    return "\n".join([*lines, *(["from torch import Tensor"] if "Tensor" in code else [])])
+
+
+def setup(spec: TargetSpec, info: TargetInfo, request: Request, *, any_card: bool) -> list[str]:
+    """With `any_card`, choosing one is left to other code."""
+    lines = ["torch.use_deterministic_algorithms(True)"] if request.deterministic else []
+    if spec.kind not in ASCEND:
+        return [*lines, f"device = {'cpu' if spec.kind in ('decomp', 'inductor') else spec.name!r}"]
+    if any_card:
+        lines += ['device = "npu"']
+    else:
+        lines += [f'device = "npu:{spec.index or 0}"', "torch.npu.set_device(device)"]
+    lines += ["torch.npu.config.allow_internal_format = True"] if info.formats else []
+    lines += [f"torch.npu.set_option({info.options})"] if info.options else []
+    if spec.jit is not None and spec.jit == info.jit:
+        lines.append(f"torch.npu.set_compile_mode(jit_compile={spec.jit})")
+    return lines
+
+
+def _plainly(
+    request: Request, failure: Failure, spec: TargetSpec, naming: Naming
+) -> tuple[list[Line], list[str]]:
+    case, op = request.case, find_op(request.case.op)
+    function, definitions = naming(op)
+    lines = building(
+        case, spec, watched=failure.result if failure.kind == "mutated-input" else None
+    )
+    wanted = [o.name for o in case.inputs if o.requires_grad and not o.same_as]
+    lines += [f"leaves = [{', '.join(map(variable_name, wanted))}]"] if wanted else []
+    for name in set(op.overwritten(case.inputs[0].name, case.options)) & set(wanted):
+        lines.append(f"{name} = Writable.apply({name})")
+        definitions += definitions_of(Writable)
+    if spec.kind == "inductor":
+        # Options are passed in, as the worker passes them, and so are traced as symbols too.
+        traced = f"lambda *args, **kwargs: {function}(*args, **kwargs)"
+        lines.append(f"compiled = torch.compile({traced}, fullgraph=True, dynamic=True)")
+        function = "compiled"
+    passes = [f"result = {call_text(op.implementation, function, case)}"]
+    if op.is_custom or not op.built_in:
+        passes.append("result = result[0] if isinstance(result, (tuple, list)) else result")
+    if failure.result not in (OUTPUT, "forward") and wanted:
+        gradients = f"torch.autograd.grad(result, leaves, {case.upstream.name}, allow_unused=True)"
+        passes.append(f"grads = {gradients} if result.requires_grad else [None] * len(leaves)")
+    name = failure.result.removesuffix(".grad")
+    if failure.result.endswith(".grad") and name in wanted:
+        result = f"grads[{wanted.index(name)}]"
+    else:
+        result = variable_name(case.inputs[0].name) if case.options.get("inplace") else "result"
+    return [*lines, *_on_target(passes, spec), *checks(case, failure, result)], definitions
+
+
+def _by_steps(
+    request: Request, failure: Failure, spec: TargetSpec, naming: Naming
+) -> tuple[list[Line], list[str]]:
+    """With the very executor and steps that the worker ran."""
+    steps = find_steps(*request.steps) if request.steps else forward_and_backward
+    definitions, arguments = definitions_of(Place, BoundCall, steps), ["call"]
+    calls = {"call": request.case}
+    for name, value in request.arguments.items():
+        calls |= {name: value} if isinstance(value, Case) else {}
+        arguments.append(f"{name}={name}" if isinstance(value, Case) else f"{name}={value!a}")
+    lines = []
+    for name, case in calls.items():
+        watched = failure.result if failure.kind == "mutated-input" and name == "call" else None
+        op, (function, more) = find_op(case.op), naming(find_op(case.op))
+        inputs = {operand.name: variable_name(operand.name) for operand in case.inputs}
+        upstream = {output: operand.name for output, operand in case.upstreams.items()}
+        called = call_text(op.implementation, function, case)
+        lines += [
+            *building(case, spec, watched=watched),
+            f"{name} = BoundCall(",
+            f"    lambda given: (lambda {', '.join(inputs.values())}: {called})(*given.values()),",
+            f"    {_dict_text(inputs)},",
+            f"    {_dict_text(upstream)},",
+            "    Place(device),",
+            f"    {op.overwritten(case.inputs[0].name, case.options)},",
+            ")",
+        ]
+        definitions += more
+    passes = [
+        f"for named in {steps.__name__}({', '.join(arguments)}):",
+        "    results |= {n: t.detach().cpu().clone() for n, t in named.items() if t is not None}",
+    ]
+    if failure.kind == "accepts-invalid":
+        passes = ["try:", *_indented(passes), "except Exception:", "    return"]
+    lines += ["results = {}", *_on_target(passes, spec)]
+    case, result = request.case, f"results.get({failure.result!a})"
+    if failure.result == OUTPUT and case.options.get("inplace"):
+        result = f"call.inputs[{case.inputs[0].name!a}]"
+    return [*lines, *checks(case, failure, result)], definitions
+
+
+def _on_target(passes: list[str], spec: TargetSpec) -> list[str]:
+    if spec.kind == "decomp":
+        return ["Decomposing.active = True", "with Decomposing():", *_indented(passes)]
+    return passes + (["torch.npu.synchronize()"] if spec.kind in ASCEND else [])
+
+
+def _dict_text(variables: dict[str, str]) -> str:
+    return "{" + ", ".join(f"{key!r}: {variable}" for key, variable in variables.items()) + "}"
+
+
+def _indented(lines: list[str]) -> list[str]:
+    return [f"    {line}" for line in lines]

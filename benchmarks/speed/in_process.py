@@ -1,23 +1,18 @@
-"""gradfuzz's speed, each figure as a ratio to a baseline measured beside it.
+"""Speed measured inside one process: small cases against plain Hypothesis, and large ones."""
 
-python -m benchmarks.speed [small] [large] [workers] [startup]
-"""
-
-import json
 import resource
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import numpy as np
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
@@ -37,13 +32,11 @@ from gradfuzz.store.update import Update
 from gradfuzz.targets.memory import keep_freed_memory
 
 Row = tuple[str, str, str, str]
-SMALL, CASES, EXAMPLES, ROUNDS = 1024, 3000, 600, 3
-
-WAITING = """
-import time, torch
-backward = torch.autograd.grad
-torch.autograd.grad = lambda *args, **kwargs: time.sleep(0.02) or backward(*args, **kwargs)
-"""
+# Cases, and distinct shapes of the first tensor, per second.
+Rates = tuple[float, float]
+SMALL, ROUNDS = 1024, 3
+# Each of these takes about as long, since shapes repeat more in a longer run.
+EXAMPLES, SECONDS, CASES = 800, 3, 2000
 
 
 def agree(function: Callable[[Tensor], Tensor], x: Tensor, grad: Tensor) -> None:
@@ -58,11 +51,11 @@ def agree(function: Callable[[Tensor], Tensor], x: Tensor, grad: Tensor) -> None
         torch.testing.assert_close(got, expected.float(), rtol=1e-3, atol=1e-2)
 
 
-def plain_hypothesis(op: str) -> float:
-    """Examples per second."""
+def plain_hypothesis(op: str, number: int) -> Rates:
     shapes = hnp.array_shapes(max_dims=4, max_side=16).filter(lambda s: np.prod(s) <= SMALL // 2)
     elements, done = st.floats(-10, 10, width=32), []
 
+    @seed(number)
     @settings(
         max_examples=EXAMPLES, database=None, deadline=None, suppress_health_check=list(HealthCheck)
     )
@@ -80,16 +73,17 @@ def plain_hypothesis(op: str) -> float:
             shape = tuple(size * (1 + (axis == extra["dim"])) for axis, size in enumerate(shape))
         x, grad = (data.draw(hnp.arrays(np.float32, s, elements=elements)) for s in (shape, output))
         agree(lambda leaf: getattr(F, op)(leaf, **extra), torch.tensor(x), torch.tensor(grad))
-        done.append(1)
+        done.append(shape)
 
     began = time.perf_counter()
     test()
-    return len(done) / (time.perf_counter() - began)
+    elapsed = time.perf_counter() - began
+    return len(done) / elapsed, len(set(done)) / elapsed
 
 
-def fuzzer(op: str, seed: int) -> tuple[float, float]:
-    """Distinct cases, and draws, per second. Like the baseline, it checks only gradients."""
-    given = {"target": "cpu", "cases": CASES, "seed": seed, "max_elements": SMALL}
+def fuzzer(op: str, number: int, budget: dict[str, object]) -> Rates:
+    """Only distinct cases count. Like the baseline, it checks only gradients."""
+    given = {"target": "cpu", "seed": number, "max_elements": SMALL, **budget}
     check, cases, updates = Judge.check, list[Case](), list[Update]()
 
     def noting(judge: Judge, case: Case, **options: Any) -> Any:
@@ -111,17 +105,27 @@ def fuzzer(op: str, seed: int) -> tuple[float, float]:
         )
         for case in cases
     }
-    return min(len(distinct), summary.cases) / summary.seconds, summary.draws / summary.seconds
+    shapes = {case.inputs[0].shape for case in cases}
+    return min(len(distinct), summary.cases) / summary.seconds, len(shapes) / summary.seconds
 
 
 def small() -> Iterator[Row]:
     # Threads only slow the baseline down on tensors this small.
     torch.set_num_threads(1)
     for op in ("log_softmax", "glu", "cross_entropy"):
-        rounds = [(plain_hypothesis(op), *fuzzer(op, seed)) for seed in range(ROUNDS)]
-        baseline, cases, draws = map(statistics.median, zip(*rounds, strict=True))
-        ours = f"{cases:,.0f} cases/s ({draws:,.0f} draws/s)"
-        yield f"small {op}", f"{baseline:,.0f} cases/s", ours, f"{cases / baseline:.2f}x as many"
+        baseline = _medians(plain_hypothesis(op, number) for number in range(ROUNDS))
+        for option, value in (("time", SECONDS), ("cases", CASES)):
+            ours = _medians(fuzzer(op, number, {option: str(value)}) for number in range(ROUNDS))
+            texts = (
+                f"{cases:,.0f} cases/s, {shapes:,.0f} shapes/s"
+                for cases, shapes in (baseline, ours)
+            )
+            yield f"Small {op}, `--{option}`", *texts, f"{ours[0] / baseline[0]:.2f}"
+
+
+def _medians(rounds: Iterable[Rates]) -> Rates:
+    cases, shapes = map(statistics.median, zip(*rounds, strict=True))
+    return cases, shapes
 
 
 def seconds(work: Callable[..., None], *args: int) -> float:
@@ -135,10 +139,10 @@ def by_hand() -> None:
 
 
 def large() -> Iterator[Row]:
-    def whole_case(rows: int, seed: int) -> None:
+    def whole_case(rows: int, number: int) -> None:
         operands = (
-            Operand("input", (rows, 2000), "float32", Recipe("normal", seed), requires_grad=True),
-            Operand("grad", (rows, 2000), "float32", Recipe("normal", seed + 1)),
+            Operand("input", (rows, 2000), "float32", Recipe("normal", number), requires_grad=True),
+            Operand("grad", (rows, 2000), "float32", Recipe("normal", number + 1)),
         )
         verdict = judge.check(Case("log_softmax", operands, {"dim": -1}))
         assert verdict.passed
@@ -149,8 +153,7 @@ def large() -> Iterator[Row]:
     torch.set_num_threads(1)
     with judge_on("cpu") as judge, get_context("spawn").Pool(1) as plain:
         rounds = [
-            (plain.apply(seconds, (by_hand,)), seconds(whole_case, 2000, 2 * seed))
-            for seed in range(9)
+            (plain.apply(seconds, (by_hand,)), seconds(whole_case, 2000, 2 * n)) for n in range(9)
         ]
         largest = statistics.median(seconds(whole_case, 20000, 2 * n) for n in range(3))
     baseline, ours = map(statistics.median, zip(*rounds, strict=True))
@@ -158,72 +161,11 @@ def large() -> Iterator[Row]:
         "4 million elements",
         f"{baseline:.3f} s",
         f"{ours:.3f} s",
-        f"{ours / baseline:.2f}x as long",
+        f"{ours / baseline:.2f}",
     )
     own, worker = (
         resource.getrusage(who).ru_maxrss / 2**20
         for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
     )
     cost = f"{largest:.2f} s; peak {own:.1f} GB, and {worker:.1f} GB in the worker"
-    yield "40 million elements", f"{ours:.3f} s", cost, f"{largest / ours:.1f}x as long"
-
-
-def workers() -> Iterator[Row]:
-    def rate(count: int) -> float:
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "waiting.py").write_text(WAITING)
-            options = f"--ops relu --properties {GRADIENTS} --time 15"
-            options += f" --max-elements {SMALL} --workers {count}"
-            command = f"-m gradfuzz run --target cpu --preload waiting.py {options}".split()
-            subprocess.run([sys.executable, *command], cwd=folder, check=True, capture_output=True)
-            summary = json.loads(Path(folder, "findings/summary.json").read_text())
-        return float(summary["cases"] / summary["seconds"])
-
-    one, two = rate(1), rate(2)
-    yield (
-        "2 workers, 20 ms waits",
-        f"{one:.1f} cases/s",
-        f"{two:.1f} cases/s",
-        f"{two / one:.2f}x as many",
-    )
-
-
-def startup() -> Iterator[Row]:
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "test_other.py").write_text("def test_other():\n    assert True\n")
-
-        def python(*args: str) -> tuple[float, str]:
-            began = time.perf_counter()
-            done = subprocess.run(
-                [sys.executable, *args], cwd=folder, check=True, capture_output=True
-            )
-            return (time.perf_counter() - began) * 1000, done.stderr.decode()
-
-        commands = {
-            "bare": ("-m", "pytest", "-q", "-p", "no:gradfuzz"),
-            "an unrelated pytest run": ("-m", "pytest", "-q"),
-            "gradfuzz --help": ("-m", "gradfuzz", "--help"),
-        }
-        rounds = [[python(*command)[0] for command in commands.values()] for _ in range(15)]
-        bare, *others = map(statistics.median, zip(*rounds, strict=True))
-        for (name, command), ours in zip(list(commands.items())[1:], others, strict=True):
-            imported = (
-                "imports torch"
-                if " torch\n" in python("-X", "importtime", *command)[1]
-                else "no torch"
-            )
-            yield name, f"{bare:.0f} ms", f"{ours:.0f} ms, {imported}", f"{ours - bare:+.0f} ms"
-
-
-def main() -> None:
-    parts = {part.__name__: part for part in (small, large, workers, startup)}
-    if unknown := set(sys.argv[1:]) - set(parts):
-        sys.exit(f"unknown part {unknown.pop()!r}: choose from {', '.join(parts)}")
-    print("| Work | Baseline | gradfuzz | Ratio |\n|---|---|---|---|")
-    for name in sys.argv[1:] or parts:
-        for row in parts[name]():
-            print(f"| {' | '.join(row)} |", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+    yield "40 million elements", f"{ours:.3f} s", cost, f"{largest / ours:.1f}"

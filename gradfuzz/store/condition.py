@@ -55,6 +55,7 @@ class Condition(BaseModel):
     except_options: dict[str, list[Option]] | None = None
     given: list[str] | None = None
     requires_grad: list[str] | None = None
+    frozen: list[str] | None = None
     same_tensor: bool | None = None
     empty: bool | None = None
     broadcast: bool | None = None
@@ -81,6 +82,9 @@ class Condition(BaseModel):
             "given": lambda: {o.name for o in case.inputs} >= set(self.given or ()),
             "requires_grad": lambda: (
                 {o.name for o in case.inputs if o.requires_grad} >= set(self.requires_grad or ())
+            ),
+            "frozen": lambda: (
+                {o.name for o in case.inputs if not o.requires_grad} >= set(self.frozen or ())
             ),
             "same_tensor": lambda: any(o.same_as for o in case.inputs) == self.same_tensor,
             "empty": lambda: case.has_empty == self.empty,

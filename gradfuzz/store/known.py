@@ -182,6 +182,7 @@ def _check_names(place: str, issue: KnownIssue) -> None:
     outputs = {name for name in issue.results or () if is_output(name)}
     results = {OUTPUT, *outputs, *_STAGES, *arguments, *map(gradient_of, arguments)}
     operands = [*(issue.operands or ()), *(issue.given or ()), *(issue.requires_grad or ())]
+    operands += issue.frozen or ()
     for what, names, valid in (
         ("option", [*(issue.options or ()), *(issue.except_options or ())], arguments),
         ("operand", operands, arguments),

@@ -1,0 +1,20 @@
+"""The keys of a condition on cases."""
+
+from gradfuzz.model.case import Case, Operand
+from gradfuzz.store import format1
+from gradfuzz.store.condition import Condition, Extremes
+
+
+def test_frozen_holds_of_inputs_that_are_given_and_need_no_gradient():
+    x, weight, grad = (
+        Operand(name, (1,), "float32", (1.0,), requires_grad=name == "weight")
+        for name in ("x", "weight", "grad")
+    )
+    case = Case("linear", (x, weight, grad), {})
+
+    def unmet(*names):
+        return list(Condition(frozen=list(names)).unmet(case, lambda: Extremes(False, 1.0)))
+
+    assert unmet("x") == []
+    assert unmet("weight") == unmet("x", "weight") == unmet("bias") == ["frozen"]
+    assert not format1.holds_issue({"kinds": ["error"], "frozen": ["x"]})

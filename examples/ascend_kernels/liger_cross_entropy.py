@@ -43,9 +43,8 @@ def losses(
     weight = None if ce_weight is None else ce_weight.float()
     options = {"ignore_index": ignore_index, "reduction": "none"}
     loss = F.cross_entropy(logits, target, weight, label_smoothing=label_smoothing, **options)
-    z_loss = torch.zeros_like(loss)
-    if lse_square_scale:
-        z_loss = torch.where(counted, lse_square_scale * logits.logsumexp(-1) ** 2, 0.0)
+    lse = logits.logsumexp(-1)
+    z_loss = torch.where(counted, lse_square_scale * lse * lse, 0.0)
     if reduction == "mean":
         count = total = counted.float().sum().clamp(min=1)
         if weight is not None:

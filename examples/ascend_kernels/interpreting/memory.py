@@ -85,9 +85,10 @@ def _checked_update(
     *order: Any,
 ) -> TensorHandle:
     _refuse_strays(pointers, mask)
-    if value.dtype != tl.bfloat16 or operation.name != "FADD":
+    if value.dtype not in (tl.float16, tl.bfloat16) or operation.name != "FADD":
         return _update(self, operation, pointers, value, mask, *order)
-    # The interpreter has no atomic sum of bf16. Lanes may share an address, so each takes its turn.
+    # The interpreter's own lacks bf16, and raises when fp16 overflows.
+    # Lanes may share an address, so each takes its turn.
     before = _load(self, pointers, mask, None, None, False)
     waiting = np.array(mask.data, bool)
     while waiting.any():

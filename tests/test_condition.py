@@ -18,3 +18,18 @@ def test_frozen_holds_of_inputs_that_are_given_and_need_no_gradient():
     assert unmet("x") == []
     assert unmet("weight") == unmet("x", "weight") == unmet("bias") == ["frozen"]
     assert not format1.holds_issue({"kinds": ["error"], "frozen": ["x"]})
+
+
+def test_a_width_is_the_last_axis_of_the_first_tensor():
+    def holds(shape, **keys):
+        operands = (
+            Operand("x", shape, "float32", (1.0,)),
+            Operand("grad", (9,), "float32", (1.0,)),
+        )
+        case = Case("norm", operands, {})
+        return not any(Condition(**keys).unmet(case, lambda: Extremes(False, 1.0)))
+
+    assert holds((3, 4), widths=[2, 4], min_width=4)
+    assert holds((), widths=[1])
+    assert not holds((4, 3), widths=[2, 4])
+    assert not holds((4, 3), min_width=4)

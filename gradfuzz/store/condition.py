@@ -51,6 +51,9 @@ class Condition(BaseModel):
     # Whose formats, strides and ranks count; by default anyone's.
     operands: list[str] | None = None
     ranks: list[int] | None = None
+    # The length of the first tensor's last axis, by which kernels of rows choose their code.
+    widths: list[int] | None = None
+    min_width: int | None = None
     options: dict[str, list[Option]] | None = None
     except_options: dict[str, list[Option]] | None = None
     given: list[str] | None = None
@@ -70,6 +73,7 @@ class Condition(BaseModel):
         formats = {o.format for o in chosen} & set(storage_formats.PRIVATE) or {0}
         strides = {kind for operand in chosen for kind in operand.stride_kinds}
         shapes = {operand.shape for operand in case.inputs[:2] if operand.is_float}
+        width = (1, *case.operands[0].shape)[-1]
         tests: dict[str, Callable[[], bool]] = {
             "dtypes": lambda: not dtypes.isdisjoint(self.dtypes or ()),
             "mixed_dtypes": lambda: (len(dtypes) > 1) == self.mixed_dtypes,
@@ -77,6 +81,8 @@ class Condition(BaseModel):
             "formats": lambda: not formats.isdisjoint(self.formats or ()),
             "strides": lambda: not strides.isdisjoint(self.strides or ()),
             "ranks": lambda: max((len(o.shape) for o in chosen), default=0) in (self.ranks or ()),
+            "widths": lambda: width in (self.widths or ()),
+            "min_width": lambda: width >= (self.min_width or 0),
             "options": lambda: all(_options_among(case, self.options)),
             "except_options": lambda: not any(_options_among(case, self.except_options)),
             "given": lambda: {o.name for o in case.inputs} >= set(self.given or ()),

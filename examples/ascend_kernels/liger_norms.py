@@ -105,10 +105,11 @@ define(
 
 @st.composite
 def group_norm_arguments(draw):
-    batch, channels, *space = draw(gs.shapes(min_rank=3, max_rank=4))
-    batch, channels, *space = fitted((batch, *(max(size, 1) for size in (channels, *space))))
+    # Liger views any further axes as one.
+    batch, channels, positions = draw(rows(min_rank=3, max_rank=3))
+    batch, channels, positions = fitted((batch, max(channels, 1), positions))
     groups = draw(st.sampled_from([n for n in range(1, channels + 1) if channels % n == 0]))
-    x, row = gs.tensor((batch, channels, *space)), gs.tensor((channels,))
+    x, row = gs.tensor((batch, channels, positions)), gs.tensor((channels,))
     return {"x": x, "weight": row, "bias": row, "num_groups": groups, "eps": draw(EPSILONS)}
 
 

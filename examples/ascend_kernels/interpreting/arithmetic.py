@@ -20,6 +20,7 @@ _BF16_NAN = 0x7FC0
 def install() -> None:
     # As on a device, overflow and 0/0 are silent.
     np.seterr(all="ignore")
+    InterpreterBuilder.binary_op = _comparing_to_bool(InterpreterBuilder.binary_op)
     for name in ("binary_op", "unary_op", "create_clampf", "create_fma", "create_dot"):
         setattr(InterpreterBuilder, name, _in_fp32(getattr(InterpreterBuilder, name)))
     InterpreterBuilder.cast_impl = lambda self, source, to: cast(source, to.scalar)
@@ -48,10 +49,18 @@ def widened(x: tl.tensor) -> tl.tensor:
 
 
 def _is_bf16(value: object) -> bool:
-    """A comparison's handle has its operands' dtype, so the data has a say."""
-    if not isinstance(value, TensorHandle) or value.data.dtype != np.uint16:
-        return False
-    return value.dtype.scalar == tl.bfloat16
+    return isinstance(value, TensorHandle) and value.dtype.scalar == tl.bfloat16
+
+
+def _comparing_to_bool(binary_op: Callable[..., TensorHandle]) -> Callable[..., TensorHandle]:
+    """The interpreter gives a comparison its operands' dtype, and a broadcast casts it to that."""
+
+    def mended(self: InterpreterBuilder, *arguments: Any) -> TensorHandle:
+        result = binary_op(self, *arguments)
+        result.dtype = tl.int1 if result.data.dtype == bool else result.dtype
+        return result
+
+    return mended
 
 
 def _in_fp32(method: Callable[..., TensorHandle]) -> Callable[..., TensorHandle]:

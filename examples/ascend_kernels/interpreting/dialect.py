@@ -7,6 +7,7 @@ from types import ModuleType
 import numpy as np
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 from triton.runtime.interpreter import TensorHandle, interpreter_builder, interpreter_semantic
 
 from interpreting.arithmetic import widened
@@ -19,7 +20,8 @@ _EXTENSION = "triton.language.extra.cann.extension"
 def install() -> None:
     functions = {name: getattr(tl.math, name) for name in _MATH} | {"tanh": _tanh}
     for name, function in functions.items():
-        for namespace in (tl, tl.math, tl.tensor):
+        # The interpreter's libdevice is all stubs, and Liger's generic kernels call it.
+        for namespace in (tl, tl.math, tl.tensor, libdevice):
             setattr(namespace, name, _taking_16_bits(function))
     # Triton-Ascend's takes all its steps in fp32.
     tl.sigmoid = tl.tensor.sigmoid = _taking_16_bits(tl.sigmoid)

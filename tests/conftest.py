@@ -68,13 +68,21 @@ class Workspace:
 
     def start(self, *args, **environment):
         return subprocess.Popen(
-            [sys.executable, *args],
+            [sys.executable, *args, *self._seed_for(args)],
             cwd=self.folder,
             env={**os.environ, **environment},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
         )
+
+    def _seed_for(self, args):
+        """Every run gets a seed, so that no test draws at random."""
+        if any("-seed" in str(word) for word in args):
+            return []
+        if args[:3] == ("-m", "gradfuzz", "run"):
+            return ["--seed=1"]
+        return ["--fuzz-seed=1"] if args[:2] == ("-m", "pytest") else []
 
     def finish(self, process):
         try:

@@ -79,9 +79,16 @@ def test_a_seed_repeats_a_run(here):
         )
         return done.summary["seeds"], {**done.op("cross_entropy"), "seconds": 0}
 
-    (seed,), first = run("", CI="true")
-    assert run(f"--seed {seed}") == ([seed], first)
-    assert run("", CI="true")[1] != first
+    first = run("--seed 5", CI="true")
+    assert first[0] == [5]
+    assert run("--seed 5", CI="") == first
+    assert run("--seed 6", CI="true")[1] != first[1]
+
+
+def test_without_a_seed_even_ci_gets_a_fresh_one(monkeypatch):
+    monkeypatch.setenv("CI", "true")
+    monkeypatch.setattr("secrets.randbelow", lambda limit: 271828)
+    assert Settings.parse({}).seed == 271828
 
 
 def test_other_suites_pay_nothing(here):

@@ -22,8 +22,12 @@ FAULTS = """
         if func is aten.elu_backward.default:
             state["poisoned"] = True
             raise RuntimeError("device lost, error code is 507035")
-        if func is aten.hardtanh_backward.default and random.random() < 1 / 3:
-            return run() + 1
+        if func is aten.hardtanh_backward.default:
+            # Counted over all workers, so that each goes on where the last left off.
+            with open("calls", "a") as calls:
+                calls.write(".")
+            if random.Random(os.path.getsize("calls")).random() < 1 / 3:
+                return run() + 1
         if func is aten._softmax_backward_data.default:
             raise torch.OutOfMemoryError("NPU out of memory")
 """

@@ -514,10 +514,11 @@ def test_a_green_run_of_many_ops_fits_one_screen_and_verbose_has_the_rest():
     issues = [known(name).model_copy(update={"issue": f"issue-{name}"}) for name in names]
     summary = run(ops=ops, findings=issues, notes=["a cast was refused: no"], target=EMULATOR)
     brief, verbose = terminal(summary, verbose=False), terminal(summary)
-    assert len(brief.splitlines()) <= 45
+    assert len(brief.splitlines()) <= 32
     assert max(map(len, brief.splitlines()[:-1])) <= 100
     for words in (
         "family5 (8)",
+        "gradients 1880; autocast 1880",
         "53 cells of 53 ops",
         "kernel was not tested",
         "a cast was",

@@ -132,7 +132,7 @@ def test_the_fused_add_relu_is_used_and_its_overwrite_found(here):
             return result
     """,
     )
-    done = here.gradfuzz("run --target emulator --ops add_relu --time 12 --seed 1")
+    done = here.gradfuzz("run --target emulator --ops add_relu --cases 30")
     assert [(f["kind"], f["result"]) for f in done.new] == [("mutated-input", "x")]
     assert "was not tested" not in done.output
 

@@ -1,6 +1,6 @@
 # The npu job runs only where the repository variable NPU_RUNNER is set. Variables:
 #   NPU_RUNNER    a label of the self-hosted Ascend runner
-#   NPU_CARDS     how many cards to use, one worker each (default: 1)
+#   NPU_CARDS     how many workers to spread over the cards, or auto (default: 1)
 #   NPU_PYTHON    the interpreter that has torch and torch_npu (default: python3)
 #   CANN_SET_ENV  CANN's set_env.sh, if it is not in the usual place
 name: nightly

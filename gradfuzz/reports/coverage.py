@@ -53,6 +53,7 @@ class Coverage:
     cells: list[Group]
     sensitivity: list[Group]
     margin: list[Group]
+    # By family, each of its columns has one square, for the whole run.
     properties: list[Group]
     # What the headings leave unsaid.
     remarks: list[str]
@@ -101,7 +102,7 @@ def coverage_of(summary: Summary, *, by_family: bool = False) -> Coverage | None
     margin = Column("of its bound", [_worst(row) for row in rows])
     names = {name for op in ops for name in op.properties}
     properties = [
-        Column(name, [_property(row, name) for row in rows])
+        Column(name, [_property(row, name) for row in ([ops] if by_family else rows)])
         for name in sorted(names, key=lambda name: (name != GRADIENTS, name))
     ]
     is_measured, remarks = any(op.detectable for op in ops), []

@@ -1,6 +1,7 @@
 """The plain text that ends a run. For a green run it fits one screen, unless it is verbose."""
 
 import textwrap
+from dataclasses import replace
 from pathlib import Path
 
 from gradfuzz.reports import wording
@@ -76,12 +77,20 @@ def _coverage(summary: Summary, *, by_family: bool) -> list[list[str]]:
         return [totals]
     legend = ["counts are cases compared"]
     legend += [f"{mark.sign} = {mark.meaning}" for mark in coverage.legend.values()]
-    # Lines break between entries only.
-    unbroken = "; ".join(entry.replace(" ", "\xa0") for entry in legend)
-    below = [line.replace("\xa0", " ") for line in textwrap.wrap(unbroken, _WIDTH)]
+    below = _in_lines(legend)
+    if by_family:
+        columns = [column for group in coverage.properties for column in group.columns]
+        counts = [f"{c.heading} {c.squares[0].text}{c.squares[0].flag}" for c in columns]
+        below, coverage = _in_lines(counts) + below, replace(coverage, properties=[])
     below += [line for remark in coverage.remarks for line in _wrapped(remark)]
     *first, last = grids(coverage, "family" if by_family else "op", _WIDTH)
     return [*first, last + below + totals]
+
+
+def _in_lines(entries: list[str]) -> list[str]:
+    """Lines break between entries only."""
+    unbroken = "; ".join(one_line(entry).replace(" ", "\xa0") for entry in entries)
+    return [line.replace("\xa0", " ") for line in textwrap.wrap(unbroken, _WIDTH)]
 
 
 def _section(title: str, entries: list[str]) -> list[str]:

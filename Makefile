@@ -17,7 +17,9 @@ fuzz: setup
 kernels:
 	@"$(PYTHON)" scripts/kernels.py $(ARGS)
 
+# Compiled first, or under PYTHONDONTWRITEBYTECODE each process that a test starts would do it again.
 test: setup
+	@$(RUN) compileall -q gradfuzz properties strategies
 	$(RUN) pytest tests -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: setup

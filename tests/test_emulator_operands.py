@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
+from emulator_process import needs_emulator, output_of, spawn
 
-from gradfuzz.emulator import dtypes
+from gradfuzz.emulator import dtypes, layouts
 from gradfuzz.emulator.errors import InconsistentCall
 from gradfuzz.emulator.operands import Operand
 
@@ -48,3 +49,36 @@ def test_bfloat16_rounds_to_nearest_even():
     values = np.array([1 + half_ulp, 1 + 3 * half_ulp, -3.4e38, np.nan], np.float32)
     rounded = dtypes.decode(dtypes.encode(values, dtypes.BFLOAT16), dtypes.BFLOAT16)
     assert np.array_equal(rounded, [1, 1 + 4 * half_ulp, -np.inf, np.nan], equal_nan=True)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1, 1), (3, 17, 2, 5), (17, 3, 16, 33), (16, 32, 15, 1)])
+@pytest.mark.parametrize("storage_format", [3, 4, 29])
+def test_axes_shorter_than_a_tile_are_stored_as_if_padded_with_zeros(storage_format, shape):
+    tiling = layouts.tiling(storage_format, shape, 4)
+    values = np.arange(1.0, np.prod(shape) + 1).reshape(shape)
+    padded = np.zeros(tiling.padded)
+    padded[tuple(map(slice, shape))] = values
+    storage = np.full(tiling.storage_shape, np.nan)
+    tiling.pack(values, storage)
+    assert np.array_equal(
+        storage.ravel(), padded.reshape(tiling.split).transpose(tiling.order).ravel()
+    )
+    assert np.array_equal(tiling.unpack(storage), values)
+
+
+@needs_emulator
+def test_the_shim_converts_every_half_and_every_tie_as_numpy_does():
+    code = """
+        from gradfuzz import emulator
+        emulator.start()
+        import numpy as np
+        from gradfuzz.emulator import halves
+
+        every = np.arange(2**16, dtype=np.uint16).view(np.float16)
+        wide = every.astype(np.float32)
+        # An odd count, and a view, so that the tail and the copy are tried too.
+        others = np.concatenate([wide, (wide[1:] + wide[:-1]) / 2, wide * np.float32(1.001)])[::-1]
+        print(np.array_equal(halves.widened(every), wide, equal_nan=True))
+        print(np.array_equal(halves.narrowed(others), others.astype(np.float16), equal_nan=True))
+    """
+    assert output_of(spawn(code)).split() == ["True", "True"]

@@ -148,6 +148,24 @@ def test_a_spare_takes_over_at_once_and_the_next_is_started(start, tmp_path):
     until(lambda: not any(map(is_alive, pids(tmp_path))))
 
 
+def test_a_worker_whose_card_went_bad_while_it_waited_is_replaced_without_blame(start, tmp_path):
+    target = start(
+        """
+        clone, started_after = torch.Tensor.clone, (HERE / "reset").exists()
+        torch.Tensor.clone = lambda x: clone(x) * ((HERE / "reset").exists() == started_after)
+        on_relu(lambda x: 1 / ((HERE / "reset").exists() == started_after))
+        """
+    )
+    target.wait()
+    (tmp_path / "reset").touch()
+    reply = ask(target)
+    assert (reply.failures, sorted(reply.results), target.starts) == (
+        [],
+        ["input.grad", "output"],
+        2,
+    )
+
+
 @pytest.mark.usefixtures("starts_are_slow")
 def test_a_card_that_cannot_be_shared_is_restarted_in_turn(start):
     target = start(

@@ -40,11 +40,10 @@ def draw_targets(draw, count, classes):
 def cross_entropy(logits, target, lse_square_scale, logit_scale, logit_softcapping=None, **options):
     z = scores(logits, logit_scale, logit_softcapping)
     loss = F.cross_entropy(z, target, reduction="none", **options)
-    if not lse_square_scale:
-        return loss, torch.zeros_like(loss)
     counts = target != options["ignore_index"]
     z_loss = torch.where(counts, lse_square_scale * z.logsumexp(-1).square(), 0)
-    return loss + z_loss, z_loss.detach()
+    # Adding 0 times a square that overflows would leave the loss unchecked.
+    return loss + z_loss if lse_square_scale else loss, z_loss.detach()
 
 
 @st.composite
@@ -84,6 +83,7 @@ def linear_cross_entropy(
     weight,
     *,
     logit_scale,
+    reduction,
     num_chunks,
     accumulate_grad_in_fp32,
     bias=None,
@@ -93,7 +93,10 @@ def linear_cross_entropy(
     **options,
 ):
     logits = F.linear(x, weight, bias)
-    loss = F.cross_entropy(scores(logits, logit_scale, logit_softcapping), target, **options)
+    z = scores(logits, logit_scale, logit_softcapping)
+    # Unlike PyTorch, fla means the mean of no labels to be 0.
+    counts = (target != options["ignore_index"]).any()
+    loss = F.cross_entropy(z, target, reduction=reduction if counts else "sum", **options)
     if not use_l2warp:
         return loss
     # L2Warp adds this penalty's gradient, but not its value.

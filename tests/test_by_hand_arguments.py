@@ -61,6 +61,30 @@ def test_each_output_is_checked_with_its_own_gradient():
             assert_gradients_match(forgetful, X, reference=both, grad=grad)
 
 
+def test_an_output_without_an_upstream_gradient_may_get_zeros_or_be_skipped():
+    def plain(x, y):
+        return x * y, 2 * x
+
+    class Fused(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, y, slope):
+            ctx.save_for_backward(x, y)
+            ctx.slope = slope
+            return plain(x, y)
+
+        @staticmethod
+        def backward(ctx, first, second):
+            x, y = ctx.saved_tensors
+            return first * y + ctx.slope * second, first * x, None
+
+    x, y = torch.ones(2), torch.tensor([3.0, torch.inf])
+    only_second = {"reference": plain, "grad": (None, torch.ones(2))}
+    assert_gradients_match(lambda x, y: Fused.apply(x, y, 2), x, y, **only_second)
+    assert_gradients_match(lambda x, y: plain(x, y), x, y, **only_second)
+    with pytest.raises(AssertionError, match=r"wrong-value in args\[0\]\.grad: 1 of 2"):
+        assert_gradients_match(lambda x, y: Fused.apply(x, y, 3), x, y, **only_second)
+
+
 def largest(x):
     return x.max(-1)
 

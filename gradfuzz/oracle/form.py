@@ -54,7 +54,8 @@ def wrong_form(
     source = source_of(name, reference)
     expected = reference.results.get(source)
     if result is None:
-        if expected is None or (reference.steps is not forward_and_backward and _is_zero(expected)):
+        zero_may_be_none = reference.filled_upstream or reference.steps is not forward_and_backward
+        if expected is None or (zero_may_be_none and _is_zero(expected)):
             return None
         return Failure("missing-gradient", name, "the gradient is None, but the CPU gives one")
     if expected is None and OUTPUT_NAME.fullmatch(source):

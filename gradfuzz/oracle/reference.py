@@ -15,7 +15,7 @@ from gradfuzz.model.dtypes import Array, dtype_name
 from gradfuzz.model.errors import UsageError
 from gradfuzz.model.op import Op
 from gradfuzz.model.pytorch import Tensor, torch
-from gradfuzz.model.steps import BoundCall, Place, Steps, forward_and_backward
+from gradfuzz.model.steps import BoundCall, Named, Place, Steps, forward_and_backward
 from gradfuzz.model.values import Arrays
 from gradfuzz.oracle import branches, mode
 from gradfuzz.oracle.approx import Approx
@@ -72,6 +72,24 @@ class _DenseZeros(torch.utils._python_dispatch.TorchDispatchMode):  # type: igno
         return func(*args, **(kwargs or {}))
 
 
+class _OneNode(BoundCall):
+    """A custom kernel's backward gets zeros for an output without an upstream gradient, where plain
+    torch skips that branch. The bound leaves 0 times Inf open, so both ways pass."""
+
+    filled = False
+
+    def differentiate(
+        self, results: Named, variables: Mapping[str, Tensor], weights: Named, **options: bool
+    ) -> Named:
+        zeros = {
+            name: torch.zeros_like(output)
+            for name, output in results.items()
+            if name not in weights and output is not None and output.requires_grad
+        }
+        self.filled |= bool(zeros)
+        return super().differentiate(results, variables, {**weights, **zeros}, **options)
+
+
 class Reference:
     """What the results of a case, or of a piece of one, should be."""
 
@@ -89,6 +107,8 @@ class Reference:
         self._mode = how._replace(fused=True) if op.fused else how
         self._offers = offers
         self.dtypes: dict[str, str] = {}
+        # Whether zeros stood in for an upstream gradient, so that a zero gradient may be None.
+        self.filled_upstream = False
         self._run = Branches()
         self.results = self._evaluate(self._run)
 
@@ -164,7 +184,7 @@ class Reference:
                 tensors[operand.name] = _tracked(array, dtype, operand.requires_grad)
             else:
                 tensors[operand.name] = torch.from_numpy(np.require(array, requirements="C"))
-        bound = BoundCall(
+        bound = (_OneNode if op.is_custom else BoundCall)(
             lambda given: call(op.reference, given, case.options),
             {operand.name: tensors[operand.name] for operand in case.inputs},
             {name: tensors[operand.name] for name, operand in case.upstreams.items()},
@@ -175,6 +195,7 @@ class Reference:
         for named in self.steps(bound):
             for name, tensor in named.items():
                 results[name] = None if tensor is None else self._read(name, tensor, bound)
+        self.filled_upstream = isinstance(bound, _OneNode) and bound.filled
         return results
 
     def _read(self, name: str, tensor: Tensor, bound: BoundCall) -> Approx:

@@ -36,8 +36,8 @@ def fits_tiles(shape, widest=WIDEST_ROW):
 
 
 def l2norm(x, eps, output_dtype=None):
-    row = wide(x)
-    return (row * torch.rsqrt((row * row).sum(-1, keepdim=True) + eps)).to(output_dtype or x.dtype)
+    row = x.to(output_dtype or x.dtype)
+    return row * torch.rsqrt((row * row).sum(-1, keepdim=True) + eps)
 
 
 define(
@@ -52,6 +52,7 @@ define(
     ),
     family=FAMILY,
     coupled_axes=[-1],
+    fused=True,
 )
 
 

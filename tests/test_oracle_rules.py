@@ -7,6 +7,7 @@ import pytest
 from oracle_checks import Check, changed, normal
 
 from gradfuzz.model.pytorch import F, torch
+from gradfuzz.oracle.rules import smooth
 
 IMAGE, HEADS, GRID = (2, 3, 7, 9), (2, 2, 7, 8), (2, 4, 5, 2)
 INDEX = torch.tensor([[0, 1, 1, 2, 0, 1, 1]] * 3)
@@ -86,3 +87,9 @@ def test_ties_kinks_and_non_finite_values_raise_no_alarm(name):
 def test_the_cpu_is_at_worst_imprecise_in_float16(name):
     verdicts = check_of(name, lambda values, position: values, "float16").verdicts()
     assert set(verdicts.values()) <= {"imprecise"}
+
+
+def test_hardswish_has_the_kinks_of_the_installed_torch(monkeypatch):
+    assert Check.of(F.hardswish, [-3.0, 3.0]).verdicts() == {}
+    monkeypatch.setattr(smooth, "_KINKS_ARE_ON_THE_RAMP", not smooth._KINKS_ARE_ON_THE_RAMP)
+    assert Check.of(F.hardswish, [-3.0, 3.0]).verdicts() == {"x0.grad": "wrong-value"}

@@ -2,10 +2,14 @@
 
 import numpy as np
 
+from gradfuzz.model.pytorch import torch
 from gradfuzz.oracle import functions as fn
 from gradfuzz.oracle.approx import Approx, Number, compare
 from gradfuzz.oracle.elementary import maximum, minimum, where
 from gradfuzz.oracle.rules.table import rule
+
+# At a kink the CPU's convention is required, and PyTorch changed hardswish's in 2.8.
+_KINKS_ARE_ON_THE_RAMP = torch.__version__ < "2.8.0.dev0"
 
 
 @rule("softplus")
@@ -51,4 +55,5 @@ def _hardswish(x: Approx) -> Approx:
 @rule("hardswish_backward")
 def _hardswish_backward(grad: Approx, x: Approx) -> Approx:
     # One comparison for the ramp, so that a NaN may lie on it, as in the CPU's vector code.
-    return where(abs(x) < 3, grad * (x / 3 + 0.5), where(x <= -3, 0, grad))
+    on_ramp = abs(x) <= 3 if _KINKS_ARE_ON_THE_RAMP else abs(x) < 3
+    return where(on_ramp, grad * (x / 3 + 0.5), where(x <= -3, 0, grad))

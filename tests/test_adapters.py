@@ -155,7 +155,7 @@ def operand(name, *shape, dtype="float32", format=-1):
 
 
 X, GRAD = operand("input", 2, 32), operand(UPSTREAM, 2, 32)
-HALF = replace(X, dtype="float16")
+HALF, NO_ROWS = replace(X, dtype="float16"), operand("input", 0, 32)
 
 
 @pytest.mark.parametrize(
@@ -165,6 +165,7 @@ HALF = replace(X, dtype="float16")
         (call("relu", replace(X, shape=(0, 2), format=3), GRAD), A2, "cast", "empty"),
         (call("relu", replace(X, dtype="int64", format=3), GRAD), A2, "cast", "int64"),
         (call("max_unpool1d", X, operand(UPSTREAM, 2, 31)), A2, "forward", "as many"),
+        (call("max_unpool1d", NO_ROWS, operand(UPSTREAM, 0, 31)), A2, "forward", "as many"),
         (call("max_unpool2d", replace(X, dtype="bfloat16"), GRAD), A2, "forward", "bfloat16"),
         (call("mse_loss", X, replace(HALF, name="target"), GRAD), A2, "backward", "one dtype"),
         (call("binary_cross_entropy", X, replace(HALF, name="weight"), GRAD), A2, "forward", "wei"),
@@ -192,6 +193,12 @@ def test_a_case_that_breaks_a_limit(case, info, stage, words):
 )
 def test_a_case_within_the_limits(case, info, stage):
     assert documented_limit(case, info, stage) is None
+
+
+def test_aclnns_limits_hold_for_a_tiled_operand_if_aclnn_is_what_refused():
+    case = call("binary_cross_entropy", X, replace(HALF, name="weight", format=3), GRAD)
+    assert documented_limit(case, A2, "forward", "EZ3002: op type BinaryCrossEntropy") is None
+    assert "weight" in documented_limit(case, A2, "forward", "call aclnnBinaryCrossEntropy failed")
 
 
 def test_doctors_forecast_follows_what_compiling_costs():

@@ -156,7 +156,11 @@ class Bench:
         refused = error is not None and verdict.reply.refusal is not None
         if error and verdict.out_of_memory and case.elements > LARGE:
             verdict.excuse_as("out-of-memory", error.message)
-        elif error and refused and (limit := documented_limit(case, info, error.result)):
+        elif (
+            error
+            and refused
+            and (limit := documented_limit(case, info, error.result, error.message))
+        ):
             verdict.excuse_as("unsupported", limit)
         for failure in verdict.failures:
             if issue := shared.known.issue_for(verdict, failure):

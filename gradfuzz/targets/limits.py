@@ -4,6 +4,7 @@ A refusal of such a case is no bug. A target that accepts one is still compared.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from math import prod
 
 from gradfuzz.model import formats
@@ -16,14 +17,20 @@ _NEVER_CAST = ("int64", "bool")
 _SWIGLU_BLOCK_BYTES = 64
 _RMS_NORM_ROW_BYTES = 32
 _GEGLU_ERF = 0
+_NAMES_ACLNN = "call aclnn"
+_UNPOOLED_AXES = {"max_unpool1d": 1, "max_unpool2d": 2, "max_unpool3d": 3}
 
 
-def documented_limit(case: Case, info: TargetInfo, stage: str) -> str | None:
+def documented_limit(case: Case, info: TargetInfo, stage: str, error: str = "") -> str | None:
     """The limit that `case` breaks in `stage`, which is "cast", "forward" or "backward"."""
     if info.kind not in ASCEND:
         return None
     if stage == "cast":
         return next(filter(None, map(_cast_limit, case.operands)), None)
+    if _NAMES_ACLNN in error:
+        # A view of another rank leaves a private format, so the operands do not settle the route.
+        base = tuple(replace(operand, format=formats.NO_CAST) for operand in case.operands)
+        case, info = replace(case, operands=base), replace(info, jit=False)
     rule = _RULES.get((case.op, stage))
     return rule(case, info) if rule else None
 
@@ -63,7 +70,9 @@ def _unpool(case: Case, info: TargetInfo) -> str | None:
         return None
     if case.inputs[0].dtype == "bfloat16":
         return "aclnn's max_unpool takes no bfloat16"
-    if case.upstream.elements < case.inputs[0].elements:
+    # It compares one channel of one sample, so an empty batch is refused too.
+    pooled = slice(-_UNPOOLED_AXES[case.op], None)
+    if prod(case.upstream.shape[pooled]) < prod(case.inputs[0].shape[pooled]):
         return "aclnn's max_unpool needs an output with at least as many elements as the input"
     return None
 

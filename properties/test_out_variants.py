@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from gradfuzz import BoundCall, Case, Device, assert_within_bound, for_all
 from gradfuzz.catalog import find_op
+from gradfuzz.model.formats import PRIVATE, can_hold
 from gradfuzz.model.property import Falsified, NotApplicable
 from gradfuzz.model.steps import Named
 from gradfuzz.properties.buffers import BUFFERS, IntoBuffers
@@ -38,12 +39,21 @@ def can_have(case: Case, device: Device, format: int) -> bool:
     return compiles and format in device.info.formats and format in find_op(case.op).formats
 
 
+def on_aclop(case: Case, device: Device) -> list[Case]:
+    """The plain call on the route that a tiled buffer selects, whatever the operands' formats."""
+    first = case.inputs[0]
+    held = [f for f in PRIVATE if can_have(case, device, f) and can_hold(f, first.shape)]
+    return [case.plain.with_operand(first.name, format=f, strides=None) for f in held[:1]]
+
+
 @for_all(cases, buffer=st.sampled_from(BUFFERS), public=st.booleans(), share=10)
 def test_out_variants(case: Case, device: Device, buffer: str, public: bool) -> None:
     """Every `out=` and `grad_input=` overload gives the right result in a prefilled buffer, and
     touches nothing around it. A buffer that fits, and an in-place operand, keep their format."""
     if buffer.startswith("format") and not can_have(case, device, int(buffer.split()[1])):
         raise NotApplicable
+    if buffer.startswith("format"):
+        device.shares_issues_with(*on_aclop(case, device))
     # A public function calls its kernel from C++, where no decomposition can take its place.
     public = public and device.info.kind != "decomp"
     in_place = bool(case.options.get("inplace"))

@@ -27,8 +27,9 @@ class SetupError(Exception):
 def main() -> None:
     project = (ROOT / "pyproject.toml").read_text(encoding="utf-8")
     ascend = on_ascend_host()
-    pins = host_pins(project) if ascend else [cpu_torch(project)]
-    origin = f"{sys.executable}\n{'ascend' if ascend else 'emulator'}\n"
+    keep = ascend or has_own_torch_npu(project)
+    pins = host_pins(project) if keep else [cpu_torch(project)]
+    origin = f"{sys.executable}\n{'ascend' if keep else 'emulator'}\n"
     adopted = Path(sys.prefix).resolve() == VENV.resolve()
     inputs = [str(ROOT), project, pins, Path(__file__).read_bytes()]
     fingerprint = hashlib.sha256(repr(inputs).encode()).hexdigest()
@@ -38,8 +39,9 @@ def main() -> None:
     if not adopted:
         create(origin)
     FINISHED.unlink(missing_ok=True)
-    if ascend:
-        print(f"Ascend host: using {' and '.join(pins[:2])} from {sys.executable}", flush=True)
+    if keep:
+        host = "Ascend host" if ascend else "No NPU here"
+        print(f"{host}: using {' and '.join(pins[:2])} from {sys.executable}", flush=True)
         if not adopted:
             share_host_packages()
     else:
@@ -47,7 +49,7 @@ def main() -> None:
         install_cpu_torch(pins[0])
     constraints = VENV / "constraints.txt"
     constraints.write_text("\n".join(pins) + "\n")
-    pip("install", "-c", str(constraints), "-e", ".[dev]" if ascend else ".[emulator,dev]")
+    pip("install", "-c", str(constraints), "-e", ".[dev]" if keep else ".[emulator,dev]")
     FINISHED.write_text(fingerprint)
 
 
@@ -59,6 +61,12 @@ def on_ascend_host() -> bool:
     finally:
         del sys.path[0]
     return is_ascend_host()
+
+
+def has_own_torch_npu(project: str) -> bool:
+    """Another release or a local build, which the emulator is then to test in place of ours."""
+    usable = release(installed("torch")) >= release(required_torch(project, ">="))
+    return usable and installed("torch_npu") not in ("", required_torch(project, "=="))
 
 
 def host_pins(project: str) -> list[str]:

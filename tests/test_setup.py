@@ -141,6 +141,15 @@ def test_an_ascend_host_keeps_the_torch_of_its_own_venv(checkout):
     assert [Path(line).name for line in shared.read_text().splitlines()] == ["site-packages"]
 
 
+@without_npu
+def test_a_build_of_ones_own_is_kept_for_the_emulator(checkout):
+    python = checkout.ascend_environment(torch="2.7.1+cpu", torch_npu="2.7.1+gitabc")
+    del checkout.env["ASCEND_HOME_PATH"]
+    assert "No NPU here: using torch==2.7.1+cpu" in checkout.setup(python).stdout
+    assert [call[-1] for call in checkout.pip] == [".[dev]"]
+    assert checkout.constraints == ["torch==2.7.1+cpu", "torch_npu==2.7.1+gitabc"]
+
+
 def test_fuzz_remembers_the_interpreter_and_passes_args(checkout):
     checkout.setup(checkout.ascend_environment(torch="2.10.0", torch_npu="2.10.0"))
     done = checkout.make("fuzz", "ARGS=--fuzz-ops glu")

@@ -219,6 +219,16 @@ def test_a_slightly_scaled_gradient_is_caught(function, shapes, dtype):
         assert check.verdicts(scaled) or check.expectation.leans(scaled), name
 
 
+@pytest.mark.parametrize(
+    "function", [lambda x: F.layer_norm(x, x.shape), lambda x: x - torch.var_mean(x)[1]]
+)
+def test_a_running_mean_of_whole_numbers_is_not_exact(function):
+    half = np.random.default_rng(1).integers(-2, 3, 512).astype(float)
+    check = Check.of(function, np.concatenate([half, -half]))
+    assert check.verdicts(changed(check.results(), "output", lambda y: y + 1e-9)) == {}
+    assert check.verdicts(changed(check.results(), "output", lambda y: y + 0.01)) != {}
+
+
 def test_a_mask_that_is_added_need_not_hide_nan():
     query, key, value = map(normal, [(1, 1, 16, 16)] * 3, range(3))
     query[0, 0, 0, 0] = np.nan

@@ -177,8 +177,11 @@ class Approx:
         rounding = np.where(exact, np.minimum(rounding, inherited), rounding)
         return _ExactSum(finished(rounding + inherited), general)
 
-    def mean(self, axes: Axes = None, *, keepdims: bool = False) -> "Approx":
+    def mean(self, axes: Axes = None, *, keepdims: bool = False, running: bool = False) -> "Approx":
+        """A `running` mean, as in Welford's variance, divides at every term and is never exact."""
         total = self.sum(axes, keepdims=keepdims)
+        if running and isinstance(total, _ExactSum):
+            total = total.general
         return total / (self.value.size // max(total.value.size, 1))
 
 
@@ -198,11 +201,11 @@ class PartOfSum(Approx):
 class _ExactSum(Approx):
     """A sum that no order of adding can spoil, unless a kernel scales each term first."""
 
-    __slots__ = ("_general",)
+    __slots__ = ("general",)
 
     def __init__(self, exact: Approx, general: Approx) -> None:
         super().__init__(exact.value, exact.error)
-        self._general = general
+        self.general = general
 
     def __mul__(self, other: Number) -> Approx:
         return Approx.__mul__(self._scaled_by(other), other)
@@ -212,7 +215,7 @@ class _ExactSum(Approx):
 
     def _scaled_by(self, factor: Number) -> Approx:
         is_power_of_two = (np.abs(np.frexp(lift(factor).value)[0]) == 0.5).all()
-        return self if is_power_of_two else self._general
+        return self if is_power_of_two else self.general
 
 
 def lift(number: Number) -> Approx:

@@ -28,7 +28,7 @@ def _standardised(x: Approx, mean: Approx, rstd: Approx) -> Approx:
 def _layer_norm(
     x: Approx, shape: Sequence[int], weight: Approx | None, bias: Approx | None, eps: Number
 ) -> tuple[Approx, Approx, Approx]:
-    mean = x.mean(_row_axes(shape), keepdims=True)
+    mean = x.mean(_row_axes(shape), keepdims=True, running=True)
     centred = x - mean
     variance = (centred * centred).mean(_row_axes(shape), keepdims=True)
     rstd = 1 / fn.sqrt(variance + eps)

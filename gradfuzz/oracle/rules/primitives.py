@@ -206,7 +206,7 @@ def _mean(x: Approx, dim: Dims = None, keepdim: bool = False, dtype: Any = None)
 def _var_mean(
     x: Approx, dim: Dims = None, correction: Number | None = None, keepdim: bool = False
 ) -> tuple[Approx, Approx]:
-    mean = x.mean(_axes(dim), keepdims=True)
+    mean = x.mean(_axes(dim), keepdims=True, running=True)
     squares = _sum(_pow(x - mean, 2), dim, keepdim)
     count = lift(x.value.size // max(mean.value.size, 1)) - (
         1 if correction is None else correction

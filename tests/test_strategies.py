@@ -63,6 +63,11 @@ def test_shapes_formats_and_strides_are_reached():
     assert max(o.stored_elements for case in cases for o in case.operands) <= 2**25
 
 
+def test_a_weight_is_tiled_where_the_input_has_too_many_axes_for_that():
+    tall = [case for case in drawn("prelu", 600, 500) if len(case.inputs[0].shape) > 4]
+    assert sum(case.inputs[1].format in (3, 4) for case in tall) >= len(tall) / 6 > 1
+
+
 def test_labels_and_their_options_are_reached():
     cases = drawn("nll_loss", 1500, 1000)
     assert any(case.inputs[1].strides for case in cases)

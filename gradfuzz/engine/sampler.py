@@ -27,7 +27,7 @@ from gradfuzz.strategies.cases import check_drawable, draw_style, support_for
 from gradfuzz.strategies.layouts import draw_layout
 from gradfuzz.strategies.shapes import ANY_SIZE, LARGE, Wanted, has_rows_of_a_model
 from gradfuzz.strategies.styles import Style, Support, ValueStyle
-from gradfuzz.strategies.tables import packed
+from gradfuzz.strategies.tables import one_of, packed
 from gradfuzz.strategies.values import draw_values
 from gradfuzz.targets.spec import ASCEND, TargetInfo
 
@@ -163,6 +163,8 @@ class Sampler:
             further = range(_FURTHER_LAYOUTS if more and not is_empty else 0)
             views = [draw_layout(draw, style, support, format, strided=True) for _ in further]
             styles.append([first, *map(_unexpanded, views), second])
+            if lesser := _formats_of_lesser_operands(call, support):
+                styles[-1].append(style.changing(call.specs, format=draw(one_of(lesser))))
         return styles
 
     def _distinct(self, samples: list[Sample]) -> list[Sample]:
@@ -271,6 +273,19 @@ def _unexpanded(style: Style) -> Style:
             kinds = tuple(kind for kind in own.strides if kind != "expanded")
             style = style.changing([name], strides=kinds or ("stepped",))
     return style
+
+
+def _formats_of_lesser_operands(call: Call, support: Support) -> tuple[int, ...]:
+    """Those that a weight or a broadcast operand can take, where another has too many axes.
+
+    Shapes are drawn to suit a format, so chance hardly ever gives such a call one of these.
+    """
+    ranks, takes = {len(spec.shape) for spec in call.specs.values()}, storage_formats.takes_rank
+    return tuple(
+        format
+        for format in (support.formats if support.base else ())
+        if not takes(format, max(ranks)) and any(takes(format, rank) for rank in ranks)
+    )
 
 
 def _varied(style: Style) -> Style:

@@ -1,111 +1,221 @@
-"""Searches for each known bug from nothing, and says which of them come out as findings.
+"""Searches for each outright bug of the fast targets from nothing.
 
     python -m benchmarks.rediscover [ID ...]
 
-Each op gets one `gradfuzz run --no-known` under each issue's own properties. Its findings are then
-replayed with the known issues back on, which names them. Exits with 1 if a bug is missed, or a
-finding matches no known issue.
+A search is told an op and a property. It draws the usual cases, and runs no stored one. A bug is
+found when a case fails unexcused, fails again in a fresh worker, and matches the first entry of the
+bug's row in docs/findings.md and no entry of another row. The bugs of one op and property share a
+search, which ends at the last find, and nothing is shrunk.
+
+Exits with 0 if every bug is found and nothing unknown is. A miss, or a run cut short, gives 1.
 """
 
 import argparse
-import subprocess
 import sys
-import tempfile
+import time
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from pathlib import Path
-from subprocess import PIPE, STDOUT
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
 
+from benchmarks.causes import OUTRIGHT, read_causes
 from benchmarks.table import markdown_table
+from gradfuzz.catalog import find_op, find_property
+from gradfuzz.engine.bench import Bench, Shared
+from gradfuzz.engine.bugs import Bug, Bugs, Hit
+from gradfuzz.engine.clock import Clock, StoppedError
+from gradfuzz.engine.device import Judge
+from gradfuzz.engine.examiner import Examiner
+from gradfuzz.engine.known import KnownIssues
+from gradfuzz.engine.reproducer import Reproducer
+from gradfuzz.engine.sampler import Sampler, support_of
+from gradfuzz.engine.search import Search
+from gradfuzz.engine.supply import Supply
+from gradfuzz.engine.verdict import Verdict
+from gradfuzz.engine.workers import Workers
+from gradfuzz.model.failure import Failure
+from gradfuzz.model.pytorch import torch
+from gradfuzz.reports.text import describe
+from gradfuzz.run.local import launcher
+from gradfuzz.run.progress import stop_on_signals
 from gradfuzz.store.casefile import CaseFile
 from gradfuzz.store.corpus import SHIPPED
 from gradfuzz.store.known import KNOWN_FILE, KnownIssue, read_known
-from gradfuzz.store.summary import SUMMARY_FILE, Summary
+from gradfuzz.targets.spec import TargetSpec
 
-CASES = 5000
-# A search through a known slow path would take hours. Stopped, it reports what it has found.
-_MOST_SECONDS = 900
-FAST_TARGETS = ("cpu", "emulator", "decomp")
-
-
-@dataclass(frozen=True)
-class Outcome:
-    findings: int
-    recognised: set[str]
-    unrecognised: list[str]
+# By the prefix of an entry's id.
+FAST_TARGETS = {"npu": "emulator", "torch": "cpu", "decomp": "decomp"}
+# For one search. Most end within a hundred.
+CASES = 20_000
+# The same for every op. Larger cases would take most of the time.
+MOST_ELEMENTS = 4096
+# A busy machine must not be taken for a hang.
+_TIMEOUT_SECONDS = 90.0
 
 
-def _gradfuzz(command: str, out: Path) -> Summary:
-    arguments = [sys.executable, "-m", "gradfuzz", *command.split(), "--out", str(out)]
-    with subprocess.Popen(arguments, cwd=out.parent, stdout=PIPE, stderr=STDOUT, text=True) as run:
-        try:
-            output, _ = run.communicate(timeout=_MOST_SECONDS)
-        except subprocess.TimeoutExpired:
-            run.terminate()
-            output, _ = run.communicate()
-    if run.returncode not in (0, 1):
-        sys.exit(f"gradfuzz {command} failed:\n{output}")
-    return Summary.read(out / SUMMARY_FILE)
+@dataclass
+class Quest:
+    """One search, and what has come of it."""
+
+    target: str
+    op: str
+    claim: str
+    sought: list[str]
+    # By id: after how many cases.
+    found: dict[str, int] = field(default_factory=dict)
+    # The reports of failures that no known issue matches.
+    strangers: list[str] = field(default_factory=list)
+    cases: int = 0
+
+    @property
+    def missing(self) -> list[str]:
+        return [name for name in self.sought if name not in self.found]
 
 
-def _search(target: str, op: str, properties: str, seed: int, out: Path) -> Outcome:
-    name = f"{target}-{op}-{properties}-{seed}"
-    options = f"--target {target} --no-known --ops {op} --properties {properties}"
-    options += f" --cases {CASES} --seed {seed}"
-    found = _gradfuzz(f"run {options}", out / name).findings
-    if not found:
-        return Outcome(0, set(), [])
-    cases = " ".join(f"{name}/{finding.case}" for finding in found)
-    named = _gradfuzz(f"replay --target {target} {cases}", out / f"{name}-named").findings
-    print(f"{target}, {op}, {properties}: {len(found)} findings", file=sys.stderr, flush=True)
-    return Outcome(
-        len(found),
-        {finding.issue for finding in named if finding.issue},
-        [finding.report for finding in named if not finding.issue],
-    )
+class _AllFoundError(Exception):
+    pass
 
 
-def _by_search(issues: list[KnownIssue]) -> dict[tuple[str, str, str], list[str]]:
-    """The issues' ids, by the target, op and properties to look for them in."""
-    searches = defaultdict(list)
+class _Excuses(KnownIssues):
+    """The known issues, less the bugs that are still sought."""
+
+    def __init__(self, issues: list[KnownIssue], judge: Judge, quest: Quest) -> None:
+        super().__init__(issues, judge, print)
+        self._all, self._quest = self.issues, quest
+        self._rows = {name: cause.entries for cause in read_causes() for name in cause.entries}
+        # The sought bug that each failure since the last examination matches.
+        self.matched: dict[Failure, str] = {}
+        self.update()
+
+    def update(self) -> None:
+        """What is sought is not avoided either."""
+        wanted = {name for first in self._quest.missing for name in self._rows[first]}
+        self.issues = [issue for issue in self._all if issue.id not in wanted]
+        self._wanted = [issue for issue in self._all if issue.id in wanted]
+        self.matched.clear()
+
+    def issue_for(self, verdict: Verdict, failure: Failure) -> KnownIssue | None:
+        if other := super().issue_for(verdict, failure):
+            return other
+        matching = [issue for issue in self._wanted if self._matches(issue, verdict, failure)]
+        firsts = {self._rows[issue.id][0] for issue in matching}
+        if len(firsts) == 1 and firsts <= {issue.id for issue in matching}:
+            self.matched[failure] = firsts.pop()
+            return None
+        # It is known, but does not single out one bug.
+        return next(iter(matching), None)
+
+
+class _Confirmer(Examiner):
+    """Confirms each failure, and then forgets it."""
+
+    def __init__(self, bench: Bench, excuses: _Excuses, quest: Quest) -> None:
+        super().__init__(bench)
+        self._excuses, self._quest = excuses, quest
+
+    def reconsider(self, bug: Bug, hit: Hit) -> None:
+        pass
+
+    def catch_up(self, op: str, *, shrink: bool = True) -> None:
+        quest, bugs = self._quest, self._bugs.found
+        if not bugs:
+            return
+        for first in [bug.first for bug in bugs]:
+            name = self._excuses.matched.get(first.failure)
+            if name is None:
+                quest.strangers.append(describe(first.case, first.failure, quest.target, {}))
+            elif name in quest.missing:
+                again = Reproducer(self._bench, first).confirm(first.case)
+                if again and self._excuses.matched.get(again.failure) == name:
+                    quest.found[name] = self._bench.tally.summary.cases
+        bugs.clear()
+        self._excuses.update()
+        if not quest.missing:
+            raise _AllFoundError
+
+
+def pursue(
+    quest: Quest, judge: Judge, clock: Clock, issues: list[KnownIssue], seed: int, cases: int
+) -> None:
+    op, workers, excuses = find_op(quest.op), judge.workers, _Excuses(issues, judge, quest)
+    workers.refresh()
+    shared = Shared(clock, judge, excuses, Bugs(lambda ops: None), {}, imprecise_warns=False)
+    sampler = Sampler(op, support_of(op, workers.info), f"{seed}/0/{op.name}", MOST_ELEMENTS)
+    supply = Supply(sampler, workers.pace, clock, {}, {})
+    search = Search(op, shared, sampler, [find_property(quest.claim)], supply)
+    search.examiner = _Confirmer(search.bench, excuses, quest)
+    try:
+        with suppress(_AllFoundError):
+            search.run(cases=cases)
+    finally:
+        quest.cases = search.tally.summary.cases
+
+
+def quests_for(issues: list[KnownIssue]) -> list[Quest]:
+    """Of a bug's stored case, only the names of its op and its property are taken."""
+    sought = defaultdict(list)
     for issue in issues:
-        if target := next((name for name in FAST_TARGETS if name in (issue.targets or ())), None):
-            op = CaseFile.read(issue.case).op if issue.case else issue.ops[0]
-            searches[target, op, ",".join(sorted(issue.properties))].append(issue.id)
-    return dict(sorted(searches.items()))
+        target = FAST_TARGETS[issue.id.partition("-")[0]]
+        assert issue.case is not None, f"{issue.id} has no case"
+        stored = CaseFile.read(issue.case)
+        sought[target, stored.op, stored.claim].append(issue.id)
+    return [Quest(*key, names) for key, names in sorted(sought.items())]
 
 
-def main() -> int:
+def outright_bugs() -> list[str]:
+    firsts = [cause.entries[0] for cause in read_causes() if cause.category == OUTRIGHT]
+    return [name for name in firsts if not name.startswith("inductor-")]
+
+
+def _pursue_all(quests: list[Quest], issues: list[KnownIssue], seed: int, cases: int) -> None:
+    clock = Clock()
+    with suppress(StoppedError), stop_on_signals(clock.request_stop):
+        for target in dict.fromkeys(quest.target for quest in quests):
+            with launcher(clock) as launch:
+                spec = TargetSpec(target).resolved()
+                judge = Judge(Workers(spec, launch, clock, timeout=_TIMEOUT_SECONDS), clock)
+                for quest in (quest for quest in quests if quest.target == target):
+                    pursue(quest, judge, clock, issues, seed, cases)
+                    progress = f"{len(quest.found)} of {len(quest.sought)} in {quest.cases} cases"
+                    print(f"{target}, {quest.op}, {quest.claim}: {progress}", file=sys.stderr)
+
+
+def _rows(quests: list[Quest]) -> Iterator[list[object]]:
+    for quest in quests:
+        for name in quest.sought:
+            after = quest.found.get(name, "missed" if quest.cases else "not reached")
+            yield [name, quest.target, quest.op, quest.claim, after]
+
+
+def conclude(quests: list[Quest], seed: int, seconds: float) -> int:
+    print(markdown_table(["Bug", "Target", "Op", "Property", "Cases"], list(_rows(quests))))
+    strangers = [report for quest in quests for report in quest.strangers]
+    for report in strangers:
+        print(f"\nMatches no known issue: {report}")
+    found, sought = sum(len(q.found) for q in quests), sum(len(q.sought) for q in quests)
+    cases = sum(quest.cases for quest in quests)
+    print(f"\nFound {found} of {sought} with seed {seed}: {cases:,} cases in {seconds:.0f} s.")
+    return int(not sought or found < sought or bool(strangers))
+
+
+def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("ids", nargs="*", metavar="ID", help="default: all")
+    parser.add_argument("ids", nargs="*", metavar="ID", help="a row's first entry; default: all")
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--jobs", type=int, default=1, help="gradfuzz runs at a time")
-    parser.add_argument("--out", type=Path, metavar="DIR", help="keep each run's findings here")
-    options = parser.parse_args()
-    issues = {issue.id: issue for issue in read_known([SHIPPED / KNOWN_FILE])}
-    for unknown in set(options.ids) - issues.keys():
-        parser.error(f"no known issue has the id {unknown!r}")
-    searches = _by_search([issues[name] for name in options.ids or issues])
-    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(options.jobs) as pool:
-        out = Path(options.out or scratch).resolve()
-        out.mkdir(parents=True, exist_ok=True)
-        outcomes = list(pool.map(lambda search: _search(*search, options.seed, out), searches))
-    rows, missed, strangers = [], [], []
-    for (search, ids), outcome in zip(searches.items(), outcomes, strict=True):
-        absent = [name for name in ids if name not in outcome.recognised]
-        rows.append([*search, len(ids), outcome.findings, ", ".join(absent)])
-        missed += absent
-        strangers += outcome.unrecognised
-    sought = sum(map(len, searches.values()))
-    print(markdown_table(["Target", "Op", "Properties", "Sought", "Findings", "Missed"], rows))
-    print(f"\n{sought - len(missed)} of {sought} came out as findings with seed {options.seed}.")
-    for report in strangers:
-        print(f"\nMatches no known issue: {report}")
-    return int(bool(missed or strangers))
+    parser.add_argument("--cases", type=int, default=CASES, help="the most for one search")
+    options, bugs = parser.parse_args(arguments), outright_bugs()
+    for unknown in set(options.ids) - set(bugs):
+        parser.error(f"{unknown!r} is not the first entry of an outright bug of a fast target")
+    issues, began = read_known([SHIPPED / KNOWN_FILE]), time.monotonic()
+    by_id = {issue.id: issue for issue in issues}
+    quests = quests_for([by_id[name] for name in dict.fromkeys(options.ids or bugs)])
+    _pursue_all(quests, issues, options.seed, options.cases)
+    return conclude(quests, options.seed, time.monotonic() - began)
 
 
 if __name__ == "__main__":
+    # The worker needs the other core.
+    torch.set_num_threads(1)
     sys.exit(main())

@@ -1,11 +1,17 @@
 """From a planted bug to a report, a script, a replay and a known issue."""
 
+import re
 import shutil
+from collections import Counter
 
 import pytest
 from building import case_of
 
+from benchmarks import rediscover
+from benchmarks.causes import PAGE, read_causes
 from gradfuzz.store.casefile import CaseFile
+from gradfuzz.store.corpus import SHIPPED
+from gradfuzz.store.known import KNOWN_FILE, read_known
 
 TWO_BUGS = """
     if func is aten.glu_backward.default:
@@ -157,3 +163,39 @@ def test_small_operands_with_an_absurd_output_are_refused_uncomputed(here):
     done = here.gradfuzz("replay outer.json --target cpu")
     assert done.status == 2
     assert "outer.json: grad has shape (), but the output has (200000, 200000)" in done.output
+
+
+def test_every_known_issue_has_one_cause_of_a_class_that_fits_it():
+    issues = {issue.id: issue for issue in read_known([SHIPPED / KNOWN_FILE]) if not issue.fixed}
+    causes = read_causes()
+    assert sorted(name for cause in causes for name in cause.entries) == sorted(issues)
+    for cause in (cause for cause in causes if cause.category):
+        first = issues[cause.entries[0]]
+        assert (cause.category == "Slow paths") == (first.kinds == ["hang"]), first.id
+        is_invalid = first.properties == ["rejects_invalid"]
+        assert (cause.category == "Missing checks") == is_invalid, first.id
+        needed = {"Refusals": {"error"}, "Lost precision": {"wrong-value", "imprecise"}}
+        assert set(first.kinds) & needed.get(cause.category, set(first.kinds)), first.id
+
+
+def test_the_totals_count_the_causes():
+    text = PAGE.read_text(encoding="utf-8")
+    categories = re.search(r"^\| Code \| (.*) \|$", text, re.MULTILINE)[1].split(" | ")
+    stated = Counter()
+    for code, counts in re.findall(r"^\| \[(.*)\]\(#.*\) \| ([\d |]*) \|$", text, re.MULTILINE):
+        for category, count in zip(categories, counts.split(" | "), strict=True):
+            stated[code, category] = int(count)
+    assert stated == Counter((c.code, c.category) for c in read_causes() if c.category)
+
+
+def test_rediscovery_succeeds_only_if_it_finds_every_bug(capsys):
+    """The second is rare, and 20 cases are too few for it."""
+    bugs = ["torch-huber-backward-mixed-dtypes", "torch-ctc-strided-concatenated-targets"]
+    assert rediscover.main([*bugs, "--cases", "20"]) == 1
+    assert "Found 1 of 2" in capsys.readouterr().out
+    found = rediscover.Quest("cpu", "glu", "gradients", ["a"], {"a": 1}, cases=1)
+    not_reached = rediscover.Quest("cpu", "relu", "gradients", ["b"])
+    assert rediscover.conclude([found], 1, 0) == 0
+    assert rediscover.conclude([found, not_reached], 1, 0) == 1
+    found.strangers.append("a new failure")
+    assert rediscover.conclude([found], 1, 0) == 1

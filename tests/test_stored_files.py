@@ -114,7 +114,8 @@ def test_every_known_case_records_the_failure_of_its_issue():
         if issue.case:
             recorded = CaseFile.read(issue.case).finding
             others = [Failure(issue.alongside, "", "")] if issue.alongside else []
-            assert recorded and issue.describes(recorded.failure, others), issue.id
+            assert recorded is not None, issue.id
+            assert issue.describes(recorded.failure, others), issue.id
 
 
 def test_an_error_is_the_same_whichever_function_launched_the_kernel():

@@ -169,12 +169,12 @@ def dyt_arguments(draw):
 
 
 def dyt_reference(x, alpha, gamma, beta=None):
-    y = torch.tanh(alpha * x) * gamma
-    return y if beta is None else y + beta
+    y = torch.tanh(alpha.float() * x.float()) * gamma.float()
+    return (y if beta is None else y + beta.float()).to(x.dtype)
 
 
 def dyt(x, alpha, gamma, beta=None):
     return apply("LigerDyTFunction", x, alpha, gamma, beta)
 
 
-define("dyt", reference=dyt_reference, implementation=dyt, arguments=dyt_arguments(), fused=True)
+define("dyt", reference=dyt_reference, implementation=dyt, arguments=dyt_arguments())

@@ -55,7 +55,7 @@ class Tiling:
 
     @cached_property
     def _used_part(self) -> tuple[slice, ...]:
-        part = []
+        part: list[slice] = []
         for axis, size in enumerate(self.shape):
             within_block = slice(size if size < _BLOCK else None)
             part += [slice(None), within_block] if axis in self.tiled else [slice(None)]

@@ -95,7 +95,7 @@ class Loop:
         # The bound is calibrated on CPU arithmetic only, so on a card a near miss is a warning.
         lenient = (settings.imprecise or ("warn" if spec.kind == "npu" else "fail")) == "warn"
         sharing = settings.workers if settings.shapes or settings.like else 1
-        bystanders = workers.card and Bystanders(workers.card, judge, clock, self._emit)
+        bystanders = Bystanders(workers.card, judge, clock, self._emit) if workers.card else None
         bugs = Bugs(self._report)
         self._shared = Shared(clock, judge, known, bugs, {}, lenient, sharing, bystanders)
         self._reporter = Reporter(self._shared, shown, self._emit)

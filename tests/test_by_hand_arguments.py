@@ -134,3 +134,19 @@ def test_a_fused_kernel_may_round_only_its_results():
     assert_gradients_match(F.silu, x, reference=stepwise, fused=True)
     with pytest.raises(AssertionError, match="in output"):
         assert_gradients_match(stepwise, x, fused=True)
+
+
+def test_a_fused_kernel_rounds_each_gradient_of_a_tensor_passed_twice():
+    def reference(a, b):
+        return a * 1.001 - b
+
+    def kernel(a, b):
+        return reference(a.float(), b.float()).to(a.dtype)
+
+    # The two gradients all but cancel, after each was written in bf16.
+    x = values(8).bfloat16()
+    assert_gradients_match(kernel, x, x, reference=reference, fused=True)
+    with pytest.raises(AssertionError, match="grad"):
+        assert_gradients_match(
+            lambda a, b: kernel(a, b.detach()), x, x, reference=reference, fused=True
+        )

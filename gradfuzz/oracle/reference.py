@@ -185,7 +185,7 @@ class Reference:
             else:
                 tensors[operand.name] = torch.from_numpy(np.require(array, requirements="C"))
         bound = (_OneNode if op.is_custom else BoundCall)(
-            lambda given: call(op.reference, given, case.options),
+            lambda given: call(op.reference, _apart(given) if op.fused else given, case.options),
             {operand.name: tensors[operand.name] for operand in case.inputs},
             {name: tensors[operand.name] for name, operand in case.upstreams.items()},
             _PLACE,
@@ -213,6 +213,22 @@ class Reference:
         if tensor.dtype != storage or (self._mode.fused and result.error is not None):
             return held(result, storage).result
         return result
+
+
+def _apart(inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A kernel writes a gradient for each place that one tensor is passed in, and rounds each.
+    Autograd adds them afterwards."""
+    identities = [id(tensor) for tensor in inputs.values()]
+    apart = dict(inputs)
+    for name, tensor in inputs.items():
+        if tensor.requires_grad and identities.count(id(tensor)) > 1:
+            apart[name] = tensor.view_as(tensor)
+            apart[name].register_hook(_written)  # type: ignore[no-untyped-call]
+    return apart
+
+
+def _written(gradient: Tensor | None) -> Tensor | None:
+    return None if gradient is None else gradient.float().to(gradient.dtype)
 
 
 def _tracked(array: Array, dtype: torch.dtype, requires_grad: bool = False) -> Tensor:

@@ -12,12 +12,12 @@ import gradfuzz
 from gradfuzz.strategies import shapes, tensor
 
 LIGER = "liger_kernel.transformers.functional"
-# The interpreter gets bf16 arithmetic wrong, which would look like bugs in the kernels.
+# The corpus beside this file accounts for these two only.
 DTYPES = [torch.float32, torch.float16]
 
 
 def few_rows(shape: tuple[int, ...]) -> bool:
-    """The interpreter takes some 20 ms a row, so thousands of them would look like a hang."""
+    """The interpreter takes milliseconds a row, so thousands of them would look like a hang."""
     return prod(shape[:-1]) <= 18
 
 

@@ -201,6 +201,12 @@ def test_aclnns_limits_hold_for_a_tiled_operand_if_aclnn_is_what_refused():
     assert "weight" in documented_limit(case, A2, "forward", "call aclnnBinaryCrossEntropy failed")
 
 
+def test_a_backward_kernels_limit_holds_where_a_tangent_calls_it():
+    case = call("mse_loss", X, replace(HALF, name="target"), GRAD)
+    assert "one dtype" in documented_limit(case, A2, "forward", "call aclnnMseLossBackward failed")
+    assert documented_limit(case, A2, "forward", "call aclnnMseLoss failed") is None
+
+
 def test_doctors_forecast_follows_what_compiling_costs():
     assert "under 23 aclop cases" in doctor._coverage(A2, 150, 3, 3)
     assert "--no-jit" in doctor._coverage(replace(A2, jit=True), 150, 3, 3)

@@ -3,6 +3,7 @@
 A refusal of such a case is no bug. A target that accepts one is still compared.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from math import prod
@@ -18,6 +19,7 @@ _SWIGLU_BLOCK_BYTES = 64
 _RMS_NORM_ROW_BYTES = 32
 _GEGLU_ERF = 0
 _NAMES_ACLNN = "call aclnn"
+_NAMES_BACKWARD_KERNEL = re.compile(r"call aclnn\w+Backward")
 _UNPOOLED_AXES = {"max_unpool1d": 1, "max_unpool2d": 2, "max_unpool3d": 3}
 
 
@@ -31,6 +33,9 @@ def documented_limit(case: Case, info: TargetInfo, stage: str, error: str = "") 
         # A view of another rank leaves a private format, so the operands do not settle the route.
         base = tuple(replace(operand, format=formats.NO_CAST) for operand in case.operands)
         case, info = replace(case, operands=base), replace(info, jit=False)
+    if _NAMES_BACKWARD_KERNEL.search(error):
+        # The formula for a tangent calls it in the forward pass.
+        stage = "backward"
     rule = _RULES.get((case.op, stage))
     return rule(case, info) if rule else None
 

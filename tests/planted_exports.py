@@ -30,6 +30,8 @@ class Planted(TorchDispatchMode):
         return False
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is aten.hardsigmoid_backward.grad_input:
+            raise RuntimeError("another bug, which is never mended")
         if os.environ.get("MENDED"):
             return func(*args, **(kwargs or {}))
         return fault(func, args, kwargs or {})

@@ -33,6 +33,7 @@ from gradfuzz.targets.spec import TargetInfo, TargetSpec
 HERE = Path(__file__).parent
 PAIR = {"input": [1.0, -2.0], "grad": [1.0, 1.0]}
 IN_PLACE = case_of("leaky_relu", options={"inplace": True}, **PAIR)
+FILLED = "it was filled wrongly"
 # With what each one's test says while the fault is in.
 PLANTED = {
     "error": (case_of("mish", **PAIR), "no kernel in"),
@@ -57,7 +58,7 @@ PLANTED = {
             claim="out_variants",
             extras={"buffer": "dense", "public": False},
         ),
-        "it was filled wrongly",
+        FILLED,
     ),
 }
 RUN_ALL = """
@@ -82,6 +83,8 @@ def planted(tmp_path_factory):
     here = Workspace(tmp_path_factory.mktemp("my own folder"))
     here.fault = Path(shutil.copy(HERE / "planted_exports.py", here.folder))
     files = {name: CaseFile.of(case) for name, (case, _) in PLANTED.items()}
+    recorded = Recorded(kind="violation", result="buffer", message=FILLED, target="emulator")
+    files["buffer"].finding = recorded
     files["format1"] = CaseFile.read(HERE / "format1/glu-b4ee90ad.json")
     clock, spec = Clock(), TargetSpec("emulator", preload=(here.fault,))
     with launcher(clock) as launch:

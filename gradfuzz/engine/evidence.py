@@ -58,6 +58,7 @@ def evidence_of(file: CaseFile, judge: Judge, clock: Clock, issues: list[KnownIs
     needs, tries = _needs(bench, verdict, failure)
     if recorded is not None:
         tries = max(tries, recorded.tries or (FLAKY_TRIES if recorded.flaky else 1))
+    errors = [other.result for other in verdict.reply.failures if other.kind == "error"]
     return Evidence(
         verdict.case,
         failure,
@@ -70,6 +71,7 @@ def evidence_of(file: CaseFile, judge: Judge, clock: Clock, issues: list[KnownIs
         cause=issue.reason if issue else None,
         fallback=verdict.reply.fallback,
         first_seen_on=recorded.target if recorded else None,
+        raises=errors[0] if errors and failure.kind != "error" else None,
     )
 
 

@@ -53,6 +53,8 @@ class Evidence:
     fallback: str | None
     # The kind of target that its file names.
     first_seen_on: str | None
+    # The stage of an error that the run met besides.
+    raises: str | None = None
 
     def without_paths(self, text: str) -> str:
         return without_paths(text, (*self.spec.preload, *self.spec.op_files))

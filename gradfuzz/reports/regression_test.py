@@ -28,7 +28,7 @@ def regression_test(evidence: Evidence) -> str:
         raise UsageError(
             f"what fails is an assert in the property {case.claim!r}, which only gradfuzz can run"
         )
-    body = body_of(evidence.request, failure, spec, _function)
+    body = body_of(evidence.request, failure, spec, _function, evidence.raises)
     this = "test" if any(operand.name == "self" for operand in case.operands) else "self"
     lines = body.text(lambda claim: f"{this}.assertTrue({claim.condition}, {claim.message})")
     if evidence.tries > 1:

@@ -37,12 +37,15 @@ class Body:
         return "\n".join(each if isinstance(each, str) else assertion(each) for each in self.lines)
 
 
-def body_of(request: Request, failure: Failure, spec: TargetSpec, naming: Naming) -> Body:
-    """`request` is the run that failed."""
+def body_of(
+    request: Request, failure: Failure, spec: TargetSpec, naming: Naming, raises: str | None = None
+) -> Body:
+    """`request` is the run that failed. If it also met an error, `raises` is that one's stage."""
     # Most findings are of one forward and backward pass, which reads best written out.
     is_plain = request.steps is None and list(request.case.upstreams) == [OUTPUT]
     is_plain &= not failure.result.removeprefix(OUTPUT).isdigit()
-    lines, definitions = (_plainly if is_plain else _by_steps)(request, failure, spec, naming)
+    write = _plainly if is_plain else _by_steps
+    lines, definitions = write(request, failure, spec, naming, raises)
     if failure.kind == "hang":
         alarm = f"faulthandler.dump_traceback_later({_HANG_SECONDS}, exit=True)"
         lines = [alarm, *lines, "faulthandler.cancel_dump_traceback_later()"]
@@ -91,7 +94,7 @@ def setup(spec: TargetSpec, info: TargetInfo, request: Request, *, any_card: boo
 
 
 def _plainly(
-    request: Request, failure: Failure, spec: TargetSpec, naming: Naming
+    request: Request, failure: Failure, spec: TargetSpec, naming: Naming, raises: str | None
 ) -> tuple[list[Line], list[str]]:
     case, op = request.case, find_op(request.case.op)
     function, definitions = naming(op)
@@ -119,11 +122,13 @@ def _plainly(
         result = f"grads[{wanted.index(name)}]"
     else:
         result = variable_name(case.inputs[0].name) if case.options.get("inplace") else "result"
+    if raises and failure.kind == "mutated-input":
+        passes = [*_despite_an_error(passes), "    pass"]
     return [*lines, *_on_target(passes, spec), *checks(case, failure, result)], definitions
 
 
 def _by_steps(
-    request: Request, failure: Failure, spec: TargetSpec, naming: Naming
+    request: Request, failure: Failure, spec: TargetSpec, naming: Naming, raises: str | None
 ) -> tuple[list[Line], list[str]]:
     """With the very executor and steps that the worker ran."""
     steps = find_steps(*request.steps) if request.steps else forward_and_backward
@@ -156,11 +161,18 @@ def _by_steps(
     ]
     if failure.kind == "accepts-invalid":
         passes = ["try:", *_indented(passes), "except Exception:", "    return"]
+    elif raises:
+        passes = [*_despite_an_error(passes), f"    if call.stage != {raises!a}:", "        raise"]
     lines += ["results = {}", *_on_target(passes, spec)]
     case, result = request.case, f"results.get({failure.result!a})"
     if failure.result == OUTPUT and case.options.get("inplace"):
         result = f"call.inputs[{case.inputs[0].name!a}]"
     return [*lines, *checks(case, failure, result)], definitions
+
+
+def _despite_an_error(passes: list[str]) -> list[str]:
+    reason = "    # The call also raises, which is another matter."
+    return ["try:", *_indented(passes), "except Exception:", reason]
 
 
 def _on_target(passes: list[str], spec: TargetSpec) -> list[str]:

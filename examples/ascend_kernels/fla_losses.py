@@ -41,7 +41,10 @@ def cross_entropy(logits, target, lse_square_scale, logit_scale, logit_softcappi
     z = scores(logits, logit_scale, logit_softcapping)
     loss = F.cross_entropy(z, target, reduction="none", **options)
     counts = target != options["ignore_index"]
-    z_loss = torch.where(counts, lse_square_scale * z.logsumexp(-1).square(), 0)
+    # Written out, since torch.logsumexp makes an exception for Inf that no kernel owes.
+    peak = z.amax(-1, keepdim=True).detach()
+    lse = (z - peak).exp().sum(-1).log() + peak[:, 0]
+    z_loss = torch.where(counts, lse_square_scale * lse.square(), 0)
     # Adding 0 times a square that overflows would leave the loss unchecked.
     return loss + z_loss if lse_square_scale else loss, z_loss.detach()
 

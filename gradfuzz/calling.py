@@ -1,5 +1,5 @@
-"""Public: saved scripts import `resolve` from here."""
+"""Public: saved scripts import these from here."""
 
-from gradfuzz.model.calling import resolve
+from gradfuzz.model.calling import resolve, taking
 
-__all__ = ["resolve"]
+__all__ = ["resolve", "taking"]

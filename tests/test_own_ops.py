@@ -3,6 +3,7 @@
 import pytest
 
 from gradfuzz import UsageError, assert_gradients_match
+from gradfuzz.calling import taking
 from gradfuzz.model.pytorch import F, torch
 
 OPS = """
@@ -130,3 +131,12 @@ def write_through_a_view(x):
 def test_what_the_bound_cannot_follow_is_named(reference, named):
     with pytest.raises(UsageError, match=f"cannot follow .*{named}"):
         assert_gradients_match(reference, values(2, 2))
+
+
+def test_tensors_in_a_scripts_order_reach_the_parameters_that_the_worker_gives_them():
+    def norm(x, weight=None, residual=None, eps=0):
+        return x, weight, residual, eps
+
+    assert taking(norm, ("x", "residual"))("x", "r", eps=1) == ("x", None, "r", 1)
+    assert taking(norm, ("residual", "x"))("r", "x") == ("x", None, "r", 0)
+    assert taking(norm, ("input", "gamma"))("x", "w") == ("x", "w", None, 0)

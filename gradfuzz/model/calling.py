@@ -93,3 +93,14 @@ def by_position(function: Function, names: tuple[str, ...]) -> tuple[str, ...]:
         if name not in keywords or list(names[:index]) == required[:index]:
             count = index
     return names[:count]
+
+
+def taking(function: Function, names: tuple[str, ...]) -> Function:
+    """Takes the tensors of those names in that order, and passes them on as `call` would."""
+    count = len(by_position(function, names))
+
+    def passing_on(*tensors: Any, **options: Any) -> Any:
+        keywords = {names[place]: tensors[place] for place in range(count, len(names))}
+        return function(*tensors[:count], **keywords, **options)
+
+    return passing_on

@@ -7,6 +7,7 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
+from gradfuzz.model.case import Case
 from gradfuzz.model.errors import UsageError
 from gradfuzz.model.op import Op
 from gradfuzz.reports.embedding import definitions_of
@@ -55,7 +56,7 @@ def regression_test(evidence: Evidence) -> str:
     return text
 
 
-def _function(op: Op) -> tuple[str, list[str]]:
+def _function(op: Op, case: Case) -> tuple[str, list[str]]:
     """A library's function is imported, and one from an op file is copied with all it uses."""
     function = op.implementation
     name = function_name(function)

@@ -2,6 +2,7 @@
 
 import textwrap
 
+from gradfuzz.model.calling import by_argument
 from gradfuzz.model.case import Case
 from gradfuzz.model.failure import Failure
 from gradfuzz.model.op import Op
@@ -56,17 +57,22 @@ def _heading(case: Case, failure: Failure, info: TargetInfo, command: str) -> st
     return comments(about, failure.message, f"Run it with: {command}")
 
 
-def _function(op: Op) -> tuple[str, list[str]]:
+def _function(op: Op, case: Case) -> tuple[str, list[str]]:
     """What the script calls, and the definitions that it takes."""
     function = op.implementation
     name = function_name(function)
     if op.source is not None and not name.startswith("F."):
         loading = (
             "from gradfuzz.catalog import find_op, load_op_files\n"
-            "from gradfuzz.calling import resolve\nfrom pathlib import Path\n\n"
+            "from gradfuzz.calling import resolve, taking\nfrom pathlib import Path\n\n"
             f"load_op_files([Path({str(op.source)!a})])\n"
             f"{op.name}_kernel = resolve(find_op({op.name!r}).implementation)"
         )
-        return f"{op.name}_kernel", [loading]
+        if callable(function):
+            return f"{op.name}_kernel", [loading]
+        # Only the target can read its signature, and so knows which tensors go by keyword.
+        names = tuple(by_argument({operand.name: operand for operand in case.inputs}))
+        name = f"{op.name}_of_{'_'.join(names)}"
+        return name, [loading, f"{name} = taking({op.name}_kernel, {names!a})"]
     embedded = callable(function) and not name.startswith("F.")
     return name, definitions_of(function) if embedded else []

@@ -20,7 +20,7 @@ from gradfuzz.targets.messages import Request
 from gradfuzz.targets.spec import ASCEND, TargetInfo, TargetSpec
 
 # Gives what the code calls for an op, and the definitions that this takes.
-Naming = Callable[[Op], tuple[str, list[str]]]
+Naming = Callable[[Op, Case], tuple[str, list[str]]]
 
 _MODULES = ("base64", "faulthandler", "math", "runpy", "subprocess", "sys", "unittest", "zlib")
 _HANG_SECONDS = 30
@@ -97,7 +97,7 @@ def _plainly(
     request: Request, failure: Failure, spec: TargetSpec, naming: Naming, raises: str | None
 ) -> tuple[list[Line], list[str]]:
     case, op = request.case, find_op(request.case.op)
-    function, definitions = naming(op)
+    function, definitions = naming(op, case)
     lines = building(
         case, spec, watched=failure.result if failure.kind == "mutated-input" else None
     )
@@ -140,7 +140,7 @@ def _by_steps(
     lines = []
     for name, case in calls.items():
         watched = failure.result if failure.kind == "mutated-input" and name == "call" else None
-        op, (function, more) = find_op(case.op), naming(find_op(case.op))
+        op, (function, more) = find_op(case.op), naming(find_op(case.op), case)
         inputs = {operand.name: variable_name(operand.name) for operand in case.inputs}
         upstream = {output: operand.name for output, operand in case.upstreams.items()}
         called = call_text(op.implementation, function, case)

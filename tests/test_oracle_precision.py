@@ -11,6 +11,7 @@ from gradfuzz.catalog import find_op
 from gradfuzz.model.case import Case, Operand
 from gradfuzz.model.dtypes import FLOATS, rounded
 from gradfuzz.model.pytorch import F, torch
+from gradfuzz.model.recipes import Recipe
 from gradfuzz.oracle.expectation import Expectation
 from gradfuzz.oracle.reference import Reference
 
@@ -155,6 +156,17 @@ def test_a_shared_rounding_may_lean(dtype):
         check = Check.of(lambda x: x.softmax(0), normal([2000], seed), dtype=dtype)
         powers = np.exp(check.expectation.arrays["x0"] - check.expectation.arrays["x0"].max())
         assert leaning(check, "output", powers / held(powers.sum())) == []
+
+
+def test_a_backward_pass_may_lean_as_the_rounded_output_that_it_reads():
+    specials = (0.0, 6.0, 1.7, 0.0, 6.0, 1.7, -0.0, 1.0, -1.0, -1.7, 6.0, 6.0, 1.7, 1.7)
+    inputs = Recipe("whole", 16361657, scale=7.0, specials=specials, rate=0.3)
+    operands = (
+        Operand("input", (30_000,), "float16", inputs, requires_grad=True),
+        Operand("grad", (30_000,), "float16", Recipe("normal", 16369576, scale=2.0)),
+    )
+    check = Check.of_case(Case("elu", operands, {"alpha": 1.7, "inplace": True}))
+    assert check.expectation.leans(check.results()) == []
 
 
 def test_a_step_may_lean_in_another_operands_coarser_dtype():

@@ -59,14 +59,21 @@ class Trials:
         self._made: list[Results] = []
 
     def of(self, name: str) -> Iterator[Approx]:
-        for number in range(_TRIALS + 1):
+        for number in range(_TRIALS + 2):
             if number == len(self._made):
                 self._pulse()
-                # True rounding shows what steps on a common grid share, such as x minus a constant.
-                step = partial(_nearest if number == 1 else partial(_nudged, number), self.dtype)
-                self._made.append(self.reference.in_mode(Mode(False, step, step)).results)
+                self._made.append(self.reference.in_mode(self._mode(number)).results)
             if result := self._made[number].get(name):
                 yield result
+
+    def _mode(self, number: int) -> Mode:
+        if number > _TRIALS:
+            # Ideal kernels, which round only what they store. Where few distinct values are
+            # stored and then cancel, their roundings can all lean one way, and no nudges may.
+            return Mode(each_result=partial(_nearest, self.dtype))
+        # True rounding shows what steps on a common grid share, such as x minus a constant.
+        step = partial(_nearest if number == 1 else partial(_nudged, number), self.dtype)
+        return Mode(False, step, step)
 
 
 def leaning(

@@ -29,6 +29,8 @@ class Mode(NamedTuple):
     # The storage dtype, if kernels may use textbook formulas that lose precision. See lossy.py.
     lossy: FloatInfo | None = None
     repeats: Repeats | None = None
+    # What is done to each kernel's 16-bit result, in place of bounding its rounding.
+    each_result: Rounding | None = None
 
 
 ORDINARY = Mode()

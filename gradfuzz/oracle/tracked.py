@@ -71,8 +71,9 @@ def held(x: Approx, dtype: torch.dtype, roundings: int = FUSED) -> Contents:
     name = _NAMES.get(dtype, "float32")
     if name == "float32" or roundings == EXACT:
         return Contents(x, x)
-    if each_step := mode.current.get().each_step:
-        x = each_step(x)
+    how = mode.current.get()
+    if rounding := how.each_step or how.each_result:
+        x = rounding(x)
         return Contents(x, x)
     times = x.times if type(x) is PartOfSum else 1
     x, peak = stored(x, name, roundings)

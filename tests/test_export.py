@@ -232,6 +232,22 @@ def test_a_users_op_is_copied_or_imported(export_as):
     assert "result = torch.relu(input)" in export_as("torch.relu")
 
 
+def test_an_imported_op_gets_its_tensors_by_name_when_one_is_left_out(here, monkeypatch):
+    here.write(
+        "their_norms.py", "def norm(input, weight=None, bias=None):\n    return input + bias"
+    )
+    monkeypatch.syspath_prepend(here.folder)
+    op = replace(find_op("relu"), implementation="their_norms:norm", built_in=False)
+    monkeypatch.setitem(DECLARED, "relu", op)
+    case = case_of("relu", input=[1.0], bias=[2.0], grad=[1.0])
+    failure = Failure("error", "forward", "TypeError")
+    evidence = replace(made_up(failure=failure), case=case, request=Request(case, {}))
+    exported = {"__name__": "exported"}
+    exec(texts_of(evidence, "a")["test_a.py"], exported)
+    exported["TestRelu"]().test_relu_error_in_forward()
+    assert exported["kernel_of_input_bias"](1, 2) == 3
+
+
 @pytest.mark.parametrize(
     ("expression", "reason"),
     [

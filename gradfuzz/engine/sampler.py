@@ -42,6 +42,8 @@ _MOST_ELEMENTS = 2**22 + 2**20
 _DRAWS_BEFORE_GIVING_UP = 1500
 _DRAWS_BEFORE_TAKING_LARGE = 100
 _LARGE_CANDIDATES = 4
+# Each draw runs the op's reference, so an op that limits its own sizes must not be asked for long.
+_DRAWS_FOR_A_FIRST_LARGE = 150
 # For each set of values, where asked for. One costs about a quarter of a case with a new reference.
 _FURTHER_LAYOUTS = 4
 # A result is never this many times the size of the inputs.
@@ -92,7 +94,7 @@ class Sampler:
         # A shape that was asked for has no limit but the user's own.
         self._limit = (max_elements or inf) if support.shapes else self._cap
         self.has_large = self._cap > LARGE and not support.shapes and not support.is_empty
-        self._has_only_large = False
+        self._has_only_large = self._has_drawn_large = False
         self._large_traits: Counter[object] = Counter()
         self._large_formats = self._rng.sample(support.formats, len(support.formats))
         # The first dtype is not bf16, which not every fused kernel is built for.
@@ -205,7 +207,7 @@ class Sampler:
         cycle = self._large_formats or [storage_formats.NO_CAST]
         format = cycle[(turn + turn // 3) % len(cycle)]
         drawn = list(islice(self._large_calls(format), _LARGE_CANDIDATES))
-        if not drawn and support.base:
+        if not drawn and support.base and self._has_drawn_large:
             drawn = list(islice(self._large_calls(storage_formats.NO_CAST), _LARGE_CANDIDATES))
         if not drawn:
             self.has_large = False
@@ -232,11 +234,14 @@ class Sampler:
 
     def _large_calls(self, format: int) -> Iterator[tuple[Call, Origin]]:
         """Those whose first tensor takes `format` at a modest cost in padding."""
-        for _ in range(0 if self.support.is_empty else _DRAWS_BEFORE_GIVING_UP):
+        for attempt in range(0 if self.support.is_empty else _DRAWS_BEFORE_GIVING_UP):
+            if attempt == _DRAWS_FOR_A_FIRST_LARGE and not self._has_drawn_large:
+                return
             origin = self._new_origin(Wanted(self._cap, large=True))
             call = self.drawer.draw(origin)
             if call is None or not LARGE // _MOST_GROWTH <= call.input_elements <= self._cap:
                 continue
+            self._has_drawn_large = self._has_drawn_large or call.elements > LARGE
             if not storage_formats.can_hold(format, call.shape):
                 continue
             stored = storage_formats.stored_elements(call.shape, format)

@@ -1,12 +1,14 @@
 """A failure as a test for the suite of whoever has the bug. It needs nothing of ours."""
 
 import ast
+import inspect
 import re
 import sys
 import textwrap
 from pathlib import Path
 from typing import Any
 
+from gradfuzz.model.calling import by_argument, by_position, taking
 from gradfuzz.model.case import Case
 from gradfuzz.model.errors import UsageError
 from gradfuzz.model.op import Op
@@ -61,7 +63,7 @@ def _function(op: Op, case: Case) -> tuple[str, list[str]]:
     function = op.implementation
     name = function_name(function)
     if isinstance(function, str):
-        return name, [f"import {function.partition(':')[0]}"] if not op.built_in else []
+        return (name, []) if op.built_in else _imported(function, case)
     if name.startswith("F."):
         return name, []
     # An autograd function is given by its `apply`.
@@ -83,6 +85,18 @@ def _function(op: Op, case: Case) -> tuple[str, list[str]]:
             f"op {op.name!r}: its implementation uses an object that cannot be copied into a "
             f"test. {_REMEDY}"
         ) from None
+
+
+def _imported(function: str, case: Case) -> tuple[str, list[str]]:
+    """Which of several tensors go by keyword is for its signature to say, once it is imported."""
+    name, definitions = function_name(function), [f"import {function.partition(':')[0]}"]
+    tensors = tuple(by_argument({operand.name: operand for operand in case.inputs}))
+    if len(tensors) == 1:
+        return name, definitions
+    caller = f"kernel_of_{'_'.join(tensors)}"
+    helpers = ["import inspect\nfrom functools import lru_cache"]
+    helpers += map(inspect.getsource, (by_position, taking))
+    return caller, [*definitions, *helpers, f"{caller} = taking({name}, {tensors!a})"]
 
 
 def _check_that_it_stands_alone(text: str, evidence: Evidence) -> None:

@@ -71,8 +71,11 @@ def _labelled(lines: dict[str, str]) -> list[str]:
 
 
 def _call(case: Case) -> str:
-    implementation = find_op(case.op).implementation
-    return call_text(implementation, function_name(implementation), case)
+    op = find_op(case.op)
+    # Only the target can read the signature of a "module:function". Its reference's is the like.
+    is_unread = isinstance(op.implementation, str) and not op.built_in
+    signed = op.reference if is_unread else op.implementation
+    return call_text(signed, function_name(op.implementation), case)
 
 
 def _extra(extra: Option | Case, case: Case) -> str:

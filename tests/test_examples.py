@@ -33,6 +33,20 @@ OP_AND_PROPERTY = """
         output = device.run(case)["output"]
         assert (output < limit).all(), f"it reaches {output.max()}"
 """
+READ_CORPUS = """
+import sys
+from pathlib import Path
+from gradfuzz.catalog import all_ops, load_op_files
+from gradfuzz.store.known import read_known
+from gradfuzz.store.validation import load_case
+
+corpus, *op_files = map(Path, sys.argv[1:])
+load_op_files(op_files)
+for issue in read_known([corpus / "known.toml"]):
+    assert set(issue.ops) <= set(all_ops()), issue.id
+    assert issue.case is None or load_case(issue.case).case.op in issue.ops, issue.id
+print(sum(op.family == "liger" for op in all_ops().values()))
+"""
 
 
 def python(folder, *words):
@@ -69,6 +83,12 @@ def test_the_liger_ops_load_without_liger(tmp_path):
     done = python(tmp_path, "-m", "gradfuzz", "ops", "--op-file", EXAMPLES / "liger" / "ops.py")
     for name in ("liger_cross_entropy", "liger_softmax", "liger_swiglu"):
         assert name in done.stdout, done.stderr
+
+
+def test_ligers_ascend_ops_and_their_corpus_load_without_liger(tmp_path):
+    kernels = EXAMPLES / "ascend_kernels"
+    done = python(tmp_path, "-c", READ_CORPUS, kernels / "corpus/liger", *kernels.glob("liger_*"))
+    assert done.stdout.split() == ["18"], done.stderr
 
 
 def test_the_linear_property_is_short_and_holds_of_the_built_in_ops(here):

@@ -112,12 +112,23 @@ class Condition(BaseModel):
             key: sorted({*getattr(self, key), *traits[key]}) if traits.get(key) else None
             for key in self.unmet(case, extremes)
         }
+        own = _options_of(case)
+        if "options" in update:
+            update["options"] = {
+                name: values if own[name] in values else [*values, own[name]]
+                for name, values in (self.options or {}).items()
+                if name in own
+            } or None
         return self.model_copy(update=update)
 
 
-def _options_among(case: Case, table: dict[str, list[Option]] | None) -> Iterator[bool]:
+def _options_of(case: Case) -> dict[str, Any]:
     """What a property drew for a case counts as its options too."""
-    options = {**case.extras, **case.options}
+    return {**case.extras, **case.options}
+
+
+def _options_among(case: Case, table: dict[str, list[Option]] | None) -> Iterator[bool]:
+    options = _options_of(case)
     return (options.get(name) in values for name, values in (table or {}).items())
 
 

@@ -61,6 +61,7 @@ class Quest:
     op: str
     claim: str
     sought: list[str]
+    jit: bool = False
     # By id: after how many cases.
     found: dict[str, int] = field(default_factory=dict)
     # The reports of failures that no known issue matches.
@@ -152,14 +153,15 @@ def pursue(
 
 
 def quests_for(issues: list[KnownIssue]) -> list[Quest]:
-    """Of a bug's stored case, only the names of its op and its property are taken."""
+    """Of a bug's stored case, only its op, its property and whether it needs JIT are taken."""
     sought = defaultdict(list)
     for issue in issues:
         target = FAST_TARGETS[issue.id.partition("-")[0]]
         assert issue.case is not None, f"{issue.id} has no case"
         stored = CaseFile.read(issue.case)
-        sought[target, stored.op, stored.claim].append(issue.id)
-    return [Quest(*key, names) for key, names in sorted(sought.items())]
+        jit = bool(issue.aclop) and not stored.case.private_formats
+        sought[target, stored.op, stored.claim, jit].append(issue.id)
+    return [Quest(*key, names, jit) for (*key, jit), names in sorted(sought.items())]
 
 
 def outright_bugs() -> list[str]:
@@ -170,11 +172,11 @@ def outright_bugs() -> list[str]:
 def _pursue_all(quests: list[Quest], issues: list[KnownIssue], seed: int, cases: int) -> None:
     clock = Clock()
     with suppress(StoppedError), stop_on_signals(clock.request_stop):
-        for target in dict.fromkeys(quest.target for quest in quests):
+        for target, jit in dict.fromkeys((quest.target, quest.jit) for quest in quests):
             with launcher(clock) as launch:
-                spec = TargetSpec(target).resolved()
+                spec = TargetSpec(target, jit=jit or None).resolved()
                 judge = Judge(Workers(spec, launch, clock, timeout=_TIMEOUT_SECONDS), clock)
-                for quest in (quest for quest in quests if quest.target == target):
+                for quest in (q for q in quests if (q.target, q.jit) == (target, jit)):
                     pursue(quest, judge, clock, issues, seed, cases)
                     progress = f"{len(quest.found)} of {len(quest.sought)} in {quest.cases} cases"
                     print(f"{target}, {quest.op}, {quest.claim}: {progress}", file=sys.stderr)

@@ -115,7 +115,7 @@ def test_pytest_replays_and_generates(here):
     )
     assert done.status == 0, done.output
     assert "xfailed" in done.output
-    assert "format 29" in done.output.partition("gradfuzz statistics")[2]
+    assert "format: 29" in done.output.partition("gradfuzz statistics")[2]
     assert all(op["properties"]["backward_twice"]["passed"] for op in done.summary["ops"])
     assert "aclop" in done.output
     assert "not NPU hardware" in done.output.splitlines()[-1]

@@ -55,7 +55,7 @@ class KnownIssues:
                 except UsageError as error:
                     self._say(f"known issue {issue.id}: {error}")
                     continue
-                if case.op == op and wanted(case):
+                if case.op == op and wanted(case) and self.is_on_its_route(issue, case):
                     paths.append(issue.case)
         return paths
 
@@ -68,9 +68,13 @@ class KnownIssues:
         # A user's op can have a built-in op's name, and shares none of its issues.
         if case.op not in issue.ops or issue.own_op == find_op(case.op).built_in:
             return False
-        if issue.aclop and not self._judge.workers.pace.may_compile(case):
+        if not self.is_on_its_route(issue, case):
             return False
         return not any(issue.unmet(case, lambda: self._judge.references.extremes(case)))
+
+    def is_on_its_route(self, issue: KnownIssue, case: Case) -> bool:
+        """A case that shows an aclop bug only under JIT passes without, and is not mended."""
+        return not issue.aclop or self._judge.workers.pace.may_compile(case)
 
     def holds(self, issue: KnownIssue) -> bool:
         """On another release an entry holds while its stored case fails in the same way."""

@@ -269,7 +269,7 @@ class Loop:
                 search.tally.count(checked.verdict, next(iter(checked.hits.values()), None))
             elif checked is not None:
                 search.tally.note_known(checked.verdict)
-            self._reporter.replayed(entry, place, listed=listed)
+            self._reporter.replayed(entry, place, file.case, listed=listed)
             self._report({file.op})
             if not self._plan.searches:
                 search.examiner.catch_up(file.op, shrink=False)

@@ -8,6 +8,7 @@ from pathlib import Path
 from gradfuzz.engine.bench import Shared
 from gradfuzz.engine.bugs import Bug
 from gradfuzz.engine.search import Search
+from gradfuzz.model.case import Case
 from gradfuzz.reports.finding import Found, Writer
 from gradfuzz.store.summary import Finding, Replayed, TargetSummary
 from gradfuzz.store.update import Update
@@ -40,8 +41,10 @@ class Reporter:
         )
         self._emit(Update(target=target, notes=[self._spec.remark] if self._spec.remark else []))
 
-    def replayed(self, entry: Replayed, path: Path, *, listed: bool) -> None:
-        issues = self._shared.known.issues if entry.status == "passes" else []
+    def replayed(self, entry: Replayed, path: Path, case: Case, *, listed: bool) -> None:
+        known = self._shared.known
+        issues = known.issues if entry.status == "passes" else []
+        issues = [issue for issue in issues if known.is_on_its_route(issue, case)]
         own = [i for i in issues if i.case and i.case.resolve() == path.resolve()]
         mended = [issue.id for issue in own if issue.is_expected_on(self._info)]
         shown = entry if listed else None

@@ -177,6 +177,7 @@ def concatenate(parts: list[Values], dim: int) -> Values:
 @aclop("ConcatD", Kind.MOVE)
 def concatenate_aclop(*parts: Values, N: int, concat_dim: int) -> Values:
     require(len(parts) == N, f"{len(parts)} inputs were announced as {N}")
+    require(parts, "there is nothing to join")
     return concatenate(list(parts), concat_dim)
 
 

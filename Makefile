@@ -17,9 +17,7 @@ fuzz: setup
 kernels:
 	@"$(PYTHON)" scripts/kernels.py $(ARGS)
 
-# Compiled first, or under PYTHONDONTWRITEBYTECODE each process that a test starts would do it again.
 test: setup
-	@$(RUN) compileall -q gradfuzz properties strategies
 	$(RUN) pytest tests -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: setup
@@ -28,8 +26,10 @@ lint: setup
 	$(RUN) mypy
 
 # The version is checked here, as an old interpreter could not even parse the script.
+# Under PYTHONDONTWRITEBYTECODE, every process would otherwise compile the source anew.
 setup:
 	@"$(PYTHON)" -c 'import sys; sys.exit(sys.version_info < (3, 10))' || { \
 		echo "gradfuzz needs Python 3.10 or newer, which $(PYTHON) is not." \
 			"Name another, as in: make PYTHON=python3.11" >&2; exit 1; }
 	@"$(PYTHON)" scripts/setup_venv.py
+	@$(RUN) compileall -q gradfuzz properties strategies

@@ -35,8 +35,8 @@ Row = tuple[str, str, str, str]
 # Cases, and distinct shapes of the first tensor, per second.
 Rates = tuple[float, float]
 SMALL, ROUNDS = 1024, 3
-# Each of these takes about as long, since shapes repeat more in a longer run.
-EXAMPLES, SECONDS, CASES = 800, 3, 2000
+# Both take about as long, since shapes repeat more in a longer run.
+EXAMPLES, CASES = 800, 2000
 
 
 def agree(function: Callable[[Tensor], Tensor], x: Tensor, grad: Tensor) -> None:
@@ -81,9 +81,9 @@ def plain_hypothesis(op: str, number: int) -> Rates:
     return len(done) / elapsed, len(set(done)) / elapsed
 
 
-def fuzzer(op: str, number: int, budget: dict[str, object]) -> Rates:
+def fuzzer(op: str, number: int) -> Rates:
     """Only distinct cases count. Like the baseline, it checks only gradients."""
-    given = {"target": "cpu", "seed": number, "max_elements": SMALL, **budget}
+    given = {"target": "cpu", "seed": number, "max_elements": SMALL, "cases": CASES}
     check, cases, updates = Judge.check, list[Case](), list[Update]()
 
     def noting(judge: Judge, case: Case, **options: Any) -> Any:
@@ -114,13 +114,9 @@ def small() -> Iterator[Row]:
     torch.set_num_threads(1)
     for op in ("log_softmax", "glu", "cross_entropy"):
         baseline = _medians(plain_hypothesis(op, number) for number in range(ROUNDS))
-        for option, value in (("time", SECONDS), ("cases", CASES)):
-            ours = _medians(fuzzer(op, number, {option: str(value)}) for number in range(ROUNDS))
-            texts = (
-                f"{cases:,.0f} cases/s, {shapes:,.0f} shapes/s"
-                for cases, shapes in (baseline, ours)
-            )
-            yield f"Small {op}, `--{option}`", *texts, f"{ours[0] / baseline[0]:.2f}"
+        ours = _medians(fuzzer(op, number) for number in range(ROUNDS))
+        texts = ["{:,.0f} cases/s, {:,.0f} shapes/s".format(*rates) for rates in (baseline, ours)]
+        yield f"Small {op} on `cpu`", texts[0], texts[1], f"{ours[0] / baseline[0]:.2f}"
 
 
 def _medians(rounds: Iterable[Rates]) -> Rates:

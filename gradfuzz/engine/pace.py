@@ -1,4 +1,4 @@
-"""Where the target's time goes in a timed run, so that compilations get a bounded share.
+"""Giving compilations a bounded share of a timed run.
 
 On a card the aclop route compiles kernels, and each takes as long as hundreds of cases.
 """
@@ -17,14 +17,12 @@ _PART_FOR_STORED_CASES = 0.7
 _SMALL_ELEMENTS, _SLOW_SECONDS = 2**16, 0.15
 # The kernels of a composite loss with all its options, forward and backward, and of their casts.
 _MOST_KERNELS = 40
-# A target that is busy for less of the time than this is waiting for references.
-_BUSY_ENOUGH = 0.5
 
 
 class Pace:
     def __init__(self, clock: Clock, info: TargetInfo) -> None:
         self._clock, self._info = clock, info
-        self._spent = self._slowest = self._busy = 0.0
+        self._spent = self._slowest = 0.0
         self._seconds = math.inf
         # The time that was left, and the time spent compiling, when the search began.
         self._search_began: tuple[float, float] | None = None
@@ -37,13 +35,6 @@ class Pace:
         """Whether compiling takes a real part of the run."""
         return self._spent > self._seconds * COMPILING_SHARE / 4
 
-    @property
-    def target_waits(self) -> bool:
-        """Whether it has time for more layouts of each reference. Never under --cases."""
-        if self._seconds == math.inf:
-            return False
-        return self._busy < _BUSY_ENOUGH * (self._seconds - self._clock.remaining)
-
     def may_compile(self, case: Case) -> bool:
         info = self._info
         everything = info.jit or info.kind == "inductor" or case.op in info.always_aclop
@@ -54,7 +45,6 @@ class Pace:
         return small and seconds > _SLOW_SECONDS and self.may_compile(case)
 
     def note(self, case: Case, reply: Reply) -> None:
-        self._busy += reply.seconds
         hung = any(failure.kind == "hang" for failure in reply.failures)
         if not hung and self.was_compiled(case, reply.seconds):
             self._spent += reply.seconds

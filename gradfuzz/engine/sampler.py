@@ -32,8 +32,6 @@ from gradfuzz.strategies.values import draw_values
 from gradfuzz.targets.spec import ASCEND, TargetInfo
 
 T = TypeVar("T")
-# The styles of one call, grouped by their values.
-_Sets = list[list[Style]]
 
 # Above this a case costs tens of milliseconds, so its call gets a single style.
 _COSTLY = 2**19
@@ -44,8 +42,6 @@ _DRAWS_BEFORE_TAKING_LARGE = 100
 _LARGE_CANDIDATES = 4
 # Each draw runs the op's reference, so an op that limits its own sizes must not be asked for long.
 _DRAWS_FOR_A_FIRST_LARGE = 150
-# For each set of values, where asked for. One costs about a quarter of a case with a new reference.
-_FURTHER_LAYOUTS = 4
 # A result is never this many times the size of the inputs.
 _MOST_GROWTH = 100
 # The most that a format may multiply a large tensor's storage by.
@@ -104,7 +100,7 @@ class Sampler:
         for shape in () if support.is_empty else support.shapes:
             check_drawable(op, support, Wanted(LARGE, shape=shape), max_elements)
 
-    def ordinary(self, *, more_layouts: bool = False) -> list[Sample]:
+    def ordinary(self) -> list[Sample]:
         """One call in a few styles; none if the support or `max_elements` leaves nothing."""
         if self.support.is_empty:
             return []
@@ -112,21 +108,20 @@ class Sampler:
         shape = shapes[self.draws % len(shapes)] if shapes else None
         size, smallest = Wanted(min(self._cap, LARGE), shape=shape), inf
 
-        def styled_if_within(draw: st.DrawFn, call: Call, format: int) -> tuple[Call, _Sets]:
+        def styled_if_within(draw: st.DrawFn, call: Call, format: int) -> tuple[Call, list[Style]]:
             if call.input_elements > limit or call.elements > limit:
                 return call, []
-            return call, self._draw_styles(packed(draw), call, format, more_layouts)
+            return call, self._draw_styles(packed(draw), call, format)
 
         for attempt in range(_DRAWS_BEFORE_GIVING_UP):
             self._has_only_large |= attempt == _DRAWS_BEFORE_TAKING_LARGE and smallest > LARGE
             limit = self._limit if shapes or self._has_only_large else size.most_elements
             origin = self._new_origin(size)
             if drawn := self.drawer.draw_then(origin, styled_if_within):
-                call, sets = drawn
-                if sets:
+                call, styles = drawn
+                if styles:
                     self.draws += 1
-                    groups = ([Sample(call, style, origin) for style in each] for each in sets)
-                    return [sample for group in groups for sample in self._distinct(group)]
+                    return self._distinct([Sample(call, style, origin) for style in styles])
                 too_large = call.input_elements > limit
                 smallest = min(smallest, call.input_elements if too_large else call.elements)
         if smallest < inf and smallest <= (self._max_elements or inf):
@@ -136,16 +131,16 @@ class Sampler:
             )
         return []
 
-    def _draw_styles(self, draw: st.DrawFn, call: Call, format: int, more: bool) -> _Sets:
-        """Two sets of dtypes and values, each in two layouts or more, which share a reference."""
+    def _draw_styles(self, draw: st.DrawFn, call: Call, format: int) -> list[Style]:
+        """Two sets of dtypes and values, each in two layouts, which share one reference."""
         support = self.support
         if call.elements > _COSTLY:
             style = draw_layout(draw, draw_style(draw, call, support), support, format)
             if not is_giant(call.elements):
-                return [[style]]
+                return [style]
             is_first_of_two = self.draws // max(len(support.shapes), 1) % 2 == 0
-            return [[_frugal(call, _varied(style) if is_first_of_two else style)]]
-        styles = []
+            return [_frugal(call, _varied(style) if is_first_of_two else style)]
+        styles, lesser_tiled = [], []
         is_empty = prod(call.shape) == 0
         # The first of all is contiguous, which is how most kernels are used.
         sets: list[bool | None] = [None] if is_empty else [False, None]
@@ -162,20 +157,18 @@ class Sampler:
                 # It has no values to share a reference over.
                 style = draw_style(draw, call, support)
             second = draw_layout(draw, style, support, format, private=private, strided=strided)
-            further = range(_FURTHER_LAYOUTS if more and not is_empty else 0)
-            views = [draw_layout(draw, style, support, format, strided=True) for _ in further]
-            styles.append([first, *map(_unexpanded, views), second])
+            styles += [first, second]
             if lesser := _formats_of_lesser_operands(call, support):
-                styles[-1].append(style.changing(call.specs, format=draw(one_of(lesser))))
-        return styles
+                lesser_tiled.append(style.changing(call.specs, format=draw(one_of(lesser))))
+        # These come last, since `_distinct` takes the others in pairs.
+        return styles + lesser_tiled
 
     def _distinct(self, samples: list[Sample]) -> list[Sample]:
-        """Layouts that make no difference are dropped. If all are, other values follow."""
-        kept = samples[:1]
-        for sample in samples[1:]:
-            if all(sample.case != earlier.case for earlier in kept):
-                kept.append(sample)
-        return kept if len(kept) > 1 or len(samples) == 1 else [*kept, self.with_new_values(sample)]
+        """Where another layout makes no difference, other values take its place."""
+        for index in range(1, len(samples), 2):
+            if samples[index].case == samples[index - 1].case:
+                samples[index] = self.with_new_values(samples[index])
+        return samples
 
     def with_new_values(self, sample: Sample) -> Sample:
         """The same shapes, dtypes and layout, which a device that compiles has ready."""
@@ -269,15 +262,6 @@ class Sampler:
                 if is_option or value is None:
                     seen.setdefault(name, {})[call.options.get(name)] = None
         return {name: list(values)[:_OPTION_VALUES_KEPT] for name, values in seen.items()}
-
-
-def _unexpanded(style: Style) -> Style:
-    """An expanded operand has other values, and so would need a reference of its own."""
-    for name, own in style.operands.items():
-        if "expanded" in own.strides:
-            kinds = tuple(kind for kind in own.strides if kind != "expanded")
-            style = style.changing([name], strides=kinds or ("stepped",))
-    return style
 
 
 def _formats_of_lesser_operands(call: Call, support: Support) -> tuple[int, ...]:

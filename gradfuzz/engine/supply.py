@@ -69,7 +69,7 @@ class Supply:
             self._clock.end == math.inf or self._large_seconds <= _LARGE_SHARE_OF_TIME * seconds
         )
         large = self._sampler.large() if self._sampler.has_large and due and affordable else []
-        return large or self._sampler.ordinary(more_layouts=self._pace.target_waits)
+        return large or self._sampler.ordinary()
 
     def _neighbour(self) -> list[Sample]:
         """Only a timed run has room for more than a few giant ones. Drawn ones take the rest."""

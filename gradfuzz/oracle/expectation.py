@@ -128,8 +128,12 @@ class Expectation:
                 ahead.extend(map(self._start_piece, islice(later, 1)))
 
 
+def _same_values(a: Array, b: Array) -> bool:
+    return np.array_equal(a, b) or np.array_equal(a, b, equal_nan=True)
+
+
 def _same(a: Results, b: Results) -> bool:
     return a.keys() == b.keys() and all(
-        x is y or (x and y and x[0] == y[0] and x[1].shape == y[1].shape and (x[1] == y[1]).all())
+        x is y or (x and y and x[0] == y[0] and _same_values(x[1], y[1]))
         for x, y in zip(a.values(), b.values(), strict=True)
     )

@@ -35,7 +35,9 @@ def _with(table: options.OptionTable) -> Callable[[Command], Command]:
 
 
 @contextlib.contextmanager
-def _head_start(given: dict[str, Any], *, wanted: bool = True) -> Iterator["Nursery | None"]:
+def _head_start(
+    given: dict[str, Any], *, wanted: bool = True, searching: bool = True
+) -> Iterator["Nursery | None"]:
     """Lets the workers' parent import torch while this process does."""
     from gradfuzz.run.settings import Settings
     from gradfuzz.targets.nursery import Nursery
@@ -43,7 +45,8 @@ def _head_start(given: dict[str, Any], *, wanted: bool = True) -> Iterator["Nurs
     settings, nursery = Settings.parse(given), None
     # The run itself reports a target that cannot start.
     with contextlib.suppress(TargetError):
-        nursery = Nursery(settings.target.resolved()) if wanted and settings.workers == 1 else None
+        if wanted and settings.workers == 1:
+            nursery = Nursery(settings.target.resolved(), searching=searching)
     with contextlib.closing(nursery) if nursery else contextlib.nullcontext():
         yield nursery
 
@@ -80,7 +83,7 @@ def run(tx: tuple[str, ...], **given: Any) -> None:
 @_verbose
 def replay(paths: tuple[Path, ...], **given: Any) -> None:
     """Run case files or folders of them; by default, the corpus."""
-    with _head_start(given) as nursery:
+    with _head_start(given, searching=False) as nursery:
         with lasting_imports():
             from gradfuzz.commands.replay import replay
 

@@ -95,7 +95,7 @@ def _imported(function: str, case: Case) -> tuple[str, list[str]]:
         return name, definitions
     caller = f"kernel_of_{'_'.join(tensors)}"
     helpers = ["import inspect\nfrom functools import lru_cache"]
-    helpers += map(inspect.getsource, (by_position, taking))
+    helpers += [inspect.getsource(by_position), inspect.getsource(taking)]
     return caller, [*definitions, *helpers, f"{caller} = taking({name}, {tensors!a})"]
 
 

@@ -143,7 +143,7 @@ def main() -> None:
     parent = _Parent(control, scratch)
     try:
         with lasting_imports():
-            _import_ahead(receive(control))
+            _import_ahead(*receive(control))
         parent.serve()
     except (EOFError, ConnectionError):
         pass
@@ -153,13 +153,14 @@ def main() -> None:
     os._exit(0)
 
 
-def _import_ahead(spec: TargetSpec) -> None:
+def _import_ahead(spec: TargetSpec, searching: bool) -> None:
     keep_freed_memory()
     all_ops()
     all_properties()
     import_for_backward()
     # What a first tangent, and a first dispatch mode, would each import in every worker.
-    importlib.import_module("torch._decomp.decompositions_for_jvp")
+    if searching:
+        importlib.import_module("torch._decomp.decompositions_for_jvp")
     if spec.preload or spec.kind == "decomp":
         importlib.import_module("torch._dynamo")
     # On a card torch_npu is imported after the fork, so that no driver state is ever inherited.

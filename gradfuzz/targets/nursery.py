@@ -21,8 +21,9 @@ class Nursery:
     Requests go one way and are never answered here, so none waits for another.
     """
 
-    def __init__(self, spec: TargetSpec) -> None:
-        self._spec = spec
+    def __init__(self, spec: TargetSpec, *, searching: bool = True) -> None:
+        """For a search it imports ahead even what only some cases need."""
+        self._orders = spec, searching
         self._folder_numbers = itertools.count()
         # Whether it ever got as far as a worker. Until then it has nothing to clear away.
         self.has_forked = False
@@ -56,7 +57,7 @@ class Nursery:
             start_new_session=True,
         )
         theirs.close()
-        send(self._control, self._spec)
+        send(self._control, self._orders)
 
     def new_folder(self) -> str:
         """The name of a scratch folder that no worker has used."""

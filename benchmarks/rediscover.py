@@ -61,12 +61,12 @@ class Quest:
     op: str
     claim: str
     sought: list[str]
-    jit: bool = False
     # By id: after how many cases.
     found: dict[str, int] = field(default_factory=dict)
     # The reports of failures that no known issue matches.
     strangers: list[str] = field(default_factory=list)
     cases: int = 0
+    jit: bool = False
 
     @property
     def missing(self) -> list[str]:
@@ -161,7 +161,7 @@ def quests_for(issues: list[KnownIssue]) -> list[Quest]:
         stored = CaseFile.read(issue.case)
         jit = bool(issue.aclop) and not stored.case.private_formats
         sought[target, stored.op, stored.claim, jit].append(issue.id)
-    return [Quest(*key, names, jit) for (*key, jit), names in sorted(sought.items())]
+    return [Quest(*key, names, jit=jit) for (*key, jit), names in sorted(sought.items())]
 
 
 def outright_bugs() -> list[str]:

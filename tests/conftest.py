@@ -5,6 +5,7 @@ import sys
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -103,6 +104,13 @@ class Workspace:
         return self.python(
             "-m", "pytest", "-p", "no:cacheprovider", *command.split(), **environment
         )
+
+
+@pytest.fixture(autouse=True)
+def _environment_is_restored():
+    """Scripts and exported tests set variables, and some tests run them in this process."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture

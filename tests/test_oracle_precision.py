@@ -268,3 +268,13 @@ def test_inf_times_a_difference_may_be_multiplied_out():
 def test_the_vector_code_of_gelu_passes(form):
     check = Check.of(lambda x: F.gelu(x, approximate=form), np.linspace(-7, 7, 100_000))
     assert check.verdicts() == {}
+
+
+@pytest.mark.parametrize(
+    ("x", "error_of_erf", "passes"), [(-4.0, 12, True), (-4.0, 48, False), (-8.0, 12, False)]
+)
+def test_erf_may_be_a_polynomial_until_it_saturates(x, error_of_erf, passes):
+    """In units of fp32's roundoff. 12 is what oneDNN's AVX-512 kernel is off by."""
+    check = Check.of(F.gelu, np.array([x]))
+    moved = changed(check.results(), "output", lambda y: y + x / 2 * error_of_erf * 2.0**-24)
+    assert (check.verdicts(moved) == {}) == passes

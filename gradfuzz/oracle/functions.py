@@ -10,7 +10,10 @@ from gradfuzz.oracle.elementary import exp, maximum, monotone, vectorised
 from gradfuzz.oracle.lossy import or_textbook
 
 # Abramowitz and Stegun's 7.1.26 is within 1.5e-7, and its five terms cancel as they are rounded.
+# A table of polynomials, as oneDNN has for AVX-512, is as far off, and all along the tail.
 _ERF_POLYNOMIAL_ERROR = 8 * STEP
+# From here on, erf rounds to 1 in fp32, and no polynomial is needed.
+_ERF_SATURATES = 4
 
 
 def _log(x: Array) -> Array:
@@ -56,12 +59,10 @@ def _accurate_erf(x: Approx) -> Approx:
 
 
 def polynomial_erf(x: Approx) -> Approx:
-    """erf as vector code has it: 1 - polynomial * exp(-x * x), whose error is absolute."""
+    """erf as vector code has it: a polynomial, whose error is absolute."""
     result = _accurate_erf(x)
-    return Approx(
-        result.value,
-        result.errors + _ERF_POLYNOMIAL_ERROR * np.exp(-np.fmin(x.value**2, np.inf) / 2),
-    )
+    fitting_error = np.where(np.abs(x.value) < _ERF_SATURATES, _ERF_POLYNOMIAL_ERROR, 0)
+    return Approx(result.value, result.errors + fitting_error)
 
 
 def sigmoid(x: Approx) -> Approx:

@@ -169,6 +169,14 @@ def outright_bugs() -> list[str]:
     return [name for name in firsts if not name.startswith("inductor-")]
 
 
+def _shows_on_this_processor(issue: KnownIssue) -> bool:
+    needed = issue.cpu_capabilities
+    if needed and torch.backends.cpu.get_cpu_capability() not in needed:
+        print(f"Left out: {issue.id} needs a processor with {' or '.join(needed)}.")
+        return False
+    return True
+
+
 def _pursue_all(quests: list[Quest], issues: list[KnownIssue], seed: int, cases: int) -> None:
     clock = Clock()
     with suppress(StoppedError), stop_on_signals(clock.request_stop):
@@ -212,7 +220,8 @@ def main(arguments: list[str] | None = None) -> int:
         parser.error(f"{unknown!r} is not the first entry of an outright bug of a fast target")
     issues, began = read_known([SHIPPED / KNOWN_FILE]), time.monotonic()
     by_id = {issue.id: issue for issue in issues}
-    quests = quests_for([by_id[name] for name in dict.fromkeys(options.ids or bugs)])
+    sought = [by_id[name] for name in dict.fromkeys(options.ids or bugs)]
+    quests = quests_for(list(filter(_shows_on_this_processor, sought)))
     _pursue_all(quests, issues, options.seed, options.cases)
     return conclude(quests, options.seed, time.monotonic() - began)
 

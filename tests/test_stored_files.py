@@ -102,6 +102,13 @@ def test_a_host_layer_issue_applies_to_cards_and_knows_a_newer_release():
     assert not issue.describes(Failure("mutated-input", "input", ""), [])
 
 
+@pytest.mark.parametrize(("capability", "applies"), [("AVX512", True), ("AVX2", False)])
+def test_an_issue_can_be_of_one_kind_of_processor(tmp_path, capability, applies):
+    (tmp_path / "known.toml").write_text(ENTRY + 'cpu_capabilities = ["AVX512"]')
+    (issue,) = read_known([tmp_path / "known.toml"])
+    assert issue.applies_to(TargetInfo("cpu", False, cpu_capability=capability)) == applies
+
+
 def test_every_shipped_case_and_issue_loads():
     files = {path.resolve(): CaseFile.read(path) for path in case_paths([SHIPPED])}
     assert sum(file.large for file in files.values()) >= 3

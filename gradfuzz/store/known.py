@@ -59,6 +59,8 @@ class KnownIssue(Condition):
     # Generated cases that it covers are not run at all: for what corrupts memory or takes ages.
     avoid: bool = False
     targets: list[str] | None = None
+    # Only on hosts where PyTorch's CPU kernels use one of these sets of vector instructions.
+    cpu_capabilities: list[str] | None = None
     # The last version on which it was seen, and one from which on it is known to be gone.
     until: dict[Package, str] = Field(default_factory=dict)
     fixed: dict[Package, str] = Field(default_factory=dict)
@@ -76,6 +78,8 @@ class KnownIssue(Condition):
 
     def applies_to(self, target: TargetInfo) -> bool:
         if any(_at_most(fixed, target.versions.get(name)) for name, fixed in self.fixed.items()):
+            return False
+        if self.cpu_capabilities and target.cpu_capability not in self.cpu_capabilities:
             return False
         return self.targets is None or bool({target.kind, target.name} & set(self.targets))
 

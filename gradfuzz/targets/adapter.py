@@ -60,6 +60,7 @@ class Adapter(Place):
             versions={"torch": str(torch.__version__)},
             caveats=NO_FUSED_ADD_RELU,
             absent=self.absent_ops(),
+            cpu_capability=torch.backends.cpu.get_cpu_capability(),
         )
 
     def choose_algorithms(self) -> None:

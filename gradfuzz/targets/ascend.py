@@ -111,6 +111,7 @@ class AscendAdapter(Adapter):
             caveats={} if importlib.util.find_spec("mx_driving") else NO_FUSED_ADD_RELU,
             absent=self.absent_ops(),
             always_aclop=_ALWAYS_ACLOP + (_ACLOP_BEFORE_950 if soc < _FIRST_950 else ()),
+            cpu_capability=torch.backends.cpu.get_cpu_capability(),
         )
 
     def warm_up(self) -> None:

@@ -1,13 +1,18 @@
 import json
 import os
+import shlex
+import socket
 import subprocess
 import sys
+import tempfile
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
 import pytest
+
+REAL_PYTHON = sys.executable
 
 # Faults are planted as a kernel author's would arrive: below autograd, in the worker alone.
 PLANT = """
@@ -104,6 +109,29 @@ class Workspace:
         return self.python(
             "-m", "pytest", "-p", "no:cacheprovider", *command.split(), **environment
         )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _python_is_warm():
+    """`sys.executable` becomes the stand-in of warm_python.py, for gradfuzz's workers too."""
+    if sys.platform != "linux":
+        yield
+        return
+    program = str(Path(__file__).with_name("warm_python.py"))
+    # Not under pytest's folder, whose path can be too long for a socket.
+    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
+        address, stand_in = f"{folder}/socket", Path(folder, "python")
+        listener.bind(address)
+        listener.listen()
+        ask = shlex.join([REAL_PYTHON, "-IS", program, "ask", address])
+        stand_in.write_text(f'#!/bin/sh\nexec {ask} "$@"\n')
+        stand_in.chmod(0o755)
+        serve = [REAL_PYTHON, program, "serve", str(listener.fileno()), stand_in]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen(serve, pass_fds=[listener.fileno()], **pipes):
+            listener.close()
+            with mock.patch.object(sys, "executable", str(stand_in)):
+                yield
 
 
 @pytest.fixture(autouse=True)

@@ -91,7 +91,7 @@ def test_report_cannot_write_into_a_file(here):
 
 
 def test_a_closed_pipe_changes_neither_the_status_nor_the_reports(here):
-    command = "-m gradfuzz run --target cpu --ops relu --cases 5 --max-elements 50"
+    command = "-m gradfuzz run --target cpu --ops relu --cases 5 --max-elements 50 --seed 1"
     with subprocess.Popen(
         [sys.executable, *command.split()], cwd=here.folder, stdout=subprocess.PIPE
     ) as process:

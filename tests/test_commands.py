@@ -81,7 +81,7 @@ def test_a_seed_repeats_a_run(here):
 
     first = run("--seed 5", CI="true")
     assert first[0] == [5]
-    assert run("--seed 5", CI="") == first
+    assert run("--seed 5", CI="", NEW_INTERPRETER="1") == first
     assert run("--seed 6", CI="true")[1] != first[1]
 
 
@@ -102,7 +102,7 @@ def test_other_suites_pay_nothing(here):
             assert "TORCH_DEVICE_BACKEND_AUTOLOAD" not in os.environ
     """,
     )
-    done = here.pytest("")
+    done = here.pytest("", NEW_INTERPRETER="1")
     assert (done.status, "1 passed" in done.output) == (0, True)
     assert not (here.folder / "findings").exists()
     assert " torch\n" not in here.python("-X", "importtime", "-m", "gradfuzz", "--help").output
@@ -111,7 +111,8 @@ def test_other_suites_pay_nothing(here):
 def test_pytest_replays_and_generates(here):
     done = here.pytest(
         f"{PROPERTIES} --hypothesis-profile=npu --fuzz-ops mse_loss,prelu --fuzz-cases 40"
-        " --fuzz-seed 1 --hypothesis-show-statistics"
+        " --fuzz-seed 1 --hypothesis-show-statistics",
+        NEW_INTERPRETER="1",
     )
     assert done.status == 0, done.output
     assert "xfailed" in done.output

@@ -37,15 +37,17 @@ def _neighbour(change: Callable[[Case, int], Case], pick: int, case: Case) -> Ca
 
 
 def _option(case: Case, pick: int) -> Case:
-    seen = _option_values(DECLARED[case.op])
     # A size must suit the shapes, and `inplace` would change what the call may write to.
     names = [n for n, v in case.options.items() if not isinstance(v, tuple) and n != "inplace"]
     if not names:
         return case
     name = names[pick % len(names)]
-    others = [value for value in seen.get(name, ()) if value != case.options[name]]
+    others: list[Option]
     if type(case.options[name]) is int and name == "dim":
         others = list(range(len(case.inputs[0].shape)))
+    else:
+        seen = _option_values(DECLARED[case.op]).get(name, ())
+        others = [value for value in seen if value != case.options[name]]
     if not others:
         return case
     return replace(case, options={**case.options, name: others[pick // len(names) % len(others)]})

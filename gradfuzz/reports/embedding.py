@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Iterator
+from functools import cache
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -27,8 +28,8 @@ def definitions_of(*roots: Any) -> list[str]:
         elif not (module == home or module.startswith("gradfuzz.")):
             text = f"from {module} import {value.__name__} as {name}"
         else:
-            text, names = inspect.getsource(value), vars(sys.modules[module])
-            for used in dict.fromkeys(_names_in(compile(_FUTURE + text, name, "exec"))):
+            (text, uses), names = _source_of(value), vars(sys.modules[module])
+            for used in uses:
                 if used in names and not used.startswith("__"):
                     add(used, names[used], module)
         found[name] = found.pop(name) or text.strip()
@@ -40,6 +41,13 @@ def definitions_of(*roots: Any) -> list[str]:
 
 # Annotations are then not evaluated, and what they name is not needed.
 _FUTURE = "from __future__ import annotations\n"
+
+
+@cache
+def _source_of(definition: Any) -> tuple[str, tuple[str, ...]]:
+    """With the names that it uses. To find a class, `inspect` parses its whole file."""
+    text = inspect.getsource(definition)
+    return text, tuple(dict.fromkeys(_names_in(compile(_FUTURE + text, "<source>", "exec"))))
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

@@ -13,7 +13,7 @@ from gradfuzz.catalog import all_ops, find_op, select_ops
 from gradfuzz.model.case import Case, Operand
 from gradfuzz.model.recipes import Recipe
 from gradfuzz.store import validation
-from gradfuzz.store.casefile import CaseFile
+from gradfuzz.store.casefile import LARGE_ELEMENTS, CaseFile
 from gradfuzz.store.corpus import SHIPPED, case_paths
 from gradfuzz.store.validation import check_case, load_case
 from gradfuzz.strategies import tensor
@@ -194,4 +194,9 @@ def test_every_generated_case_is_valid(name, tmp_path):
 
 def test_every_shipped_case_is_valid():
     paths = [*case_paths([SHIPPED]), *Path(__file__).parent.glob("format1/glu-*.json")]
-    assert all(load_case(path).operands for path in paths)
+    large = [path for path in paths if CaseFile.read(path).case.elements > 10 * LARGE_ELEMENTS]
+    # To check its checksum, a case is built, which takes these many seconds each.
+    for path in large[1:]:
+        case = CaseFile.read(path).case
+        check_case(find_op(case.op), case)
+    assert all(load_case(path).operands for path in paths if path not in large[1:])

@@ -80,7 +80,9 @@ def test_the_hand_written_test_passes(tmp_path):
 
 
 def test_the_liger_ops_load_without_liger(tmp_path):
-    done = python(tmp_path, "-m", "gradfuzz", "ops", "--op-file", EXAMPLES / "liger" / "ops.py")
+    code = "import sys; from pathlib import Path; from gradfuzz import catalog;"
+    code += "catalog.load_op_files([Path(sys.argv[1])]); print(*catalog.all_ops())"
+    done = python(tmp_path, "-c", code, EXAMPLES / "liger" / "ops.py")
     for name in ("liger_cross_entropy", "liger_softmax", "liger_swiglu"):
         assert name in done.stdout, done.stderr
 

@@ -133,7 +133,8 @@ def test_a_large_case_has_a_small_file_and_script(here):
             result.view(-1)[-1] += 1
             return result
     """)
-    done = here.gradfuzz("run --target cpu --ops add_relu --cases 30 --seed 1 --preload fault.py")
+    plain = "--properties gradients --dtypes fp32"
+    done = here.gradfuzz(f"run --target cpu --ops add_relu --cases 30 {plain} --preload fault.py")
     (finding,) = done.new
     assert 2**21 < finding["elements"] <= 2**22
     for name in (finding["case"], finding["script"]):

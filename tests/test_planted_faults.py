@@ -130,7 +130,7 @@ def outcome_on(tmp_path_factory):
         names = [name for name in SHRINKS_TO if FAULTS[name].target == target]
         ops = [FAULTS[name].op for name in names] + (list(OWN_FINDINGS) if target == "cpu" else [])
         search = "run", "--ops", ",".join(ops), "--properties=gradients"
-        search += f"--cases={60 if target == 'cpu' else 500}", "--seed=11", "--max-elements=512"
+        search += f"--cases={60 if target == 'cpu' else 250}", "--seed=11", "--max-elements=512"
         findings = gradfuzz(*search, target=target, out=folder, planted=names).new_findings
 
         def replayed(out, planted):

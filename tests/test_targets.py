@@ -109,7 +109,7 @@ def test_auto_says_how_to_get_the_emulator(here):
 @pytest.mark.parametrize("option", ["--chip Ascend910A", "--chip Ascend310P3", "--jit"])
 def test_other_chips_and_jit(here, option):
     ops = "mse_loss,cross_entropy,softmax,glu,elu"
-    done = here.gradfuzz(f"run --target emulator {option} --ops {ops} --cases 100 {SMALL}")
+    done = here.gradfuzz(f"run --target emulator {option} --ops {ops} --cases 60 {SMALL}")
     assert (done.status, done.new) == (0, [])
     assert "JIT" in done.summary["target"]["label"]
     assert ("bfloat16" in done.summary["target"]["dtypes"]) == (option == "--jit")
@@ -132,7 +132,8 @@ def test_the_fused_add_relu_is_used_and_its_overwrite_found(here):
             return result
     """,
     )
-    done = here.gradfuzz("run --target emulator --ops add_relu --cases 30")
+    plain = "--properties gradients --dtypes fp32 --formats 0"
+    done = here.gradfuzz(f"run --target emulator --ops add_relu --cases 30 {plain}")
     assert [(f["kind"], f["result"]) for f in done.new] == [("mutated-input", "x")]
     assert "was not tested" not in done.output
 

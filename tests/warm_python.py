@@ -19,6 +19,7 @@ import tempfile
 import threading
 
 LIBRARIES = ("numpy", "torch", "torch._dynamo", "torch._decomp.decompositions_for_jvp")
+LIBRARIES += ("click", "jinja2", "pydantic.main", "rich.console", "rich.table", "tomlkit")
 # What the libraries are imported under, as in gradfuzz's own workers.
 IMPORTED_WITH = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0", "TORCH_CPP_LOG_LEVEL": "WARNING"}
 # Variables that start so are read once, as Python starts or torch is imported.
@@ -45,12 +46,14 @@ def ask(address, *words):
         settings, torch_file = pickle.load(stream)
         torches = [os.path.join(folder, "torch") for folder in search_path()]
         other_torch = any(os.path.exists(t) and t != os.path.dirname(torch_file) for t in torches)
-        has_flags = words[0].startswith("-") and words[0] not in ("-c", "-m")
+        # execnet's workers ask for -u, and then write to no buffered stream.
+        command = words[words[0] == "-u" :]
+        has_flags = command[0].startswith("-") and command[0] not in ("-c", "-m")
         other_settings = settings != start_up_settings(os.environ)
         if "NEW_INTERPRETER" in os.environ or has_flags or other_torch or other_settings:
             os.execv(sys.executable, [sys.executable, *words])
         socket.send_fds(server, [b"."], files)
-        pickle.dump((words, files, os.getcwd(), dict(os.environ)), stream)
+        pickle.dump((command, files, os.getcwd(), dict(os.environ)), stream)
         stream.flush()
         for number in files:
             os.close(number)

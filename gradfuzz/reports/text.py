@@ -210,8 +210,10 @@ def _index(flat_index: Any, array: Array) -> list[int]:
 def cycle_of(array: Array) -> Array | None:
     """The few values that `array` repeats, if it does."""
     flat = array.ravel()
+    # The start rules most periods out, which spares copying millions of elements for each.
+    parts = flat[: 2 * _LONGEST_CYCLE], flat
     for period in range(1, min(_LONGEST_CYCLE, flat.size // 2) + 1):
-        if flat[period:].tobytes() == flat[:-period].tobytes():
+        if all(part[period:].tobytes() == part[:-period].tobytes() for part in parts):
             return flat[:period]
     return None
 

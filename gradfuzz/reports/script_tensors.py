@@ -18,6 +18,8 @@ from gradfuzz.targets.spec import ASCEND, TargetSpec
 
 # Up to the first, values are always written out; up to the second, unless they repeat.
 _FEW_ELEMENTS, _LITERAL_ELEMENTS = 16, 256
+# The lowest level of zlib that finds long repetitions. Its default takes seconds on large indices.
+_QUICK = 4
 
 _CYCLE = """
 def cycle(values, dtype, shape):
@@ -111,5 +113,5 @@ def _tensor(array: Array, dtype: str) -> str:
     flat = array.ravel()
     raw = flat if array.dtype.kind == "f" else np.diff(flat.astype(np.int64), prepend=0)
     # Twice, as one pass leaves a long repetition repetitive.
-    packed = base64.b64encode(zlib.compress(zlib.compress(raw.tobytes()), 9)).decode()
+    packed = base64.b64encode(zlib.compress(zlib.compress(raw.tobytes(), _QUICK), 9)).decode()
     return f'unpack("{packed}", torch.{dtype}, {array.shape})'

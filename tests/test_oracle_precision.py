@@ -54,6 +54,21 @@ def test_an_intermediate_that_underflows_is_imprecise():
     assert check.verdicts() == {"input.grad": IMPRECISE}
 
 
+@pytest.mark.parametrize(
+    ("dtype", "gate", "got", "kind"),
+    [
+        ("float16", -30.0, np.nan, IMPRECISE),
+        ("float16", -30.0, 0.0, WRONG),
+        ("float16", -3.0, np.nan, WRONG),
+        ("float16", -3.0, np.inf, WRONG),
+        ("float32", -30.0, np.nan, WRONG),
+    ],
+)
+def test_infinity_times_a_step_may_be_nan_only_if_the_step_underflows(dtype, gate, got, kind):
+    case = case_of("glu", dtype, input=[-np.inf, gate], grad=[1.0])
+    assert kinds(case, output=[got]) == [kind]
+
+
 def test_a_subnormal_share_of_a_mean_is_imprecise():
     options = {"delta": 1e-3, "reduction": "mean"}
     case = case_of("huber_loss", "float16", options, input=np.ones(864), target=0.0, grad=26992.0)

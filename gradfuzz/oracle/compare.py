@@ -151,12 +151,15 @@ def _other_branches(reference: Reference, source: str) -> list[Approx]:
 
 
 def _explained_by_lossy_steps(piece: _Piece) -> Array:
-    """An element that the wider bound knows nothing of is not explained by it."""
+    """A finite element that the wider bound knows nothing of is not explained by it."""
     explained = np.zeros(piece.got.shape, bool)
     if piece.dtype in FLOAT_INFO and (first := piece.reference.lossy.results.get(piece.source)):
         for option in (first, *_other_branches(piece.reference.lossy, piece.source)):
             within = np.abs(piece.got - option.value) <= option.errors
-            explained |= within & np.isfinite(option.errors)
+            is_known = np.isfinite(option.errors)
+            # Inf times a step that may have been rounded to 0, or past it.
+            lost_infinity = np.isinf(option.value) & ~is_known & ~np.isfinite(piece.got)
+            explained |= (within & is_known) | lost_infinity
     return explained
 
 
@@ -174,7 +177,7 @@ def _record(found: _Mismatches, piece: _Piece, expected: Approx) -> float:
     found.mask[window] = wrong
     gross = ~piece.matches(options, tolerant=True)
     # Once a result is wrong, the wider bound of its other pieces would change nothing.
-    if not found.beyond_tolerance and (gross & np.isfinite(got)).any():
+    if not found.beyond_tolerance and (gross & (np.isfinite(got) | np.isinf(expected.value))).any():
         gross &= ~_explained_by_lossy_steps(piece)
     found.beyond_tolerance |= bool(gross.any())
     positions = np.flatnonzero(gross if gross.any() else wrong)[:_ELEMENTS_KEPT]

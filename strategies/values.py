@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cache
+from math import prod
 from typing import NamedTuple
 
 from hypothesis import strategies as st
@@ -77,6 +78,8 @@ _LOSS_UPSTREAMS = weighted(
     dict.fromkeys(_SAME_SIGNED, 3) | dict.fromkeys(_ORDINARY[2:], 3) | _SCALED
 )
 _LONG_SUM = 256
+# From about this many terms on, the bound on a sum of ordinary values hides a dropped one.
+_HIDING_SUM = 4096
 _LABEL_RUNS = weighted({(): 7, ("blocks",): 2, ("left-padded",): 1})
 _MASK_RUNS = weighted({(): 3, ("causal",): 2, ("left-padded",): 1, ("blocks",): 1})
 _SEEDS = below(2**24)
@@ -163,4 +166,20 @@ def draw_values(
             distribution, scale, offset = draw(_BULKS[pool])
         own_specials = specials if name in holders else _Specials()
         values[name] = ValueStyle(distribution, own_seed, scale, offset, *own_specials)
+    return values
+
+
+def has_hiding_sum(call: Call) -> bool:
+    """Whether an output or a gradient is so much smaller than the inputs that it is a long sum."""
+    sizes = [prod(output.shape) for output in call.outputs]
+    sizes += [prod(s.shape) for s in call.specs.values() if s.is_float and s.differentiable]
+    return any(0 < size * _HIDING_SUM <= call.input_elements for size in sizes)
+
+
+def draw_counting_values(draw: st.DrawFn, call: Call) -> Mapping[str, ValueStyle]:
+    """Small whole numbers in every operand, and nothing special, so that sums are exact."""
+    seed, values = draw(_SEEDS), {}
+    for turn, name in enumerate((*call.specs, *call.upstreams)):
+        distribution, scale, offset = draw(_BULKS["counting"])
+        values[name] = ValueStyle(distribution, seed + turn * _SEED_STEP, scale, offset)
     return values

@@ -15,6 +15,7 @@ from gradfuzz.model.dtypes import parse_dtype
 from gradfuzz.model.formats import parse_format
 from gradfuzz.model.op import Op
 from gradfuzz.model.pytorch import torch
+from gradfuzz.model.values import arrays_of
 from gradfuzz.strategies import shapes, tensor
 from gradfuzz.strategies.outputs import HUGE
 
@@ -167,3 +168,16 @@ def test_one_tensor_is_passed_twice_only_where_that_is_valid():
     assert not aliased(overwrites=("y",))
     assert not aliased(st.just({"x": tensor((4,)), "y": tensor((4,), low=0.0)}))
     assert not aliased(constrain=lambda arrays, options: {"y": np.full_like(arrays["y"], 0.3)})
+
+
+@pytest.mark.parametrize("dtypes", [["fp32", "fp16"], ["fp16"]])
+def test_every_long_sum_is_also_run_on_values_whose_sum_is_exact(dtypes):
+    sampler = own(torch.sum, st.just({"input": tensor((5001,))}), narrowed={"dtypes": dtypes})
+    for _ in range(10):
+        cases = cases_of(sampler, 1)
+        if "fp32" in dtypes:
+            values = arrays_of(sampler.drawer.op, cases[-1])["input"]
+            assert cases[-1].dtype == "float32"
+            assert set(values.ravel()) <= {0, 1, 2}
+        else:
+            assert {case.dtype for case in cases} == {"float16"}

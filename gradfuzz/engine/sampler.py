@@ -26,9 +26,9 @@ from gradfuzz.strategies.calls import Call
 from gradfuzz.strategies.cases import check_drawable, draw_style, support_for
 from gradfuzz.strategies.layouts import draw_layout
 from gradfuzz.strategies.shapes import ANY_SIZE, LARGE, Wanted, has_rows_of_a_model
-from gradfuzz.strategies.styles import Style, Support, ValueStyle
+from gradfuzz.strategies.styles import OperandStyle, Style, Support, ValueStyle
 from gradfuzz.strategies.tables import one_of, packed
-from gradfuzz.strategies.values import draw_values
+from gradfuzz.strategies.values import draw_counting_values, draw_values, has_hiding_sum
 from gradfuzz.targets.spec import ASCEND, TargetInfo
 
 T = TypeVar("T")
@@ -140,7 +140,7 @@ class Sampler:
                 return [style]
             is_first_of_two = self.draws // max(len(support.shapes), 1) % 2 == 0
             return [_frugal(call, _varied(style) if is_first_of_two else style)]
-        styles, lesser_tiled = [], []
+        styles, extras = [], []
         is_empty = prod(call.shape) == 0
         # The first of all is contiguous, which is how most kernels are used.
         sets: list[bool | None] = [None] if is_empty else [False, None]
@@ -159,9 +159,14 @@ class Sampler:
             second = draw_layout(draw, style, support, format, private=private, strided=strided)
             styles += [first, second]
             if lesser := _formats_of_lesser_operands(call, support):
-                lesser_tiled.append(style.changing(call.specs, format=draw(one_of(lesser))))
+                extras.append(style.changing(call.specs, format=draw(one_of(lesser))))
+        if len(sets) > 1 and "float32" in support.dtypes and has_hiding_sum(call):
+            # A 16-bit result would round a dropped term away, and such sums are too rare for luck.
+            values = draw_counting_values(draw, call)
+            exact = Style("float32", {name: OperandStyle(own) for name, own in values.items()})
+            extras.append(draw_layout(draw, exact, support, format))
         # These come last, since `_distinct` takes the others in pairs.
-        return styles + lesser_tiled
+        return styles + extras
 
     def _distinct(self, samples: list[Sample]) -> list[Sample]:
         """Where another layout makes no difference, other values take its place."""

@@ -293,3 +293,25 @@ def test_erf_may_be_a_polynomial_until_it_saturates(x, error_of_erf, passes):
     check = Check.of(F.gelu, np.array([x]))
     moved = changed(check.results(), "output", lambda y: y + x / 2 * error_of_erf * 2.0**-24)
     assert (check.verdicts(moved) == {}) == passes
+
+
+@pytest.mark.parametrize(("weight", "bias"), [(1.001, -1000.0), (100.0, -np.inf), (100.0, -6e4)])
+def test_linear_may_store_its_product_before_adding_the_bias(weight, bias):
+    check = Check.of(F.linear, [[999.0]], [[weight]], [bias], dtype="float16")
+    assert check.verdicts() == {}
+    assert check.verdicts(check.results(lambda x, w, b: x @ w.T + b)) == {}
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        torch.addmm,
+        lambda c, a, b: torch.addmm(c, a, b, beta=0.5, alpha=-2),
+        lambda c, a, b: torch.addmm(c, a, b, beta=0) + c,
+        lambda c, a, b: c.clone().addmm_(a, b),
+    ],
+)
+def test_addmm_is_still_held_to_one_percent(function):
+    check = Check.of(function, *(normal((9, 9), seed) for seed in range(3)), dtype="float16")
+    assert check.verdicts() == {}
+    assert "output" in check.verdicts(changed(check.results(), "output", lambda a: a * 1.01))

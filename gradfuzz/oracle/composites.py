@@ -1,4 +1,4 @@
-"""Aten ops that PyTorch has no decomposition for, written as the kernels that they consist of.
+"""Aten ops without a fitting decomposition, written as the kernels that they consist of.
 
 Each step here is a tracked op, so its result may be rounded to the storage dtype.
 """
@@ -7,6 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 from gradfuzz.model.pytorch import Tensor, torch
+
+
+def _addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    """For some strides, `linear` stores the product before it adds the bias."""
+    product = a @ b if alpha == 1 else a @ b * alpha
+    return product.add(bias, alpha=beta) if beta else product
 
 
 def _glu_jvp(result: Tensor, x: Tensor, tangent: Tensor, dim: int) -> Tensor:
@@ -93,6 +99,7 @@ def _flash_attention_backward(
 
 
 COMPOSITES: dict[str, Callable[..., Any]] = {
+    "addmm": _addmm,
     "glu_jvp": _glu_jvp,
     "glu_backward_jvp": _glu_backward_jvp,
     "_scaled_dot_product_flash_attention_for_cpu": _flash_attention,

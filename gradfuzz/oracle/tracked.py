@@ -114,7 +114,7 @@ def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if position is not None and args[position].dtype != dtype:
             dtype = args[position].dtype
             results = held(results.result, dtype)
-    elif name in COMPOSITES:
+    elif name in COMPOSITES and not in_place:
         return COMPOSITES[name](*args, **kwargs)
     elif name in MOVEMENTS:
         dtype = _promoted(args)

@@ -128,6 +128,25 @@ def test_a_start_blocks_nobody_and_outlives_a_pulse_that_raises(start, tmp_path)
     assert (len(pids(tmp_path)), target.starts, target.is_fresh) == (1, 1, False)
 
 
+FAILS_ITS_FIRST_COPIES = """
+from gradfuzz.targets.adapter import Adapter
+
+if len((HERE / "pids").read_text().split()) <= {starts}:
+    Adapter.check_health = lambda self: 1 / 0
+"""
+
+
+def test_a_first_start_on_an_upset_card_is_tried_again(start, tmp_path, starts_are_slow):
+    assert not ask(start(NOTE_PID + FAILS_ITS_FIRST_COPIES.format(starts=2))).failures
+    assert len(pids(tmp_path)) == 3
+
+
+def test_a_card_that_stays_upset_is_given_up(start, tmp_path, starts_are_slow):
+    with pytest.raises(TargetError, match="cpu fails on a plain copy"):
+        start(NOTE_PID + FAILS_ITS_FIRST_COPIES.format(starts=9)).wait()
+    assert len(pids(tmp_path)) == 3
+
+
 def test_a_start_is_timed_while_nobody_waits(start):
     target = start("time.sleep(0.2)")
     until(lambda: target.start_seconds)

@@ -6,6 +6,7 @@ and ends as the command did. Whatever only a new interpreter can honour is given
 start-up or of imports asks for one by setting NEW_INTERPRETER.
 """
 
+import contextlib
 import fcntl
 import gc
 import os
@@ -108,7 +109,8 @@ def serve(listening, stand_in):
 def watch(client, pid):
     def end_with_the_client():
         client.recv(1)
-        os.kill(pid, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
 
     try:
         threading.Thread(target=end_with_the_client, daemon=True).start()

@@ -16,6 +16,10 @@ class TargetError(GradfuzzError):
     """The target did not start, or did not come back: exit status 3."""
 
 
+class UnhealthyError(TargetError):
+    """It started, and then failed a plain copy. A neighbour's crash can cause that for a moment."""
+
+
 def own_error(error: BaseException, op: str | None = None) -> GradfuzzError:
     """One line that a user can send us, in place of a traceback."""
     frame = traceback.extract_tb(error.__traceback__)[-1:]

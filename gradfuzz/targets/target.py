@@ -6,7 +6,7 @@ import signal
 import time
 from pathlib import Path
 
-from gradfuzz.model.errors import GradfuzzError, TargetError
+from gradfuzz.model.errors import GradfuzzError, TargetError, UnhealthyError
 from gradfuzz.model.failure import Failure
 from gradfuzz.targets.messages import Reply, receive, send
 from gradfuzz.targets.nursery import Nursery
@@ -195,10 +195,11 @@ class Target:
     def _drop_failed(self) -> bool:
         """Clears the way for another try at a start that failed. False if there is to be none."""
         assert self._worker is not None
+        # A broken installation fails the first start for good, as a user's mistake does any.
+        retried = UnhealthyError if self._info is None else TargetError
         if self._was_spare:
             self._spare_failures += 1
-        elif self._info is None or not isinstance(_why_unusable(self._worker), TargetError):
-            # A first start is not retried, and nor is a mistake in the user's files.
+        elif not isinstance(_why_unusable(self._worker), retried):
             return False
         elif self._failed_restarts < len(_PAUSES_BEFORE_RETRY):
             self._retry_at = time.monotonic() + _PAUSES_BEFORE_RETRY[self._failed_restarts]

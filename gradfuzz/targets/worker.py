@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from gradfuzz.catalog import find_op, load_op_files
-from gradfuzz.model.errors import GradfuzzError, TargetError, UsageError
+from gradfuzz.model.errors import GradfuzzError, TargetError, UnhealthyError, UsageError
 from gradfuzz.model.pytorch import torch
 from gradfuzz.targets.adapter import Adapter
 from gradfuzz.targets.ascend import AscendAdapter
@@ -80,7 +80,8 @@ def _start(adapter: Adapter, spec: TargetSpec) -> TargetInfo:
     except GradfuzzError:
         raise
     except Exception as error:
-        raise TargetError(f"{spec.name} fails on a plain copy: {adapter.describe(error)}") from None
+        cause = adapter.describe(error)
+        raise UnhealthyError(f"{spec.name} fails on a plain copy: {cause}") from None
     return info
 
 

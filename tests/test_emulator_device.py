@@ -22,6 +22,8 @@ def gradient(function, x):
     return torch.autograd.grad(y, x, npu(torch.ones(y.shape)))[0].cpu().tolist()
 
 if (child := os.fork()) == 0:
+    # As a worker does. Else the autograd threads race to rebuild torch's pool, and may abort.
+    torch.set_num_threads(1)
     os._exit(0 if gradient(F.relu, npu([-1.0, 2.0], 3)) == [0, 1] else 1)
 seen["forked"] = os.waitpid(child, 0)[1]
 seen["identity"] = [torch.npu.get_device_name(1), torch.npu.device_count()]

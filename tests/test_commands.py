@@ -125,7 +125,6 @@ def test_pytest_replays_and_generates(here):
 def test_pytest_shows_one_minimal_finding_and_tries_it_first_next_time(here):
     here.plant(BAD_CARD)
     command = f"-m pytest {PROPERTIES} --fuzz-ops glu --fuzz-preload fault.py".split()
-    command.append("--fuzz-max-elements=99")
     done = here.python(*command, "--fuzz-cases=20", "--hypothesis-seed=7", CI="true")
     assert (done.status, done.summary["seeds"]) == (1, [7])
     assert [(finding["shrunk"], finding["elements"]) for finding in done.new] == [(True, 2)]
@@ -158,8 +157,7 @@ def test_each_worker_gets_a_card_and_reports_back(here):
 
 def test_pytest_with_workers_prints_a_finding_once(here):
     here.plant(BAD_CARD.replace("== int(os", "!= 9 + int(os"))
-    options = "--fuzz-ops glu --fuzz-cases 20 --fuzz-max-elements 99 --fuzz-preload fault.py"
-    done = here.pytest(f"{PROPERTIES} {options} -n 2")
+    done = here.pytest(f"{PROPERTIES} --fuzz-ops glu --fuzz-cases 20 --fuzz-preload fault.py -n 2")
     assert (done.status, len(done.new), len(list(here.folder.glob("card-*")))) == (1, 1, 2)
     assert done.output.count("gradfuzz replay findings/glu-") == 1
 

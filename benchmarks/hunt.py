@@ -127,7 +127,7 @@ class _Hunter(Loop):
         fault, hit = self._fault, bug.hit
         if bug.pending or not bug.confirmed:
             return False
-        if hit.case.claim != fault.claim or hit.failure.kind not in fault.kinds:
+        if hit.case.property_name != fault.property_name or hit.failure.kind not in fault.kinds:
             return False
         if hit not in self._verdicts:
             self._verdicts[hit] = _needs_the_fault(fault.target, hit)
@@ -154,7 +154,7 @@ def hunt(name: str, seed: int, to_the_end: bool = False) -> Hunt:
 
         def launch(spec: TargetSpec) -> Target:
             # Only `repeatable` uses the deterministic worker, so only its faults count there.
-            if spec.reference or (spec.deterministic and fault.claim != REPEATABLE):
+            if spec.reference or (spec.deterministic and fault.property_name != REPEATABLE):
                 return _healthy(fault.target, replace(spec, preload=()))
             target = Target(spec, _nursery(fault.target), clock.pulse)
             return stack.enter_context(contextlib.closing(target))
@@ -177,6 +177,7 @@ def _described(bug: Bug) -> str:
     case, failure = bug.hit.case, bug.hit.failure
     tensors = ", ".join(f"{o.name} {o.dtype}{list(o.shape)}" for o in case.inputs)
     return (
-        f"{case.claim}, case {bug.after_cases}: {failure.kind} in {failure.result} at {tensors} "
+        f"{case.property_name}, case {bug.after_cases}: {failure.kind} in {failure.result} "
+        f"at {tensors} "
         f"{dict(case.options)}: {failure.message}. Needs: {'; '.join(bug.needs)}"
     )

@@ -59,7 +59,7 @@ class Quest:
 
     target: str
     op: str
-    claim: str
+    property_name: str
     sought: list[str]
     # By id: after how many cases.
     found: dict[str, int] = field(default_factory=dict)
@@ -143,7 +143,7 @@ def pursue(
     shared = Shared(clock, judge, excuses, Bugs(lambda ops: None), {}, imprecise_warns=False)
     sampler = Sampler(op, support_of(op, workers.info), f"{seed}/0/{op.name}", MOST_ELEMENTS)
     supply = Supply(sampler, workers.pace, clock, {}, {})
-    search = Search(op, shared, sampler, [find_property(quest.claim)], supply)
+    search = Search(op, shared, sampler, [find_property(quest.property_name)], supply)
     search.examiner = _Confirmer(search.bench, excuses, quest)
     try:
         with suppress(_AllFoundError):
@@ -160,7 +160,7 @@ def quests_for(issues: list[KnownIssue]) -> list[Quest]:
         assert issue.case is not None, f"{issue.id} has no case"
         stored = CaseFile.read(issue.case)
         jit = bool(issue.aclop) and not stored.case.private_formats
-        sought[target, stored.op, stored.claim, jit].append(issue.id)
+        sought[target, stored.op, stored.property_name, jit].append(issue.id)
     return [Quest(*key, names, jit=jit) for (*key, jit), names in sorted(sought.items())]
 
 
@@ -187,14 +187,16 @@ def _pursue_all(quests: list[Quest], issues: list[KnownIssue], seed: int, cases:
                 for quest in (q for q in quests if (q.target, q.jit) == (target, jit)):
                     pursue(quest, judge, clock, issues, seed, cases)
                     progress = f"{len(quest.found)} of {len(quest.sought)} in {quest.cases} cases"
-                    print(f"{target}, {quest.op}, {quest.claim}: {progress}", file=sys.stderr)
+                    print(
+                        f"{target}, {quest.op}, {quest.property_name}: {progress}", file=sys.stderr
+                    )
 
 
 def _rows(quests: list[Quest]) -> Iterator[list[object]]:
     for quest in quests:
         for name in quest.sought:
             after = quest.found.get(name, "missed" if quest.cases else "not reached")
-            yield [name, quest.target, quest.op, quest.claim, after]
+            yield [name, quest.target, quest.op, quest.property_name, after]
 
 
 def conclude(quests: list[Quest], seed: int, seconds: float) -> int:

@@ -100,7 +100,7 @@ def all_properties() -> dict[str, Property]:
 
 def find_property(name: str) -> Property:
     if name not in all_properties():
-        names = ", ".join(claim.name for claim in PROPERTIES.values() if claim.share)
+        names = ", ".join(property.name for property in PROPERTIES.values() if property.share)
         raise UsageError(f"unknown property {name!r}: choose from {names}; --op-file adds yours")
     return PROPERTIES[name]
 
@@ -108,9 +108,9 @@ def find_property(name: str) -> Property:
 def select_properties(selection: str | None) -> list[Property]:
     """The properties named by `--properties`. Without it, all that are drawn."""
     if selection is None:
-        return [claim for claim in all_properties().values() if claim.share]
+        return [property for property in all_properties().values() if property.share]
     names = dict.fromkeys(filter(None, map(str.strip, selection.split(","))))
-    chosen = [claim for claim in map(find_property, names) if claim.share]
+    chosen = [property for property in map(find_property, names) if property.share]
     if not chosen:
         raise UsageError(f"--properties {selection!r} names no property that can be searched")
     return chosen
@@ -155,7 +155,7 @@ def _load(path: Path) -> None:
         DECLARED.update(before)
         raise
     added = [name for name in DECLARED if DECLARED[name] is not before.get(name)]
-    if not added and not any(claim.source == path for claim in PROPERTIES.values()):
+    if not added and not any(property.source == path for property in PROPERTIES.values()):
         raise UsageError(
             f"{path} declares no op or property: use gradfuzz.define, implements or for_all"
         )

@@ -124,11 +124,11 @@ def export(case: Path, out: Path, **given: Any) -> None:
 def report(runs: tuple[Path, ...], against: Path | None, out: Path, verbose: bool) -> None:
     """Merge the reports of several runs."""
     from gradfuzz.reports.merge import report
-    from gradfuzz.store.verdict import verdict_of
+    from gradfuzz.store.exit_status import exit_status_of
 
     summary, lines = report(list(runs), against, out, verbose=verbose)
     print("\n".join(lines))
-    sys.exit(verdict_of(summary).status)
+    sys.exit(exit_status_of(summary).status)
 
 
 @_commands.command()

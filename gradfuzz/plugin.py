@@ -59,8 +59,8 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "gradfuzz_run" in metafunc.fixturenames:
-        claim = getattr(metafunc.function, "gradfuzz_property", None)
-        _controller(metafunc.config, []).parametrize(metafunc, claim)
+        property_name = getattr(metafunc.function, "gradfuzz_property", None)
+        _controller(metafunc.config, []).parametrize(metafunc, property_name)
 
 
 @pytest.fixture

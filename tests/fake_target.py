@@ -13,7 +13,7 @@ from gradfuzz.run.plan import Plan
 from gradfuzz.run.recorder import Recorder
 from gradfuzz.run.seats import Seat
 from gradfuzz.run.settings import Settings
-from gradfuzz.store.verdict import verdict_of
+from gradfuzz.store.exit_status import exit_status_of
 from gradfuzz.targets.adapter import Adapter
 from gradfuzz.targets.execution import execute
 from gradfuzz.targets.messages import Reply
@@ -46,15 +46,15 @@ class Card:
         # The preload is never read, but known issues must not take this target for a plain CPU.
         given = {**defaults, "ops": ops or None, "out": out, "preload": [__file__], **given}
         plan = Plan.of(Settings.parse(given))
-        claims = [claim.name for claim in select_properties(plan.settings.properties)]
-        plan.search(dict.fromkeys(plan.chosen_ops(), claims) if ops else {})
+        properties = [property.name for property in select_properties(plan.settings.properties)]
+        plan.search(dict.fromkeys(plan.chosen_ops(), properties) if ops else {})
         plan.replay(map(Path, replay))
         clock, recorder = Clock(lambda: self.now), Recorder(plan)
         self.log, self.starts = [], 0
         Loop(plan, clock, recorder.absorb, lambda s: FakeTarget(s, self, clock), self.seat).run()
         summary = recorder.finish(interrupted=clock.stop_requested)
         self.changes = recorder.changes(summary)
-        return verdict_of(summary).status, summary
+        return exit_status_of(summary).status, summary
 
 
 class FakeTarget:

@@ -166,7 +166,7 @@ def test_a_huge_case_is_stored_and_checked_without_being_built(tmp_path, monkeyp
 def test_a_call_given_to_a_property_may_be_invalid(tmp_path):
     valid = load(tmp_path, VALID["ctc"]).case
     invalid = valid.with_operand("targets", values=(1e9, 1.0, 1.0))
-    case = replace(valid, claim="mine", extras={"invalid": invalid})
+    case = replace(valid, property_name="mine", extras={"invalid": invalid})
     loaded = load(tmp_path, json.loads(CaseFile.of(case).text())).case
     assert loaded.extras["invalid"].operands[1].values == (1e9, 1.0, 1.0)
 

@@ -55,7 +55,7 @@ PLANTED = {
     "buffer": (
         replace(
             case_of("hardsigmoid", **PAIR),
-            claim="out_variants",
+            property_name="out_variants",
             extras={"buffer": "dense", "public": False},
         ),
         FILLED,

@@ -12,7 +12,7 @@ from gradfuzz.model.recipes import Recipe
 from gradfuzz.model.values import arrays_of
 from gradfuzz.oracle.expectation import Expectation
 from gradfuzz.oracle.reference import Reference, windows
-from gradfuzz.store.condition import has_non_finite, largest_magnitude
+from gradfuzz.store.needs import has_non_finite, largest_magnitude
 
 OPS = [op.name for op in select_ops(None)]
 WRONG = ["wrong-value"]

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from gradfuzz.model.pytorch import F, torch
 from gradfuzz.model.values import arrays_of
 from gradfuzz.oracle.reference import NoReferenceError
-from gradfuzz.store.condition import has_non_finite, largest_magnitude
+from gradfuzz.store.needs import has_non_finite, largest_magnitude
 
 WRONG = "wrong-value"
 

@@ -224,7 +224,7 @@ def shows(fault, arguments, upstream, right):
 
 
 @pytest.mark.parametrize(
-    "name", [f.name for f in FAULTS.values() if (f.target, f.claim) == ("cpu", "gradients")]
+    "name", [f.name for f in FAULTS.values() if (f.target, f.property_name) == ("cpu", "gradients")]
 )
 def test_fault_shows_at_its_stated_size(name):
     fault = FAULTS[name]

@@ -55,8 +55,8 @@ def judge_of(kernel=None):
     return Judge(Workers(TargetSpec("cpu"), launch, clock), clock)
 
 
-def outcome(claim, case, kernel=None, **extras):
-    verdict = judge_of(kernel).check(replace(case, claim=claim, extras=extras))
+def outcome(property_name, case, kernel=None, **extras):
+    verdict = judge_of(kernel).check(replace(case, property_name=property_name, extras=extras))
     return verdict.excuse or {(failure.kind, failure.result) for failure in verdict.failures}
 
 
@@ -110,7 +110,7 @@ def own_softplus():
 
 
 @pytest.mark.parametrize(
-    ("claim", "backward", "expected"),
+    ("property_name", "backward", "expected"),
     [
         ("second_derivative", right, set()),
         ("second_derivative", from_a_constant, "unsupported"),
@@ -123,11 +123,11 @@ def own_softplus():
     ],
 )
 def test_a_custom_kernel_may_lack_a_derivative_but_not_give_a_wrong_one(
-    own_softplus, claim, backward, expected
+    own_softplus, property_name, backward, expected
 ):
     case = own_softplus(softplus_with(backward))
     assert outcome("gradients", case) == set()
-    assert outcome(claim, case) == expected
+    assert outcome(property_name, case) == expected
 
 
 def dropping_the_tangent(input):
@@ -148,7 +148,7 @@ def test_a_second_derivative_that_an_op_of_pytorch_lacks_is_a_bug():
 
 def test_the_weights_of_opposite_gradients_do_not_cancel():
     case = case_of("mse_loss", input=[1.0, 2.0], target=[0.5, 0.0], grad=1.0)
-    verdict = judge_of().check(replace(case, claim="second_derivative"))
+    verdict = judge_of().check(replace(case, property_name="second_derivative"))
     assert verdict.passed
     assert verdict.reply.results["input.grad2"][1].all()
 
@@ -209,20 +209,22 @@ def test_autocast_has_the_known_issues_of_the_fp32_call_that_it_makes(result, ex
     about = {"ops": ["softplus"], "kinds": ["wrong-value"], "dtypes": ["float32"]}
     issue = KnownIssue(id="fp32", reason="It adds 1.", results=[result], **about)
     shared = Shared(Clock(), judge, KnownIssues([issue], judge, print), Bugs(print), {}, False)
-    case = replace(case_of("softplus", "float16", **VALUES), claim="autocast")
+    case = replace(case_of("softplus", "float16", **VALUES), property_name="autocast")
     case = replace(case, extras={"in_fp32": "all"})
     verdict = Bench(shared, None, None).check(case, made_up=True).verdict
     assert verdict.failures
     assert (not verdict.unexcused) == excused
 
 
-@pytest.mark.parametrize("claim", ["second_derivative", "forward_mode"])
+@pytest.mark.parametrize("property_name", ["second_derivative", "forward_mode"])
 @pytest.mark.parametrize(("result", "excused"), [("input.grad", True), ("output", False)])
-def test_a_known_wrong_gradient_excuses_the_derivatives_that_follow_from_it(claim, result, excused):
+def test_a_known_wrong_gradient_excuses_the_derivatives_that_follow_from_it(
+    property_name, result, excused
+):
     judge = judge_of(lambda input: 2 * F.softplus(input) - F.softplus(input.detach()))
     about = {"ops": ["softplus"], "kinds": ["wrong-value"], "results": [result]}
     known = KnownIssues([KnownIssue(id="twice", reason="It is doubled.", **about)], judge, print)
-    verdict = judge.check(replace(case_of("softplus", **VALUES), claim=claim))
+    verdict = judge.check(replace(case_of("softplus", **VALUES), property_name=property_name))
     assert {bool(known.issue_for(verdict, failure)) for failure in verdict.failures} == {excused}
 
 

@@ -104,7 +104,9 @@ def folder(tmp_path_factory):
 @cache
 def case_files():
     cases = [case for op in ("max_unpool2d", "layer_norm", "softmax") for case in drawn(op, 4, 99)]
-    cases.append(replace(cases[-1], claim="repeatable", extras={"earlier": cases[0], "times": 2}))
+    cases.append(
+        replace(cases[-1], property_name="repeatable", extras={"earlier": cases[0], "times": 2})
+    )
     made = [json.loads(CaseFile.as_it_is(case).text()) for case in cases]
     return [*VALID.values(), *made, json.loads(next(FORMAT_1.glob("glu-*.json")).read_text())]
 

@@ -53,7 +53,7 @@ def test_a_huge_operand_is_described_without_being_built():
 
 def test_a_property_and_its_earlier_call_are_shown_by_what_differs():
     earlier = replace(PAIR.with_operand("x", format=3), options={"through_fused": True})
-    case = replace(PAIR, claim="repeatable", extras={"earlier": earlier, "times": 2})
+    case = replace(PAIR, property_name="repeatable", extras={"earlier": earlier, "times": 2})
     assert describe(case, WRONG, "cpu", {}).splitlines()[5:8] == [
         "  property repeatable",
         "  earlier  add_relu(x, y, through_fused=True) with x float32 (2,) format 3 NC1HWC0",

@@ -23,16 +23,16 @@ from gradfuzz.reports.publish import publish
 from gradfuzz.reports.sensitivity import error_text
 from gradfuzz.reports.terminal import closing_lines
 from gradfuzz.reports.wording import finding_text, headline
+from gradfuzz.store.exit_status import exit_status_of
 from gradfuzz.store.summary import (
     Cell,
-    Finding,
+    FindingSummary,
     OpSummary,
     Picture,
     Replayed,
     Summary,
     TargetSummary,
 )
-from gradfuzz.store.verdict import verdict_of
 
 OUT = Path("findings")
 DTYPES = ["float32", "float16", "bfloat16"]
@@ -68,7 +68,7 @@ def finding(name="glu", **fields):
         "report": f"{name}: wrong gradient\n  1 of 2 elements differs",
         "signature": "input.grad",
     }
-    return Finding(op=name, **defaults | fields)
+    return FindingSummary(op=name, **defaults | fields)
 
 
 def known(name):
@@ -125,7 +125,7 @@ def test_reports_do_not_import_torch():
 )
 def test_the_headline_and_junit_agree_with_the_exit_status(fields, status, start):
     summary = run(**fields)
-    assert verdict_of(summary).status == status
+    assert exit_status_of(summary).status == status
     assert headline(summary).startswith(start)
     assert headline(summary).endswith("10 cases in 0.0 s on npu:0 (Ascend910B3)")
     assert terminal(summary).splitlines()[-1] == headline(summary)

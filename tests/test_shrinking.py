@@ -55,7 +55,7 @@ def test_lists_and_aliases_shrink_and_the_claim_stays():
     sampler = Sampler(op, support_of(op, ASCEND), "tests", 1000)
     samples = (sample for _ in range(1000) for sample in sampler.ordinary())
     start = next(s for s in samples if s.case.inputs[4:] and any(o.same_as for o in s.case.inputs))
-    sampler.ordinary = lambda: [replace(start, claim="mine", extras={"passes": 2})]
+    sampler.ordinary = lambda: [replace(start, property_name="mine", extras={"passes": 2})]
     case, _ = shrunk(sampler, lambda case: len(case.inputs) >= 3)
     assert [(o.name, o.same_as) for o in case.inputs] == [(f"ws[{i}]", None) for i in range(3)]
-    assert (case.claim, case.extras) == ("mine", {"passes": 2})
+    assert (case.property_name, case.extras) == ("mine", {"passes": 2})

@@ -160,9 +160,9 @@ def test_the_name_and_text_of_a_format_1_case_stay_as_they_were():
 PAIR = case_of("add_relu", x=[nan, 2.0], y=[nan, 2.0], grad=[1.0, 1.0])
 EARLIER = case_of("glu", options={"dim": 0}, input=[1.0, 2.0], grad=[1.0])
 FORMAT_2_CASES = [
-    replace(PAIR, claim="backward_twice"),
-    replace(PAIR, claim="repeatable", extras={"earlier": EARLIER}),
-    replace(PAIR, claim="repeatable", extras={"limit": inf, "sizes": (1, 2), "none": None}),
+    replace(PAIR, property_name="backward_twice"),
+    replace(PAIR, property_name="repeatable", extras={"earlier": EARLIER}),
+    replace(PAIR, property_name="repeatable", extras={"limit": inf, "sizes": (1, 2), "none": None}),
     PAIR.with_operand("y", same_as="x"),
     case_of("add_relu", **{"ws[0]": [1.0], "ws[1]": [2.0]}, grad=[1.0]),
     replace(PAIR, operands=(*PAIR.operands, replace(PAIR.upstream, name="grad1"))),

@@ -11,7 +11,7 @@ from gradfuzz.model.dtypes import INTEGERS
 from gradfuzz.model.pytorch import torch
 from gradfuzz.model.recipes import Pooling, Recipe, Run, expand
 from gradfuzz.model.values import arrays_of, checksum, expansions_hold
-from gradfuzz.store.condition import has_non_finite
+from gradfuzz.store.needs import has_non_finite
 from gradfuzz.store.structure import check_structure
 
 OPS = [op.name for op in select_ops(None)]

@@ -198,7 +198,9 @@ def test_corpus_cases_that_one_bug_fails_add_no_findings(tmp_path):
 
 def test_a_bug_that_every_property_meets_is_one_finding(tmp_path):
     _, summary = Card({"elu": wrong}).run(tmp_path, "elu", cases=80, properties=None)
-    assert [(f.claim, f.kind) for f in summary.new_findings] == [("gradients", "wrong-value")]
+    assert [(f.property_name, f.kind) for f in summary.new_findings] == [
+        ("gradients", "wrong-value")
+    ]
 
 
 @pytest.mark.parametrize(
@@ -287,7 +289,7 @@ def test_a_warning_does_not_make_a_known_issue_new_under_another_property(tmp_pa
 def test_a_flaky_fault_is_one_finding_across_properties(tmp_path):
     card = Card({"elu": at_calls(range(0, 10**9, 3), wrong)})
     _, summary = card.run(tmp_path, "elu", cases=80, properties=None)
-    assert [(f.claim, f.flaky) for f in summary.new_findings] == [("gradients", True)]
+    assert [(f.property_name, f.flaky) for f in summary.new_findings] == [("gradients", True)]
 
 
 def test_one_case_of_an_op_that_falls_back_is_followed_by_the_other_dtypes(tmp_path):

@@ -18,8 +18,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 from gradfuzz.catalog import find_op
 from gradfuzz.model.values import with_exact_values
 from gradfuzz.store.casefile import CaseFile
+from gradfuzz.store.exit_status import exit_status_of
 from gradfuzz.store.summary import Summary
-from gradfuzz.store.verdict import verdict_of
 
 OPS = ["relu", "leaky_relu", "hardtanh"]
 # What the target does, and the kinds of finding that may come of it.
@@ -95,7 +95,7 @@ class Nights(RuleBasedStateMachine):
         # In a thread, as the engine runs Hypothesis too.
         with patched, ThreadPoolExecutor(1) as pool:
             status, summary = pool.submit(self.card.run, self.out, ",".join(ops), **given).result()
-        assert verdict_of(Summary.read(self.out / "summary.json")).status == status
+        assert exit_status_of(Summary.read(self.out / "summary.json")).status == status
         self.no_failure_is_lost(status, summary)
         self.green_has_evidence(status, ops)
         self.red_is_a_real_bug(summary, excused=step.called)

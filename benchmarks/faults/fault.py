@@ -69,7 +69,7 @@ class Fault:
     # The property or kind of input that it is there to test.
     group: str = ORIGINAL
     # The property that it must be reported under.
-    claim: str = GRADIENTS
+    property_name: str = GRADIENTS
     overload: Any = None
 
     def plant(self) -> None:
@@ -127,7 +127,7 @@ def select(names: Iterable[str]) -> list[Fault]:
 
 def of_property(name: str) -> dict[str, str]:
     """The fields of a fault that only this property can show."""
-    return {"group": name, "claim": name}
+    return {"group": name, "property_name": name}
 
 
 def wrong_call(op: str, cause: Cause, source: str, **fields: Any) -> Decorator:

@@ -26,9 +26,9 @@ from gradfuzz.model.values import arrays_of
 from gradfuzz.reports.text import describe
 from gradfuzz.reports.wording import MARKS
 from gradfuzz.run.local import launcher
-from gradfuzz.store.condition import has_non_finite
 from gradfuzz.store.corpus import corpus_folders, known_files
 from gradfuzz.store.known import read_known
+from gradfuzz.store.needs import has_non_finite
 from gradfuzz.store.summary import COMPARED, OpSummary
 from gradfuzz.store.validation import check_case
 from gradfuzz.strategies.seeded import Seeded
@@ -119,8 +119,12 @@ class Checker:
     def _under(self, claim: Property, case: Case) -> Iterator[Case]:
         """What else the property draws follows from the case, so that a case always ends alike."""
         plain, has_drawn = case.plain, False
-        if claim.name == case.claim or not claim.extras:
-            yield case if claim.name == case.claim else replace(plain, claim=claim.name)
+        if claim.name == case.property_name or not claim.extras:
+            yield (
+                case
+                if claim.name == case.property_name
+                else replace(plain, property_name=claim.name)
+            )
             return
 
         def draw_extras(draw: Callable[..., Any]) -> dict[str, Any]:
@@ -131,7 +135,7 @@ class Checker:
             if (drawn := self._seeded.run(draw_extras, seed)) is not None:
                 extras = {k: each(plain) if callable(each) else each for k, each in drawn.items()}
                 has_drawn = True
-                yield replace(plain, claim=claim.name, extras=extras)
+                yield replace(plain, property_name=claim.name, extras=extras)
         if not has_drawn:
             raise UsageError(f"property {claim.name!r}: its strategies' filters reject too much")
 

@@ -45,8 +45,8 @@ def keep(path: Path, corpus: Path, reason: str | None) -> None:
 
 def _entry(file: CaseFile, finding: Recorded, reason: str) -> dict[str, Any]:
     entry: dict[str, Any] = {"id": file.stem, "reason": reason, "ops": [file.op]}
-    if file.claim != GRADIENTS:
-        entry["properties"] = [file.claim]
+    if file.property_name != GRADIENTS:
+        entry["properties"] = [file.property_name]
     # A user's op may have a built-in op's name.
     if file.op not in all_ops() or finding.own_op:
         entry["own_op"] = True

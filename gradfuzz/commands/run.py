@@ -11,8 +11,8 @@ from gradfuzz.run.plan import Plan
 from gradfuzz.run.recorder import Recorder
 from gradfuzz.run.session import conduct
 from gradfuzz.run.settings import Settings
+from gradfuzz.store.exit_status import exit_status_of
 from gradfuzz.store.summary import Summary
-from gradfuzz.store.verdict import verdict_of
 from gradfuzz.targets.nursery import Nursery
 
 
@@ -21,8 +21,8 @@ def run(given: Mapping[str, Any], gateways: list[str], nursery: Nursery | None) 
     if gateways and settings.workers > 1:
         raise UsageError("--tx lists the workers already: add --tx 'N*popen' in place of --workers")
     plan = Plan.of(settings)
-    claims = [claim.name for claim in select_properties(settings.properties)]
-    plan.search(dict.fromkeys(plan.chosen_ops(), claims))
+    properties = [property.name for property in select_properties(settings.properties)]
+    plan.search(dict.fromkeys(plan.chosen_ops(), properties))
     heading, recorder = settings.heading(), Recorder(plan)
     print(f"gradfuzz: {heading}", flush=True)
     summary = conduct(plan, recorder, gateways=gateways, nursery=nursery, progress=sys.stdout)
@@ -35,4 +35,4 @@ def conclude(summary: Summary, recorder: Recorder, *, verbose: bool) -> int:
         summary, recorder.folder, with_findings=True, changes=changes, verbose=verbose
     )
     print("\n".join(lines))
-    return verdict_of(summary).status
+    return exit_status_of(summary).status

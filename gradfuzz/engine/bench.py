@@ -86,7 +86,7 @@ class Bench:
         sample, case = (subject, subject.case) if isinstance(subject, Sample) else (None, subject)
         shared, seen = self.shared, list[Verdict]()
         avoided = (lambda case: None) if even_if_avoided else shared.known.to_avoid
-        if issue := case.claim != GRADIENTS and avoided(case):
+        if issue := case.property_name != GRADIENTS and avoided(case):
             return Checked(Verdict(case, excuse="avoided", detail=issue), {})
         began = shared.clock.now()
         try:
@@ -140,7 +140,7 @@ class Bench:
 
     def _note_pass(self, verdict: Verdict) -> None:
         case = verdict.case
-        if case.claim != GRADIENTS:
+        if case.property_name != GRADIENTS:
             return
         self.cells.note_pass(case)
         if case.elements <= CHEAP_ELEMENTS and not case.private_formats:
@@ -167,7 +167,7 @@ class Bench:
                 verdict.known[failure] = issue
         for equivalent in verdict.equivalents:
             self._borrow_issues(verdict, equivalent)
-        if case.claim != GRADIENTS:
+        if case.property_name != GRADIENTS:
             return self._as_plain(verdict) if verdict.unexcused else verdict
         if error and error in verdict.unexcused and refused:
             # A probe's own refusal is weighed by whoever asked for it.
@@ -192,7 +192,8 @@ class Bench:
         case, shared = verdict.case.plain, self.shared
         # A fault that is known to come and go may spare one plain pass by chance.
         flaky = any(
-            b.tries > 1 and b.hit.case.claim == GRADIENTS for b in shared.bugs.of_op(case.op)
+            b.tries > 1 and b.hit.case.property_name == GRADIENTS
+            for b in shared.bugs.of_op(case.op)
         )
         runs = (
             shared.judge.check(case, avoided=shared.known.to_avoid)
@@ -217,8 +218,8 @@ class Bench:
         *,
         record: bool = True,
     ) -> dict[Hit, Bug | None]:
-        if sample is not None and sample.claim != verdict.case.claim:
-            sample = replace(sample, claim=GRADIENTS, extras={})
+        if sample is not None and sample.property_name != verdict.case.property_name:
+            sample = replace(sample, property_name=GRADIENTS, extras={})
         hits: dict[Hit, Bug | None] = {}
         for failure in _causes(verdict.unexcused):
             hit = self._hit(verdict, failure, sample)

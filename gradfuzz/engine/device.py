@@ -25,7 +25,7 @@ from gradfuzz.model.steps import Steps, forward_and_backward
 from gradfuzz.model.values import arrays_of
 from gradfuzz.oracle.expectation import Expectation
 from gradfuzz.oracle.reference import NoReferenceError
-from gradfuzz.store.condition import has_non_finite
+from gradfuzz.store.needs import has_non_finite
 from gradfuzz.store.validation import check_case
 from gradfuzz.targets.messages import Request
 from gradfuzz.targets.spec import TargetInfo
@@ -158,7 +158,7 @@ class Judge:
         on_verdict: Callable[[Verdict], object] = lambda verdict: None,
     ) -> Verdict:
         """`on_verdict` gets it first, so that what was seen survives an interruption."""
-        claim = find_property(case.claim)
+        claim = find_property(case.property_name)
         device = Device(self.workers, self.references, case, timeout, avoided, role)
         verdict = device.verdict
         on_verdict(verdict)
@@ -190,7 +190,9 @@ class Judge:
     def _admit(self, case: Case) -> None:
         # Other properties look at whole tensors, which a giant case never brings back.
         calls = (case, *case.companions)
-        if case.claim != GRADIENTS and any(is_giant(c.elements) or c.repeats for c in calls):
+        if case.property_name != GRADIENTS and any(
+            is_giant(c.elements) or c.repeats for c in calls
+        ):
             raise NotApplicable
         if refusal := why_no_room(case, self.workers.info):
             raise Excused("out-of-memory", refusal)

@@ -132,8 +132,10 @@ class Examiner:
         """The case itself and, if that does not fail again, what ran before it."""
         first, sample = bug.first, bug.first.sample
         unexplained = first.failure.kind in FATAL or first.out_of_memory or first.case.companions
-        if first.case.claim != GRADIENTS and unexplained:
-            yield replace(sample, claim=GRADIENTS, extras={}) if sample else first.case.plain
+        if first.case.property_name != GRADIENTS and unexplained:
+            yield (
+                replace(sample, property_name=GRADIENTS, extras={}) if sample else first.case.plain
+            )
         yield sample or first.case
         if first.out_of_memory or self._shared.is_warning(first.failure) or sample is None:
             return
@@ -149,8 +151,8 @@ class Examiner:
             if case.options != first.case.options and case in alike:
                 options = case.options
                 neighbour = lambda ours, o=options: replace(ours, options=o)  # noqa: E731
-                yield replace(sample, claim=REPEATABLE, extras={"neighbour": neighbour})
-            yield replace(sample, claim=REPEATABLE, extras={"neighbour": case})
+                yield replace(sample, property_name=REPEATABLE, extras={"neighbour": neighbour})
+            yield replace(sample, property_name=REPEATABLE, extras={"neighbour": case})
 
     def _lead(self, bug: Bug, hit: Hit) -> Hit | None:
         symptom, sample = bug.symptom, hit.sample

@@ -61,7 +61,7 @@ class KnownIssues:
 
     def to_avoid(self, case: Case) -> str | None:
         """What is avoided cannot be retested by the way, so it holds on newer releases too."""
-        avoided = (i for i in self.issues if i.avoid and case.claim in i.properties)
+        avoided = (i for i in self.issues if i.avoid and case.property_name in i.properties)
         return next((issue.id for issue in avoided if self.covers(issue, case)), None)
 
     def covers(self, issue: KnownIssue, case: Case) -> bool:
@@ -107,7 +107,7 @@ class KnownIssues:
     def _matches(self, issue: KnownIssue, verdict: Verdict, failure: Failure) -> bool:
         # What kills one forward and backward pass kills every property that makes one.
         inherited = failure.kind in FATAL and GRADIENTS in issue.properties
-        forms = [failure] if inherited or verdict.case.claim in issue.properties else []
+        forms = [failure] if inherited or verdict.case.property_name in issue.properties else []
         forms += _causes_in_gradients(issue, failure)
         return (
             any(issue.describes(form, verdict.failures) for form in forms)

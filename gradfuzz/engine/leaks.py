@@ -38,7 +38,9 @@ def _blame(bug: Bug, bench: Bench, cases: list[Case], victim: Case) -> None:
     message = f"after {len(cases):,} of its cases, a small case of {victim.op} ran out of memory"
     failure, bug.needs = Failure("leak", "memory", message), []
     for case in _candidates(cases):
-        case = replace(case, claim=FREES_MEMORY, extras={"repeats": repeats, "then": victim})
+        case = replace(
+            case, property_name=FREES_MEMORY, extras={"repeats": repeats, "then": victim}
+        )
         symptom = Symptom.of(case, failure, shared.judge.references.extremes(case))
         if bug.hit.failure.kind != "leak":
             shared.bugs.refine(bug, Hit(case, failure, symptom, None, None))

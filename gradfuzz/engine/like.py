@@ -43,7 +43,7 @@ class GivenSample(Sample):
             unused = [name for name in self.call.upstreams if name not in self.style.operands]
             case = self._restored(self.call.case(self.style.changing(unused, omitted=True)))
         extras = {k: drawn(case) if callable(drawn) else drawn for k, drawn in self.extras.items()}
-        return replace(case, claim=self.claim, extras=extras)
+        return replace(case, property_name=self.property_name, extras=extras)
 
     def _restored(self, case: Case) -> Case:
         originals = {operand.name: operand for operand in self.source.case.operands}
@@ -92,7 +92,7 @@ def sample_of(sampler: Sampler, case: Case) -> Sample:
     """A sample whose case is `case`, which the sampler's op must take. Nothing is computed."""
     source = _Source(case, call_like(sampler.drawer.op, case), style_like(case))
     return GivenSample(
-        source.call, source.style, Origin(0), case.claim, dict(case.extras), source=source
+        source.call, source.style, Origin(0), case.property_name, dict(case.extras), source=source
     )
 
 

@@ -9,7 +9,7 @@ from gradfuzz.model.case import Case
 from gradfuzz.model.steps import Steps, forward_and_backward
 from gradfuzz.oracle.expectation import Expectation
 from gradfuzz.oracle.giant import GiantExpectation
-from gradfuzz.store.condition import Extremes
+from gradfuzz.store.needs import Extremes
 
 # How many cases may be drawn, and have their references ready, before their turn.
 MOST_AHEAD = 12

@@ -73,7 +73,7 @@ class Reproducer:
         if hit is not None or (ours.kind in NUMERIC and ours.result in wrong):
             return False
         blocked = any(failure.kind in ("error", *FATAL) for failure in verdict.failures)
-        blocked |= verdict.case.claim != sample.claim
+        blocked |= verdict.case.property_name != sample.property_name
         # Nor has one whose result has merely become all zeros.
         hidden = ours.kind in NUMERIC and made_up and not verdict.informative
         return None if blocked or hidden or verdict.excuse or verdict.reply.downgraded else True
@@ -121,4 +121,6 @@ class Reproducer:
             subject, timeout=timeout, made_up=made_up, even_if_avoided=subject is self._seen.case
         )
         alike = (h for h in checked.hits if h.failure.signature == ours.signature)
-        return next((hit for hit in alike if hit.case.claim == case.claim), None), checked.verdict
+        return next(
+            (hit for hit in alike if hit.case.property_name == case.property_name), None
+        ), checked.verdict

@@ -8,6 +8,7 @@ from typing import Any
 from gradfuzz.catalog import find_op
 from gradfuzz.model.calling import call
 from gradfuzz.model.case import Case, Operand
+from gradfuzz.model.domains import check_domains
 from gradfuzz.model.errors import UsageError
 from gradfuzz.model.giant import can_repeat, independent_axes, is_giant, length_of, period_of
 from gradfuzz.model.memory import available_bytes
@@ -15,7 +16,6 @@ from gradfuzz.model.op import Op
 from gradfuzz.model.pytorch import Tensor, torch
 from gradfuzz.model.steps import BoundCall, Place
 from gradfuzz.model.values import arrays_of
-from gradfuzz.store.domains import check_domains
 from gradfuzz.targets.spec import TargetInfo
 
 # For each element: the reference of a whole case holds a few dozen float64 copies.

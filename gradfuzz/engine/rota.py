@@ -47,7 +47,7 @@ class Rota:
                 if claim.name == GRADIENTS:
                     return sample
                 extras = {k: self._sampler.draw_extra(drawn) for k, drawn in claim.extras.items()}
-                return replace(sample, claim=claim.name, extras=extras)
+                return replace(sample, property_name=claim.name, extras=extras)
             self.declined.add(claim.name)
         return None
 

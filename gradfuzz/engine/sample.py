@@ -18,16 +18,16 @@ class Sample:
     origin: Origin
     # The property to check, and what else was drawn for it. A function stands for its value at the
     # case, so that it follows the case as that shrinks.
-    claim: str = GRADIENTS
+    property_name: str = GRADIENTS
     extras: dict[str, Any] = field(default_factory=dict)
 
     @cached_property
     def case(self) -> Case:
         case = self.call.case(self.style)
-        if self.claim == GRADIENTS:
+        if self.property_name == GRADIENTS:
             return case
         extras = {k: drawn(case) if callable(drawn) else drawn for k, drawn in self.extras.items()}
-        return replace(case, claim=self.claim, extras=extras)
+        return replace(case, property_name=self.property_name, extras=extras)
 
     @property
     def names(self) -> list[str]:

@@ -22,8 +22,8 @@ from gradfuzz.model.case import GRADIENTS, Case
 from gradfuzz.model.failure import FATAL
 from gradfuzz.model.op import Op
 from gradfuzz.model.property import Property
+from gradfuzz.store.exit_status import is_unaccounted_for
 from gradfuzz.store.summary import OpSummary
-from gradfuzz.store.verdict import is_unaccounted_for
 from gradfuzz.strategies.describing import describe
 
 # An op is given up once this many cases in a row could not be compared.
@@ -225,7 +225,7 @@ class Search:
         checked = self.bench.check(sample, timeout=self.bench.short_timeout if hangs else None)
         verdict = checked.verdict
         self.tally.count(verdict, next(iter(checked.hits.values()), None))
-        self._rota.note(case.claim, verdict)
+        self._rota.note(case.property_name, verdict)
         if verdict.excuse is None:
             self._fruitless = 0
             self.tally.generated.update(describe(case))
@@ -234,7 +234,7 @@ class Search:
             if bug is not None:
                 bug.hits += 1
                 self.examiner.reconsider(bug, hit)
-        if verdict.passed and case.claim == GRADIENTS and case.elements <= CHEAP_ELEMENTS:
+        if verdict.passed and case.property_name == GRADIENTS and case.elements <= CHEAP_ELEMENTS:
             self._reuse(sample, verdict)
         return verdict
 
@@ -252,9 +252,9 @@ class Search:
         """What this case should run into again at the cost of a worker: kind, hits, and limit."""
         shared, met = self._shared, []
         for bug in shared.bugs.of_op(case.op):
-            needs, claim = bug.symptom.needs, bug.hit.case.claim
+            needs, claim = bug.symptom.needs, bug.hit.case.property_name
             if bug.is_costly and (
-                claim in (GRADIENTS, case.claim) or bug.hit.failure.kind == "leak"
+                claim in (GRADIENTS, case.property_name) or bug.hit.failure.kind == "leak"
             ):
                 extremes = lambda: shared.judge.references.extremes(case)  # noqa: E731
                 if needs is None or not any(needs.unmet(case, extremes)):

@@ -52,17 +52,21 @@ class Tally:
     def count(self, verdict: Verdict, bug: Bug | None) -> None:
         case, summary, outcome = verdict.case, self.summary, outcome_of(verdict)
         self.note_known(verdict)
-        self.by_property[case.claim][outcome] += 1
+        self.by_property[case.property_name][outcome] += 1
         if outcome == "not-applicable":
             return
         if verdict.excuse is None and not verdict.out_of_memory:
             summary.cases += 1
             summary.largest = max(summary.largest, case.elements)
         detail = verdict.detail or verdict.reply.fallback or verdict.reply.detail
-        if case.claim != GRADIENTS and self._has_gradients and not _checks_gradients(verdict):
+        if (
+            case.property_name != GRADIENTS
+            and self._has_gradients
+            and not _checks_gradients(verdict)
+        ):
             # The table of dtypes and formats is about gradients, and this says nothing of them.
             if verdict.excuse:
-                self._explain(outcome, detail, f"{case.claim}: ")
+                self._explain(outcome, detail, f"{case.property_name}: ")
             return
         self.note(case, outcome, detail, bug)
         if verdict.reply.results:
@@ -73,7 +77,7 @@ class Tally:
         if outcome == "passed" and verdict.comparison:
             summary.worst = max(summary.worst, verdict.comparison.worst)
             # Other properties may run other kernels, such as those with `out=`.
-            if case.claim == GRADIENTS or not self._has_gradients:
+            if case.property_name == GRADIENTS or not self._has_gradients:
                 self._note_detectable(verdict, verdict.comparison.detectable)
 
     def _note_detectable(self, verdict: Verdict, errors: dict[str, float]) -> None:

@@ -16,7 +16,7 @@ from gradfuzz.model.case import Case, Option
 from gradfuzz.model.errors import UsageError
 from gradfuzz.model.failure import NUMERIC
 from gradfuzz.model.giant import is_slow
-from gradfuzz.store.condition import Condition
+from gradfuzz.store.needs import Needs
 from gradfuzz.store.validation import check_case
 from gradfuzz.strategies.calls import Call
 from gradfuzz.strategies.shapes import Shape
@@ -61,7 +61,7 @@ class Triage:
         assert hit.sample is not None
         self._failure, self._sample, self._case = hit.failure, hit.sample, hit.case
         self._passes, self._bench, self._support = reproducer.passes, bench, bench.sampler.support
-        self.symptom = hit.symptom.model_copy(update={"needs": Condition(), "shrunk": shrunk})
+        self.symptom = hit.symptom.model_copy(update={"needs": Needs(), "shrunk": shrunk})
         self.phrases: list[str] = []
 
     def run(self) -> None:
@@ -83,7 +83,7 @@ class Triage:
 
     def _need(self, phrase: str | None, **keys: Any) -> None:
         self.phrases += [phrase] if phrase else []
-        self.symptom.needs = (self.symptom.needs or Condition()).model_copy(update=keys)
+        self.symptom.needs = (self.symptom.needs or Needs()).model_copy(update=keys)
 
     def _size(self) -> None:
         case = self._case
@@ -234,7 +234,10 @@ class Triage:
                 self._need(f"{name}={shown} (passes with {_listed(passing[:3])})")
 
     def _other_draws(self, name: str) -> list[Option]:
-        strategy, drawer = find_property(self._case.claim).extras[name], self._bench.sampler.drawer
+        strategy, drawer = (
+            find_property(self._case.property_name).extras[name],
+            self._bench.sampler.drawer,
+        )
         values: dict[Option, None] = {}
         for seed in range(_DRAWS_OF_AN_EXTRA):
             for drawn in drawer.run(lambda draw: [draw(strategy)], seed) or ():

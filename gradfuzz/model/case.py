@@ -123,7 +123,7 @@ class Case(PrintsBriefly):
     operands: tuple[Operand, ...]
     options: dict[str, Option]
     # The property to check, and the other arguments that were drawn for it.
-    claim: str = GRADIENTS
+    property_name: str = GRADIENTS
     extras: "dict[str, Option | Case]" = field(default_factory=dict)
 
     @cached_property
@@ -150,7 +150,9 @@ class Case(PrintsBriefly):
     @property
     def plain(self) -> "Case":
         """The same call, under the `gradients` property."""
-        return self if self.claim == GRADIENTS else Case(self.op, self.operands, self.options)
+        return (
+            self if self.property_name == GRADIENTS else Case(self.op, self.operands, self.options)
+        )
 
     @property
     def dtype(self) -> str:

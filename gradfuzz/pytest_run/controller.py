@@ -21,7 +21,7 @@ from gradfuzz.run.session import conduct
 from gradfuzz.run.settings import Settings
 from gradfuzz.store.casefile import CaseFile
 from gradfuzz.store.corpus import case_paths, corpus_folders
-from gradfuzz.store.verdict import FOUND, verdict_of
+from gradfuzz.store.exit_status import FOUND, exit_status_of
 
 
 class Controller:
@@ -40,14 +40,14 @@ class Controller:
     def pytest_report_header(self) -> str:
         return f"gradfuzz: {self._plan.settings.heading()}"
 
-    def parametrize(self, metafunc: pytest.Metafunc, claim: str | None) -> None:
+    def parametrize(self, metafunc: pytest.Metafunc, property_name: str | None) -> None:
         """Test ids name only the op or the case, so they are the same under every budget."""
-        if claim is None:
+        if property_name is None:
             paths = case_paths(corpus_folders(self._plan.settings.corpus))
             metafunc.parametrize("case", [case for case in map(self._case, paths) if case])
             return
         ops = self._ops
-        if not find_property(claim).built_in:
+        if not find_property(property_name).built_in:
             ops = self._adopt(metafunc.module) or ops
         metafunc.parametrize("op", ops)
 
@@ -78,15 +78,18 @@ class Controller:
     def pytest_collection_modifyitems(self, config: pytest.Config, items: list[Any]) -> None:
         if self._plan.settings.properties:
             try:
-                chosen = {claim.name for claim in select_properties(self._plan.settings.properties)}
+                chosen = {
+                    property_name.name
+                    for property_name in select_properties(self._plan.settings.properties)
+                }
             except UsageError as error:
                 raise pytest.UsageError(str(error)) from None
-            others = [item for item in items if _claim_of(item) not in (None, *chosen)]
+            others = [item for item in items if _property_of(item) not in (None, *chosen)]
             config.hook.pytest_deselected(items=others)
-            items[:] = [item for item in items if _claim_of(item) in (None, *chosen)]
+            items[:] = [item for item in items if _property_of(item) in (None, *chosen)]
         # A bug's minimal case is printed first, and the corpus cases that it also fails last.
         items.sort(
-            key=lambda item: (_stored_case_of(item) is not None, _claim_of(item) != GRADIENTS)
+            key=lambda item: (_stored_case_of(item) is not None, _property_of(item) != GRADIENTS)
         )
 
     @pytest.hookimpl(wrapper=True)
@@ -101,8 +104,8 @@ class Controller:
     def _run(self, items: list[Any]) -> None:
         plan, searches = self._plan, dict[str, list[str]]()
         for item in items:
-            if claim := _claim_of(item):
-                searches.setdefault(item.callspec.params["op"], []).append(claim)
+            if property_name := _property_of(item):
+                searches.setdefault(item.callspec.params["op"], []).append(property_name)
         plan.search(searches)
         plan.replay(filter(None, map(_stored_case_of, items)))
         if not (searches or plan.owed_cases):
@@ -129,7 +132,7 @@ class Controller:
         summary = self.outcomes.summary
         if summary.ending == "interrupted":
             session.exitstatus = pytest.ExitCode.INTERRUPTED
-        elif (status := verdict_of(summary).status) > FOUND or not session.exitstatus:
+        elif (status := exit_status_of(summary).status) > FOUND or not session.exitstatus:
             session.exitstatus = status
 
     def pytest_terminal_summary(self, terminalreporter: Any, config: pytest.Config) -> None:
@@ -151,12 +154,12 @@ class Controller:
             print(line)
 
 
-def _claim_of(item: Any) -> str | None:
+def _property_of(item: Any) -> str | None:
     return getattr(getattr(item, "function", None), "gradfuzz_property", None)
 
 
 def _stored_case_of(item: Any) -> Path | None:
-    if _claim_of(item) or "gradfuzz_run" not in getattr(item, "fixturenames", ()):
+    if _property_of(item) or "gradfuzz_run" not in getattr(item, "fixturenames", ()):
         return None
     path = item.callspec.params["case"]
     return path if isinstance(path, Path) else None

@@ -6,8 +6,8 @@ import pytest
 
 from gradfuzz.reports.wording import finding_text, why_not_compared
 from gradfuzz.run.plan import Plan
-from gradfuzz.store.summary import COMPARED, Finding, Summary
-from gradfuzz.store.verdict import is_unaccounted_for
+from gradfuzz.store.exit_status import is_unaccounted_for
+from gradfuzz.store.summary import COMPARED, FindingSummary, Summary
 
 
 class Outcomes:
@@ -16,19 +16,23 @@ class Outcomes:
         self._ops = {op.op: op for op in summary.ops}
         self._unprinted, self._unshown_errors = summary.new_findings, summary.errors
 
-    def report(self, claim: str, op: str) -> None:
+    def report(self, property_name: str, op: str) -> None:
         # A finding under a property that was not collected goes to the op's first test.
         collected = self._plan.searches[op]
         self._fail_on(
-            [f for f in self._unprinted if f.op == op and f.claim not in {*collected} - {claim}]
+            [
+                f
+                for f in self._unprinted
+                if f.op == op and f.property_name not in {*collected} - {property_name}
+            ]
         )
         if self._unshown_errors and not self.summary.cases:
             # Tests that are all skipped would look green in a test viewer.
             errors, self._unshown_errors = self._unshown_errors, []
             pytest.fail("\n".join(errors), pytrace=False)
         summary = self._ops[op]
-        if not any(summary.properties.get(claim, {}).get(outcome) for outcome in COMPARED):
-            if is_unaccounted_for(summary) and claim == collected[0] and self.summary.cases:
+        if not any(summary.properties.get(property_name, {}).get(outcome) for outcome in COMPARED):
+            if is_unaccounted_for(summary) and property_name == collected[0] and self.summary.cases:
                 pytest.fail(f"{op} was not compared ({why_not_compared(summary)})", pytrace=False)
             pytest.skip("nothing compared: it does not apply, or see Gaps")
 
@@ -53,10 +57,10 @@ class Outcomes:
         """The findings that no test has shown, as when -x ended the tests."""
         return [f"{self._text(finding)}\n" for finding in self._unprinted]
 
-    def _fail_on(self, findings: list[Finding]) -> None:
+    def _fail_on(self, findings: list[FindingSummary]) -> None:
         if findings:
             self._unprinted = [finding for finding in self._unprinted if finding not in findings]
             pytest.fail("\n\n".join(map(self._text, findings)), pytrace=False)
 
-    def _text(self, finding: Finding) -> str:
+    def _text(self, finding: FindingSummary) -> str:
         return finding_text(finding, self._plan.settings.out)

@@ -16,7 +16,6 @@ from gradfuzz.recording.examples import declared_specs
 from gradfuzz.recording.indices import Values, integers_like, with_usual_forms
 from gradfuzz.recording.seen import SeenCall, SeenTensor, UnusableCallError
 from gradfuzz.recording.values import floats_like
-from gradfuzz.store.domains import kernel_of
 from gradfuzz.store.structure import MOST_ELEMENTS_IF_LARGE, check_structure, total_elements
 from gradfuzz.store.validation import check_case, outputs_without_computing
 
@@ -49,7 +48,7 @@ def case_of(op: Op, arguments: Arguments, call: SeenCall) -> Case:
 
 def is_random(op: Op, options: Mapping[str, Option]) -> bool:
     """A device draws its own noise, which no reference can follow."""
-    is_drawing = kernel_of(op) == "rrelu" and bool(options.get("training"))
+    is_drawing = op.kernel == "rrelu" and bool(options.get("training"))
     return is_drawing and options.get("lower") != options.get("upper")
 
 

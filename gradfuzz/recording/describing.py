@@ -7,12 +7,11 @@ from typing import Any
 
 from gradfuzz.model.calling import by_argument
 from gradfuzz.model.case import Case, Operand, Option
+from gradfuzz.model.domains import DEFAULT_IGNORE_INDEX, END_OF_LABELS, class_count
 from gradfuzz.model.op import Op
+from gradfuzz.model.pooling import UNPOOL_RANKS, pooling_for, pools_to
 from gradfuzz.model.recipes import Recipe
 from gradfuzz.recording.examples import declared_specs
-from gradfuzz.recording.indices import UNPOOL_RANKS, pooling_for
-from gradfuzz.store.domains import DEFAULT_IGNORE_INDEX, END_OF_LABELS, class_count, kernel_of
-from gradfuzz.store.structure import pools_to
 from gradfuzz.strategies.calls import Call
 from gradfuzz.strategies.specs import TensorSpec, holds
 from gradfuzz.strategies.styles import OperandStyle, Style, ValueStyle
@@ -26,14 +25,14 @@ _WITH_IGNORE_INDEX = ("nll_loss", "cross_entropy", "npu_cross_entropy")
 
 def call_like(op: Op, case: Case) -> Call:
     specs = {operand.name: _spec(op, operand) for operand in case.inputs}
-    if kernel_of(op) == "ctc_loss":
+    if op.kernel == "ctc_loss":
         specs |= _padded_if_ragged(specs)
     return call_of(op, specs, case.options)
 
 
 def call_of(op: Op, specs: Specs, options: Mapping[str, Option]) -> Call:
     """With labels, lengths and indices held to what the shapes allow."""
-    arguments: dict[str, Any] = by_argument(specs | _valid_integers(kernel_of(op), specs, options))
+    arguments: dict[str, Any] = by_argument(specs | _valid_integers(op.kernel, specs, options))
     return Call(op, {**arguments, **options})
 
 

@@ -1,16 +1,15 @@
 """Valid labels, lengths and indices, where only their smallest and largest values are known."""
 
-from collections.abc import Mapping
 from math import prod
 from typing import Any
 
+from gradfuzz.model.domains import DEFAULT_IGNORE_INDEX, class_count
 from gradfuzz.model.op import Op
-from gradfuzz.model.recipes import Pooling, Recipe
+from gradfuzz.model.pooling import UNPOOL_RANKS, per_axis, pooling_for, pools_to
+from gradfuzz.model.recipes import Recipe
 from gradfuzz.recording.examples import declared_specs
 from gradfuzz.recording.seen import SeenTensor, UnusableCallError
 from gradfuzz.recording.values import integers_between
-from gradfuzz.store.domains import DEFAULT_IGNORE_INDEX, class_count, kernel_of
-from gradfuzz.store.structure import pools_to
 
 Arguments = dict[str, Any]
 Values = Recipe | tuple[float, ...]
@@ -18,23 +17,22 @@ Values = Recipe | tuple[float, ...]
 _CTC_LENGTHS = ("input_lengths", "target_lengths")
 # Each of its lengths is written out.
 _LARGEST_CTC_BATCH = 2**16
-UNPOOL_RANKS = {f"max_unpool{rank}d": rank for rank in (1, 2, 3)}
 
 
 def with_usual_forms(op: Op, arguments: Arguments) -> Arguments:
     """Lengths as tensors, and window sizes as one number per axis, as our own cases have them."""
     arguments = dict(arguments)
-    if kernel_of(op) == "ctc_loss":
+    if op.kernel == "ctc_loss":
         for name in _CTC_LENGTHS:
             if isinstance(lengths := arguments.get(name), tuple):
                 values = tuple(map(float, lengths))
                 arguments[name] = SeenTensor((len(values),), "int64", values=values)
-    if rank := UNPOOL_RANKS.get(kernel_of(op)):
+    if rank := UNPOOL_RANKS.get(op.kernel):
         if "kernel_size" not in arguments:
             arguments |= _any_window(arguments["input"].shape[-rank:], arguments["output_size"])
         for name in ("kernel_size", "stride", "padding"):
             if name in arguments:
-                arguments[name] = _per_axis(arguments[name], rank)
+                arguments[name] = per_axis(arguments[name], rank)
     return arguments
 
 
@@ -47,7 +45,7 @@ def _any_window(pooled: tuple[int, ...], source: tuple[int, ...]) -> Arguments:
 
 
 def integers_like(op: Op, name: str, tensor: SeenTensor, arguments: Arguments, seed: int) -> Values:
-    kernel, low, high = kernel_of(op), tensor.statistics.low, tensor.statistics.high
+    kernel, low, high = op.kernel, tensor.statistics.low, tensor.statistics.high
     if kernel == "ctc_loss":
         return _ctc_operand(name, tensor, arguments, seed)
     if kernel in UNPOOL_RANKS:
@@ -100,19 +98,3 @@ def _unpool_indices(rank: int, tensor: SeenTensor, arguments: Arguments, seed: i
     if pools_to(pooling, tensor.shape):
         return Recipe("pooled", seed, pooling=pooling)
     return integers_between(tensor, 0, prod(pooling.source) - 1, seed)
-
-
-def pooling_for(rank: int, shape: tuple[int, ...], options: Mapping[str, Any]) -> Pooling:
-    """The pooling that an unpooling with these options undoes."""
-    kernel, padding = (
-        _per_axis(options["kernel_size"], rank),
-        _per_axis(options.get("padding", 0), rank),
-    )
-    stride = _per_axis(options.get("stride") or kernel, rank)
-    axes = zip(shape[-rank:], stride, kernel, padding, strict=True)
-    inferred = tuple((size - 1) * step + window - 2 * pad for size, step, window, pad in axes)
-    return Pooling((options.get("output_size") or inferred)[-rank:], kernel, stride, padding)
-
-
-def _per_axis(size: int | tuple[int, ...], rank: int) -> tuple[int, ...]:
-    return (size,) * rank if isinstance(size, int) else size

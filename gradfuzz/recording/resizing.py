@@ -5,9 +5,8 @@ from dataclasses import replace
 from itertools import islice, product
 
 from gradfuzz.model.case import Option
+from gradfuzz.model.pooling import UNPOOL_RANKS
 from gradfuzz.recording.describing import call_of
-from gradfuzz.recording.indices import UNPOOL_RANKS
-from gradfuzz.store.domains import kernel_of
 from gradfuzz.strategies.calls import Call, InvalidCallError
 from gradfuzz.strategies.shapes import Shape
 from gradfuzz.strategies.specs import TensorSpec
@@ -78,10 +77,10 @@ def _following_options(call: Call, axis: int, shape: Shape) -> dict[str, Option]
     options, old = dict(call.options), call.shape
     if isinstance(row := options.get("normalized_shape"), tuple) and row:
         options["normalized_shape"] = shape[-len(row) :]
-    if kernel_of(call.op) == "ctc_loss" and isinstance(blank := options.get("blank"), int):
+    if call.op.kernel == "ctc_loss" and isinstance(blank := options.get("blank"), int):
         options["blank"] = min(blank, shape[-1] - 1)
     sizes, steps = options.get("output_size"), options.get("stride") or options.get("kernel_size")
-    if kernel_of(call.op) in UNPOOL_RANKS and isinstance(sizes, tuple) and isinstance(steps, tuple):
+    if call.op.kernel in UNPOOL_RANKS and isinstance(sizes, tuple) and isinstance(steps, tuple):
         scales = (1,) * (len(old) - len(steps)) + steps
         place = axis + len(sizes) - len(old)
         if place >= 0:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gradfuzz.reports.wording import versions
-from gradfuzz.store.summary import Finding, Outcome, Summary, merge_summaries
+from gradfuzz.store.summary import FindingSummary, Outcome, Summary, merge_summaries
 
 _LOSSES: dict[Outcome, str] = {
     "unsupported": "refused",
@@ -19,10 +19,10 @@ class Changes:
     against: str
     # Those of the earlier runs, and of the later ones.
     versions: tuple[str, str]
-    new: list[Finding]
-    still_there: list[Finding]
-    fixed: list[Finding]
-    not_retested: list[Finding]
+    new: list[FindingSummary]
+    still_there: list[FindingSummary]
+    fixed: list[FindingSummary]
+    not_retested: list[FindingSummary]
     no_longer_supported: list[str]
 
     @property
@@ -87,7 +87,7 @@ def lost_cells(earlier: list[Summary], later: list[Summary]) -> list[str]:
     return lost
 
 
-def _retest(finding: Finding, earlier: list[Summary], later: list[Summary]) -> bool | None:
+def _retest(finding: FindingSummary, earlier: list[Summary], later: list[Summary]) -> bool | None:
     """Whether its very case passed on the same kind of target. None if that was not run."""
     kind = finding.target_kind or _kind(merge_summaries(earlier))
     runs = [run for run in later if _kind(run) == kind]
@@ -98,7 +98,7 @@ def _retest(finding: Finding, earlier: list[Summary], later: list[Summary]) -> b
     return statuses == {"passes"} if statuses else None
 
 
-def _is_among(finding: Finding, others: list[Finding]) -> bool:
+def _is_among(finding: FindingSummary, others: list[FindingSummary]) -> bool:
     # Accepting a bug as a known issue, or running with --no-known, does not fix it.
     return any(
         finding.is_same_bug(other)
@@ -107,7 +107,7 @@ def _is_among(finding: Finding, others: list[Finding]) -> bool:
     )
 
 
-def _unlisted(finding: Finding) -> Finding:
+def _unlisted(finding: FindingSummary) -> FindingSummary:
     return finding.model_copy(update={"issue": None})
 
 
@@ -115,7 +115,7 @@ def _kind(run: Summary) -> str:
     return run.target.name.partition(":")[0]
 
 
-def _change_line(finding: Finding) -> str:
+def _change_line(finding: FindingSummary) -> str:
     # Two bugs in one op may share a title, so the case tells them apart.
     name = finding.case if finding.status == "new" else f"known: {finding.issue or finding.kind}"
     return f"{finding.title} [{name}{', flaky' if finding.flaky else ''}]"

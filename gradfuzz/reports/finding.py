@@ -11,9 +11,9 @@ from gradfuzz.reports.picture import picture_of
 from gradfuzz.reports.script import script_for
 from gradfuzz.reports.text import describe
 from gradfuzz.store.casefile import CaseFile, Recorded
-from gradfuzz.store.condition import Condition
 from gradfuzz.store.known import KnownIssue
-from gradfuzz.store.summary import Finding
+from gradfuzz.store.needs import Needs
+from gradfuzz.store.summary import FindingSummary
 from gradfuzz.store.symptom import Symptom
 from gradfuzz.targets.messages import Request
 from gradfuzz.targets.spec import TargetInfo, TargetSpec
@@ -44,10 +44,10 @@ class Writer:
     def __init__(self, spec: TargetSpec, info: TargetInfo) -> None:
         self._spec, self._info = spec, info
 
-    def write(self, found: Found) -> tuple[Finding, dict[str, str]]:
+    def write(self, found: Found) -> tuple[FindingSummary, dict[str, str]]:
         """The finding, and the text of its files by name."""
         case, failure, symptom, issue = found.case, found.failure, found.symptom, found.issue
-        needs = (symptom and symptom.needs) or Condition()
+        needs = (symptom and symptom.needs) or Needs()
         recorded = self._recorded(failure, needs=needs, flaky=found.flaky)
         recorded.also = sorted(symptom.also) if symptom else []
         recorded.tries = found.tries if found.tries > 1 else None
@@ -58,13 +58,13 @@ class Writer:
         file = CaseFile.of(case, finding=recorded)
         lines = {"needs": "; ".join(found.needs), "note": "; ".join(found.remarks)}
         wrong = found.first.wrong if found.first and not found.first.is_sampled else None
-        finding = Finding(
+        finding = FindingSummary(
             op=case.op,
             kind=failure.kind,
             status="new" if issue is None else "known",
             case=f"{file.stem}.json",
             elements=case.elements,
-            property=case.claim,
+            property=case.property_name,
             flaky=found.flaky,
             result=failure.result,
             script=f"{file.stem}.py",
@@ -90,7 +90,7 @@ class Writer:
         return finding, {finding.case: file.text(), finding.script: script}
 
     def _recorded(
-        self, failure: Failure, *, needs: Condition | None = None, flaky: bool = False
+        self, failure: Failure, *, needs: Needs | None = None, flaky: bool = False
     ) -> Recorded:
         return Recorded(
             kind=failure.kind,
@@ -98,11 +98,11 @@ class Writer:
             message=failure.message,
             target=self._info.kind,
             flaky=flaky,
-            needs=needs or Condition(),
+            needs=needs or Needs(),
         )
 
 
-def _signature(failure: Failure, needs: Condition) -> str:
+def _signature(failure: Failure, needs: Needs) -> str:
     """What a summary of format 1 knows a bug by."""
     switches = {
         name: sorted(map(str, values))

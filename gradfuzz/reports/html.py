@@ -16,7 +16,7 @@ from gradfuzz.reports.coverage import coverage_of
 from gradfuzz.reports.gaps import gaps
 from gradfuzz.reports.sensitivity import loose_bounds
 from gradfuzz.store.files import read_text
-from gradfuzz.store.summary import Finding, Picture, Summary
+from gradfuzz.store.summary import FindingSummary, Picture, Summary
 
 HTML_FILE = "report.html"
 
@@ -84,7 +84,7 @@ def _date(seconds: float) -> str:
         return ""
 
 
-def _script(finding: Finding, folder: Path) -> str | None:
+def _script(finding: FindingSummary, folder: Path) -> str | None:
     path = wording.finding_file(folder, finding.script)
     try:
         script = read_text(path) if path else None

@@ -9,8 +9,8 @@ from gradfuzz.reports.changes import Changes
 from gradfuzz.reports.gaps import gaps
 from gradfuzz.reports.sensitivity import loose_bounds, sensitivity_of
 from gradfuzz.reports.wording import one_line, printable
+from gradfuzz.store.exit_status import FOUND
 from gradfuzz.store.summary import COMPARED, OpSummary, Summary
-from gradfuzz.store.verdict import FOUND
 
 JUNIT_FILE = "junit.xml"
 

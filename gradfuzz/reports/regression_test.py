@@ -29,7 +29,8 @@ def regression_test(evidence: Evidence) -> str:
     case, failure, spec, info = evidence.case, evidence.failure, evidence.spec, evidence.info
     if failure.result == "assert":
         raise UsageError(
-            f"what fails is an assert in the property {case.claim!r}, which only gradfuzz can run"
+            f"what fails is an assert in the property {case.property_name!r}, "
+            "which only gradfuzz can run"
         )
     body = body_of(evidence.request, failure, spec, _function, evidence.raises)
     this = "test" if any(operand.name == "self" for operand in case.operands) else "self"

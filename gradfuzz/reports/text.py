@@ -47,7 +47,7 @@ def describe(case: Case, failure: Failure, target: str, lines: dict[str, str]) -
 
 def describe_call(case: Case) -> list[str]:
     width = max(len(operand.name) for operand in case.operands)
-    claim = {} if case.claim == GRADIENTS else {"property": case.claim}
+    claim = {} if case.property_name == GRADIENTS else {"property": case.property_name}
     extras = {name: _extra(extra, case) for name, extra in case.extras.items()}
     return [
         _call(case),

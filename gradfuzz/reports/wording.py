@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from gradfuzz.store.summary import COMPARED, Finding, OpSummary, Outcome, Replayed, Summary
-from gradfuzz.store.verdict import FOUND, GREEN, verdict_of
+from gradfuzz.store.exit_status import FOUND, GREEN, exit_status_of
+from gradfuzz.store.summary import COMPARED, FindingSummary, OpSummary, Outcome, Replayed, Summary
 
 _LONGEST_CAUSE = 80
 # How many names a brief list has before it counts the rest.
@@ -79,7 +79,7 @@ def headline(summary: Summary) -> str:
 
 
 def verdict(summary: Summary) -> str:
-    new, status = len(summary.new_findings), verdict_of(summary).status
+    new, status = len(summary.new_findings), exit_status_of(summary).status
     parts = [counted(new, "new finding")] if new else []
     if summary.lost_cells:
         parts.append(f"{counted(len(summary.lost_cells), 'cell')} no longer supported")
@@ -110,12 +110,12 @@ def target(summary: Summary) -> str:
 
 def failure_cause(summary: Summary) -> str:
     """Why the exit status is 2 or 3."""
-    first = one_line(verdict_of(summary).cause.strip().partition("\n")[0]).rstrip(".")
+    first = one_line(exit_status_of(summary).cause.strip().partition("\n")[0]).rstrip(".")
     return textwrap.shorten(first, _LONGEST_CAUSE, placeholder=" ...") or "an error"
 
 
 def status(summary: Summary) -> int:
-    return verdict_of(summary).status
+    return exit_status_of(summary).status
 
 
 def versions(summary: Summary) -> str:
@@ -128,12 +128,12 @@ def seeds(summary: Summary) -> str:
     return f"{word} {', '.join(map(str, summary.seeds))}" if summary.seeds else ""
 
 
-def finding_title(finding: Finding) -> str:
+def finding_title(finding: FindingSummary) -> str:
     title = f"warning: {finding.title}" if finding.warning else finding.title
     return title if finding.confirmed else f"{title} (unconfirmed)"
 
 
-def finding_text(finding: Finding, folder: Path) -> str:
+def finding_text(finding: FindingSummary, folder: Path) -> str:
     lines = [finding_title(finding), *finding.report.rstrip().split("\n")[1:]]
     if finding.case:
         lines.append(f"  replay   {replay_command(folder / finding.case, finding.replay_options)}")
@@ -164,7 +164,7 @@ def finding_file(folder: Path, name: str) -> Path | None:
 @dataclass(frozen=True)
 class KnownHit:
     issue: str
-    findings: list[Finding]
+    findings: list[FindingSummary]
 
     @property
     def ops(self) -> str:
@@ -222,7 +222,7 @@ def _replay_status(entry: Replayed) -> str:
 def notes(summary: Summary, *, brief: bool = False) -> list[str]:
     """`brief` leaves out the target's own words for what the gaps and the totals show already."""
     # Where the run failed, why an op was not compared may be the cause.
-    failed = verdict_of(summary).status > FOUND
+    failed = exit_status_of(summary).status > FOUND
     by_text = grouped(
         (note, op.op)
         for op in summary.ops

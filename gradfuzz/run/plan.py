@@ -13,7 +13,7 @@ from gradfuzz.run.settings import Settings
 from gradfuzz.store.casefile import CaseFile
 from gradfuzz.store.corpus import corpus_folders, is_shipped, known_files
 from gradfuzz.store.known import read_known
-from gradfuzz.store.summary import SUMMARY_FILE, Finding, Summary
+from gradfuzz.store.summary import SUMMARY_FILE, FindingSummary, Summary
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Plan:
     notes: list[str] = field(default_factory=list)
     # The run to compare with, and what the output folder held open before this run.
     against: Summary | None = None
-    inherited: list[Finding] = field(default_factory=list)
+    inherited: list[FindingSummary] = field(default_factory=list)
 
     @classmethod
     def of(cls, settings: Settings) -> "Plan":
@@ -81,9 +81,14 @@ class Plan:
             earlier += [(folder, f) for f in self.against.findings + self.against.still_open]
         kind, paths = _kind_of_target(settings), {}
         for folder, finding in earlier:
-            claims = searches.get(finding.op, ())
+            properties = searches.get(finding.op, ())
             # The engine comes upon these two by itself, whatever it was asked to check.
-            wanted = claims and finding.claim in (*claims, GRADIENTS, REPEATABLE, FREES_MEMORY)
+            wanted = properties and finding.property_name in (
+                *properties,
+                GRADIENTS,
+                REPEATABLE,
+                FREES_MEMORY,
+            )
             path = folder / Path(finding.case).name
             if (
                 wanted
@@ -104,8 +109,10 @@ class Plan:
 
 def why_left_out(path: Path, file: CaseFile, settings: Settings, flag: str = "--") -> str | None:
     """Why a corpus case is not for this run. `flag` is how its options begin."""
-    if file.op not in all_ops() or file.claim not in all_properties():
-        unknown = f"op {file.op!r}" if file.op not in all_ops() else f"property {file.claim!r}"
+    if file.op not in all_ops() or file.property_name not in all_properties():
+        unknown = (
+            f"op {file.op!r}" if file.op not in all_ops() else f"property {file.property_name!r}"
+        )
         return f"{unknown} needs its {flag}op-file"
     if is_shipped(path) and not all_ops()[file.op].built_in:
         return f"it is for the built-in {file.op}, which an op file has replaced"
@@ -122,7 +129,7 @@ def summary_path(run: Path) -> Path:
     return run / SUMMARY_FILE if run.is_dir() else run
 
 
-def _open_findings(folder: Path) -> list[Finding]:
+def _open_findings(folder: Path) -> list[FindingSummary]:
     if not (folder / SUMMARY_FILE).is_file():
         return []
     try:

@@ -17,7 +17,7 @@ from gradfuzz.run.plan import Plan
 from gradfuzz.store.files import write_atomically
 from gradfuzz.store.summary import (
     SUMMARY_FILE,
-    Finding,
+    FindingSummary,
     OpSummary,
     Summary,
     TargetSummary,
@@ -150,7 +150,7 @@ class Recorder:
             return summary
 
     @property
-    def _findings(self) -> list[Finding]:
+    def _findings(self) -> list[FindingSummary]:
         return [finding for part in self._latest.values() for finding in part.findings]
 
     def _publish(self) -> OSError | None:
@@ -187,5 +187,5 @@ class Recorder:
                 (self.folder / name).unlink()
 
 
-def _files_of(findings: list[Finding]) -> set[str]:
+def _files_of(findings: list[FindingSummary]) -> set[str]:
     return {name for finding in findings for name in (finding.case, finding.script)}

@@ -10,7 +10,7 @@ from gradfuzz.engine.bugs import Bug
 from gradfuzz.engine.search import Search
 from gradfuzz.model.case import Case
 from gradfuzz.reports.finding import Found, Writer
-from gradfuzz.store.summary import Finding, Replayed, TargetSummary
+from gradfuzz.store.summary import FindingSummary, Replayed, TargetSummary
 from gradfuzz.store.update import Update
 from gradfuzz.targets.spec import TargetSpec
 
@@ -23,7 +23,7 @@ class Reporter:
         # Without cards, each loop has a process of its own to keep busy.
         self._card = f"{socket.gethostname()} {spec.name if spec.has_cards else os.getpid()}"
         # By bug or issue: what its finding was last written from, and that finding.
-        self._written: dict[object, tuple[object, Finding]] = {}
+        self._written: dict[object, tuple[object, FindingSummary]] = {}
 
     def announce_target(self) -> None:
         info = self._info
@@ -53,7 +53,7 @@ class Reporter:
     def report(self, search: Search) -> None:
         op, tally, files = search.op.name, search.tally, dict[str, str]()
 
-        def written(key: object, state: object, found: Found, **counts: object) -> Finding:
+        def written(key: object, state: object, found: Found, **counts: object) -> FindingSummary:
             if key not in self._written or self._written[key][0] != state:
                 finding, texts = self._writer.write(found)
                 self._written[key] = state, finding

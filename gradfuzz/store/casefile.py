@@ -20,8 +20,8 @@ from gradfuzz.model.giant import period_of
 from gradfuzz.model.recipes import Recipe
 from gradfuzz.model.values import EXACT_ELEMENTS, arrays_of, checksum, with_exact_values
 from gradfuzz.store import format1
-from gradfuzz.store.condition import Condition
 from gradfuzz.store.files import NEWEST_FORMAT, OLDEST_FORMAT, read_json
+from gradfuzz.store.needs import Needs
 from gradfuzz.store.structure import (
     MOST_ELEMENTS,
     MOST_ELEMENTS_IF_LARGE,
@@ -51,7 +51,7 @@ class Recorded(BaseModel):
     flaky: bool = False
     # How many passes it takes to call a flaky finding fixed.
     tries: int | None = Field(default=None, ge=1, le=_MOST_TRIES)
-    needs: Condition = Condition()
+    needs: Needs = Needs()
     # Whether the op came from an op file, and took the place of a built-in one of its name.
     own_op: bool = False
     # How else the same case failed.
@@ -68,7 +68,7 @@ class StoredCase(BaseModel):
     model_config = ConfigDict(extra="forbid", ser_json_inf_nan="strings")
 
     op: str
-    claim: str = Field(default=GRADIENTS, alias="property")
+    property_name: str = Field(default=GRADIENTS, alias="property")
     options: dict[str, Option] = {}
     operands: tuple[Operand, ...]
     given: "dict[str, Option | StoredCase]" = {}
@@ -76,7 +76,7 @@ class StoredCase(BaseModel):
     @property
     def case(self) -> Case:
         extras = {k: v.case if isinstance(v, StoredCase) else v for k, v in self.given.items()}
-        return Case(self.op, self.operands, self.options, self.claim, extras)
+        return Case(self.op, self.operands, self.options, self.property_name, extras)
 
     @field_validator("options", "given")
     @classmethod
@@ -180,7 +180,7 @@ def _fields_of(case: Case) -> dict[str, Any]:
             operands[name] = replace(operands[operand.same_as], name=name, same_as=operand.same_as)
     given = {k: _given(v) if isinstance(v, Case) else v for k, v in case.extras.items()}
     call = {"op": case.op, "options": case.options, "operands": tuple(operands.values())}
-    return {**call, "property": case.claim, "given": given}
+    return {**call, "property": case.property_name, "given": given}
 
 
 def _given(case: Case) -> StoredCase:

@@ -20,7 +20,6 @@ from gradfuzz.model.errors import UsageError
 from gradfuzz.model.failure import Failure, Kind
 from gradfuzz.model.op import BUILT_IN
 from gradfuzz.store import format1
-from gradfuzz.store.condition import Condition
 from gradfuzz.store.files import (
     NEWEST_FORMAT,
     OLDEST_FORMAT,
@@ -29,6 +28,7 @@ from gradfuzz.store.files import (
     validate,
     write_atomically,
 )
+from gradfuzz.store.needs import Needs
 from gradfuzz.targets.spec import TargetInfo
 
 KNOWN_FILE = "known.toml"
@@ -38,8 +38,8 @@ _STAGES = ("cast", "forward", "backward", "reading inputs", "call")
 Package = Literal["torch", "torch_npu", "CANN"]
 
 
-class KnownIssue(Condition):
-    """The keys inherited from `Condition` are about the case; these are about the rest."""
+class KnownIssue(Needs):
+    """The keys inherited from `Needs` are about the case; these are about the rest."""
 
     id: str = Field(min_length=1)
     reason: str = Field(min_length=1)

@@ -11,13 +11,13 @@ from gradfuzz.model import formats
 from gradfuzz.model.calling import MEMBER_NAME, argument_name, by_argument
 from gradfuzz.model.case import UPSTREAM, Case, Operand
 from gradfuzz.model.dtypes import FLOATS, INTEGERS
-from gradfuzz.model.recipes import Pooling, Recipe
+from gradfuzz.model.pooling import pools_to
+from gradfuzz.model.recipes import Recipe
 
 # Of all a case's tensors together. The second is for a file that says that it is large.
 MOST_ELEMENTS = 2**30
 MOST_ELEMENTS_IF_LARGE = 2**36
 _MOST_AXES = 16
-_MOST_POOLED_AXES = 3
 # Names are written into scripts.
 _IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 
@@ -51,7 +51,7 @@ def _footprint(operand: Operand) -> int:
 def _check_names(case: Case) -> None:
     names = [operand.name for operand in case.operands]
     arguments = [argument_name(name) if MEMBER_NAME.fullmatch(name) else name for name in names]
-    for name in (case.op, case.claim, *arguments, *case.options, *case.extras):
+    for name in (case.op, case.property_name, *arguments, *case.options, *case.extras):
         if not _IDENTIFIER.fullmatch(name):
             raise ValueError(f"the name {name!r:.80} is not an identifier")
     lists = {argument_name(name) for name in names if "[" in name}
@@ -159,20 +159,6 @@ def _check_recipe(recipe: Recipe, operand: Operand) -> None:
         raise ValueError("its recipe has nothing to choose from")
     if recipe.pooling and not pools_to(recipe.pooling, operand.shape):
         raise ValueError(f"its recipe's pooling does not give shape {list(operand.shape)}")
-
-
-def pools_to(pooling: Pooling, shape: tuple[int, ...]) -> bool:
-    rank = len(pooling.source)
-    columns = (pooling.source, pooling.kernel, pooling.stride, pooling.padding, shape[-rank:])
-    if not 1 <= rank <= _MOST_POOLED_AXES or any(len(column) != rank for column in columns):
-        return False
-    return all(
-        min(source, kernel, stride) >= 1
-        and max(source, kernel, stride) <= MOST_ELEMENTS
-        and 0 <= padding <= kernel // 2
-        and (source + 2 * padding - kernel) // stride + 1 == size
-        for source, kernel, stride, padding, size in zip(*columns, strict=True)
-    )
 
 
 def _check_sharing(operand: Operand, earlier: tuple[Operand, ...]) -> None:

@@ -110,15 +110,14 @@ class Picture(BaseModel):
     rows: list[str]
 
 
-class Finding(BaseModel, populate_by_name=True, serialize_by_alias=True):
+class FindingSummary(BaseModel, populate_by_name=True, serialize_by_alias=True):
     op: str
     kind: Kind
     status: Literal["new", "known"]
     # Relative to the output folder, like `script`.
     case: str
     elements: int
-    # Named so that `property` below still means Python's.
-    claim: str = Field(GRADIENTS, alias="property")
+    property_name: str = Field(GRADIENTS, alias="property")
     flaky: bool = False
     # Whether it failed again when its case was run again.
     confirmed: bool = True
@@ -150,7 +149,7 @@ class Finding(BaseModel, populate_by_name=True, serialize_by_alias=True):
     def fails_the_run(self) -> bool:
         return self.status == "new" and not self.warning
 
-    def is_same_bug(self, other: "Finding") -> bool:
+    def is_same_bug(self, other: "FindingSummary") -> bool:
         if self.issue != other.issue:
             return False
         if self.issue is not None or self.case == other.case:
@@ -189,7 +188,7 @@ class Summary(BaseModel):
     seconds: float = 0.0
     # The share of those in which the target had a case to work on: the mean over its cards.
     busy: float | None = None
-    findings: list[Finding] = []
+    findings: list[FindingSummary] = []
     seeds: list[int] = []
     # Seconds since the epoch.
     started: float = 0.0
@@ -210,18 +209,18 @@ class Summary(BaseModel):
     # The cells that the run given as --against compared, and that are now refused or fall back.
     lost_cells: list[str] = []
     # Earlier runs' findings in this folder that were not retested, kept for a run that can.
-    still_open: list[Finding] = []
+    still_open: list[FindingSummary] = []
 
     @classmethod
     def read(cls, path: Path) -> "Summary":
         return read_json(path, cls)
 
     @property
-    def new_findings(self) -> list[Finding]:
+    def new_findings(self) -> list[FindingSummary]:
         return [finding for finding in self.findings if finding.fails_the_run]
 
     @property
-    def warnings(self) -> list[Finding]:
+    def warnings(self) -> list[FindingSummary]:
         return [finding for finding in self.findings if finding.status == "new" and finding.warning]
 
     @property
@@ -230,9 +229,9 @@ class Summary(BaseModel):
         return sorted(f for f in asked if not any(op.obtained.get(f) for op in self.ops))
 
 
-def merge_findings(findings: Iterable[Finding]) -> list[Finding]:
+def merge_findings(findings: Iterable[FindingSummary]) -> list[FindingSummary]:
     """Each bug once, in its smallest case, the new ones first."""
-    merged: list[Finding] = []
+    merged: list[FindingSummary] = []
     for finding in sorted(findings, key=_preference):
         if same := next((kept for kept in merged if kept.is_same_bug(finding)), None):
             same.hits += finding.hits
@@ -243,7 +242,7 @@ def merge_findings(findings: Iterable[Finding]) -> list[Finding]:
     )
 
 
-def _preference(finding: Finding) -> tuple[object, ...]:
+def _preference(finding: FindingSummary) -> tuple[object, ...]:
     """A failing finding never gives way to a warning."""
     rank = finding.symptom.rank if finding.symptom else (False, not finding.shrunk)
     return finding.status != "new", finding.warning, rank, finding.elements

@@ -8,16 +8,18 @@ import sys
 from dataclasses import replace
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, SerializerFunctionWrapHandler, field_serializer, field_validator
 
 from gradfuzz.model.case import Case, is_output
 from gradfuzz.model.failure import NUMERIC, Failure, Kind
-from gradfuzz.store.condition import Condition, Extremes
+from gradfuzz.store.needs import Extremes, Needs
 
 # Needs that mark out a kernel's code path. The others may be accidents of the minimal case.
 _FIRM = frozenset({"dtypes", "mixed_dtypes", "label_dtypes", "formats", "strides", "same_tensor"})
 # Shrinking one bug twice ends within this factor.
 _SAME_SIZE = 4
+# What summary.json calls the property of an outline.
+_STORED_KEY = "claim"
 _MEMBER = re.compile(r"\[\d+\]")
 
 
@@ -35,13 +37,24 @@ class Symptom(BaseModel):
     also: list[str] = []
     shrunk: bool = False
     # None until it has been examined.
-    needs: Condition | None = None
+    needs: Needs | None = None
     # The operands whose strides bring it on.
     strided: list[str] = []
     # Whether it goes away on small, plain values.
     particular_values: bool = False
     # Whether the wrong element is anywhere near its bound.
     close: bool = False
+
+    @field_validator("outline", mode="before")
+    @classmethod
+    def _read_outline(cls, outline: Any) -> Any:
+        if not isinstance(outline, dict):
+            return outline
+        return _renamed(outline, _STORED_KEY, "property_name")
+
+    @field_serializer("outline", mode="wrap")
+    def _write_outline(self, outline: Case, as_data: SerializerFunctionWrapHandler) -> Any:
+        return _renamed(as_data(outline), "property_name", _STORED_KEY)
 
     @classmethod
     def of(cls, case: Case, failure: Failure, extremes: Extremes) -> "Symptom":
@@ -68,7 +81,10 @@ class Symptom(BaseModel):
         """Whether `other` fails as this does, or more mildly, wherever it does so."""
         ours, theirs = self.outline, other.outline
         # A cast comes before the op, and fails alike for all of them.
-        if self.result != "cast" and (ours.op, ours.claim) != (theirs.op, theirs.claim):
+        if self.result != "cast" and (ours.op, ours.property_name) != (
+            theirs.op,
+            theirs.property_name,
+        ):
             return False
         if self.kind in NUMERIC and other.kind in (self.kind, "imprecise"):
             return other.result in (self.result, *self.also)
@@ -77,7 +93,7 @@ class Symptom(BaseModel):
         return same_result and (self.kind, self.words) == (other.kind, other.words)
 
     def unmet_by(self, other: "Symptom") -> set[str]:
-        return set((self.needs or Condition()).unmet(other.outline, lambda: other.extremes))
+        return set((self.needs or Needs()).unmet(other.outline, lambda: other.extremes))
 
     def firmly_unmet_by(self, other: "Symptom") -> set[str]:
         unmet = self.unmet_by(other) & _FIRM
@@ -132,3 +148,7 @@ class Symptom(BaseModel):
         """Of several symptoms of one bug, the lowest makes the best report."""
         mild, unexamined = self.kind == "imprecise", self.needs is None
         return mild, not self.shrunk, unexamined, not is_output(self.result), self.outline.elements
+
+
+def _renamed(data: dict[str, Any], old: str, new: str) -> dict[str, Any]:
+    return {new if key == old else key: value for key, value in data.items()}

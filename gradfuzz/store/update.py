@@ -5,7 +5,7 @@ import json
 from pydantic import BaseModel
 
 from gradfuzz.model.errors import GradfuzzError, UsageError
-from gradfuzz.store.summary import Finding, OpSummary, Replayed, TargetSummary
+from gradfuzz.store.summary import FindingSummary, OpSummary, Replayed, TargetSummary
 
 
 class Update(BaseModel):
@@ -13,7 +13,7 @@ class Update(BaseModel):
     target: TargetSummary | None = None
     # These two replace what the same worker said of that op before.
     op: OpSummary | None = None
-    findings: list[Finding] = []
+    findings: list[FindingSummary] = []
     # The text of case files and scripts not sent before, by name.
     files: dict[str, str] = {}
     replayed: Replayed | None = None

@@ -20,6 +20,7 @@ from hypothesis.errors import NoSuchExample
 from gradfuzz.catalog import all_properties, find_op
 from gradfuzz.model.calling import argument_name, call
 from gradfuzz.model.case import GRADIENTS, Case, Operand
+from gradfuzz.model.domains import check_domains
 from gradfuzz.model.dtypes import FLOATS, dtype_name
 from gradfuzz.model.errors import UsageError
 from gradfuzz.model.giant import axes_of, independent_axes, period_of
@@ -29,7 +30,6 @@ from gradfuzz.model.pytorch import Tensor, torch
 from gradfuzz.model.steps import BoundCall, Place
 from gradfuzz.model.values import Arrays, arrays_of, checksum
 from gradfuzz.store.casefile import LARGE_ELEMENTS, MOST_ELEMENTS_BUILT, CaseFile
-from gradfuzz.store.domains import check_domains
 from gradfuzz.store.structure import total_elements
 
 # The least that an element takes, in a 16-bit dtype.
@@ -66,11 +66,13 @@ def check_file(path: Path, file: CaseFile) -> None:
 
 def _check_given(case: Case) -> None:
     """A property that is not loaded is reported by whoever would run it."""
-    if claim := all_properties().get(case.claim):
+    if property := all_properties().get(case.property_name):
         try:
-            inspect.signature(claim.test).bind(case, None, **case.extras)
+            inspect.signature(property.test).bind(case, None, **case.extras)
         except TypeError as error:
-            raise UsageError(f'"given" does not suit the property {claim.name}: {error}') from None
+            raise UsageError(
+                f'"given" does not suit the property {property.name}: {error}'
+            ) from None
 
 
 def check_case(op: Op, case: Case, *, most_computed: int = LARGE_ELEMENTS) -> None:
@@ -244,7 +246,7 @@ def _check_on_cpu(op: Op, case: Case, arrays: Arrays) -> None:
         outputs = _forward(op, case, tensors(widened=False))
     except Exception as error:
         # The CPU lacks some 16-bit kernels that a device has, and mixes dtypes less than autocast.
-        mixed_by_mistake = len(dtypes) > 1 and case.claim == GRADIENTS and op.built_in
+        mixed_by_mistake = len(dtypes) > 1 and case.property_name == GRADIENTS and op.built_in
         if dtypes == {"float32"} or (mixed_by_mistake and "not implemented" not in str(error)):
             raise
         _check_upstreams(case, _forward(op, case, tensors(widened=True)), dtypes)

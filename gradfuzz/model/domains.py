@@ -29,7 +29,7 @@ _LONGER_THAN_ANY_PERIOD = 2**13
 
 
 def check_domains(op: Op, case: Case) -> None:
-    if check := _CHECKS.get(kernel_of(op)):
+    if check := _CHECKS.get(op.kernel):
         integers = {o.name: _values(o, whole=check is _ctc) for o in case.inputs if not o.is_float}
         check(case, {operand.name: operand.shape for operand in case.inputs}, integers)
 
@@ -48,11 +48,6 @@ def _values(operand: Operand, *, whole: bool) -> Array:
     listed = [value for _, value in values.placed] + ([values.run.value] if values.run else [])
     bulk = expand(replace(values, placed=(), run=None), (_LONGER_THAN_ANY_PERIOD,), operand.dtype)
     return np.concatenate([bulk, np.array(listed).astype(operand.dtype)])
-
-
-def kernel_of(op: Op) -> str:
-    """The name of the op's reference if that is PyTorch's or ours, as under `implements`."""
-    return op.kernel
 
 
 def class_count(scores: tuple[int, ...]) -> int:

@@ -38,7 +38,7 @@ class Extremes(NamedTuple):
         return cls(has_non_finite(arrays), largest_magnitude(arrays))
 
 
-class Condition(BaseModel):
+class Needs(BaseModel):
     """Every key that is set must hold. docs/files.md describes each."""
 
     model_config = ConfigDict(extra="forbid")
@@ -101,7 +101,7 @@ class Condition(BaseModel):
         }
         return (key for key, test in tests.items() if getattr(self, key) is not None and not test())
 
-    def widened(self, case: Case, extremes: Callable[[], Extremes]) -> "Condition":
+    def widened(self, case: Case, extremes: Callable[[], Extremes]) -> "Needs":
         """The least change after which `case` meets it."""
         traits: dict[str, list[Any]] = {
             "dtypes": [case.dtype],

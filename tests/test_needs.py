@@ -2,7 +2,7 @@
 
 from gradfuzz.model.case import Case, Operand
 from gradfuzz.store import format1
-from gradfuzz.store.condition import Condition, Extremes
+from gradfuzz.store.needs import Extremes, Needs
 
 
 def test_frozen_holds_of_inputs_that_are_given_and_need_no_gradient():
@@ -13,7 +13,7 @@ def test_frozen_holds_of_inputs_that_are_given_and_need_no_gradient():
     case = Case("linear", (x, weight, grad), {})
 
     def unmet(*names):
-        return list(Condition(frozen=list(names)).unmet(case, lambda: Extremes(False, 1.0)))
+        return list(Needs(frozen=list(names)).unmet(case, lambda: Extremes(False, 1.0)))
 
     assert unmet("x") == []
     assert unmet("weight") == unmet("x", "weight") == unmet("bias") == ["frozen"]
@@ -27,7 +27,7 @@ def test_a_width_is_the_last_axis_of_the_first_tensor():
             Operand("grad", (9,), "float32", (1.0,)),
         )
         case = Case("norm", operands, {})
-        return not any(Condition(**keys).unmet(case, lambda: Extremes(False, 1.0)))
+        return not any(Needs(**keys).unmet(case, lambda: Extremes(False, 1.0)))
 
     assert holds((3, 4), widths=[2, 4], min_width=4)
     assert holds((), widths=[1])

@@ -14,31 +14,31 @@ _EXCUSES: tuple[Outcome, ...] = ("unsupported", "fallback", "not-emulated")
 _EXCUSES_FOR_ALL_DTYPES: tuple[Outcome, ...] = ("absent", "not-applicable", "unfit-shape")
 
 
-class Verdict(NamedTuple):
+class ExitStatus(NamedTuple):
     status: int
     # Why the status is 2 or 3.
     cause: str = ""
 
 
-def verdict_of(summary: Summary) -> Verdict:
+def exit_status_of(summary: Summary) -> ExitStatus:
     if summary.errors:
-        return Verdict(MISUSED if summary.misused else INCOMPLETE, summary.errors[0])
+        return ExitStatus(MISUSED if summary.misused else INCOMPLETE, summary.errors[0])
     if summary.new_findings or summary.lost_cells:
-        return Verdict(FOUND)
+        return ExitStatus(FOUND)
     if any(op.unattributed for op in summary.ops):
-        return Verdict(INCOMPLETE, "the device went bad")
+        return ExitStatus(INCOMPLETE, "the device went bad")
     # A replayed case is asked for by name, so its pass counts even where it proves little.
     replayed = any(entry.status != "cannot run" for entry in summary.replayed)
     if not (replayed or any(op.compared for op in summary.ops)):
-        return Verdict(INCOMPLETE, "nothing was compared")
+        return ExitStatus(INCOMPLETE, "nothing was compared")
     if formats := summary.formats_never_obtained:
         named = "formats" if len(formats) > 1 else "format"
-        return Verdict(INCOMPLETE, f"{named} {', '.join(map(str, formats))} never obtained")
+        return ExitStatus(INCOMPLETE, f"{named} {', '.join(map(str, formats))} never obtained")
     if missed := [op.op for op in summary.ops if summary.seeds and is_unaccounted_for(op)]:
-        return Verdict(INCOMPLETE, f"not compared: {', '.join(missed)}")
+        return ExitStatus(INCOMPLETE, f"not compared: {', '.join(missed)}")
     if summary.unreached:
-        return Verdict(INCOMPLETE, f"not run: {', '.join(summary.unreached)}")
-    return Verdict(GREEN)
+        return ExitStatus(INCOMPLETE, f"not run: {', '.join(summary.unreached)}")
+    return ExitStatus(GREEN)
 
 
 def is_unaccounted_for(op: OpSummary) -> bool:

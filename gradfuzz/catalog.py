@@ -1,6 +1,5 @@
 """Finding ops and properties by name, and loading the files that declare the user's own."""
 
-import difflib
 import importlib
 import importlib.util
 import sys
@@ -13,26 +12,36 @@ from types import ModuleType
 
 from gradfuzz.model.dtypes import dtype_name
 from gradfuzz.model.errors import UsageError
-from gradfuzz.model.op import DECLARED, IMPORTING, Arguments, Function, Op, register
+from gradfuzz.model.op import (
+    DECLARED,
+    IMPORTING,
+    Arguments,
+    Function,
+    Op,
+    all_ops,
+    find_op,
+    register,
+)
 from gradfuzz.model.property import PROPERTIES, Property
 from gradfuzz.model.steps import Steps
 
+# Saved scripts import `find_op` and `load_op_files` from here.
+__all__ = [
+    "adopt",
+    "all_ops",
+    "all_properties",
+    "file_of",
+    "find_op",
+    "find_property",
+    "find_steps",
+    "implements",
+    "load_op_files",
+    "select_ops",
+    "select_properties",
+]
+
 _loaded: dict[Path, ModuleType] = {}
 _PROPERTY_FOLDER = (Path(__file__).parent / "properties").resolve()
-
-
-def all_ops() -> dict[str, Op]:
-    importlib.import_module("gradfuzz.strategies.ops")
-    return DECLARED
-
-
-def find_op(name: str) -> Op:
-    ops = all_ops()
-    if name in ops:
-        return ops[name]
-    close = difflib.get_close_matches(name, ops, n=1)
-    hint = f"did you mean {close[0]!r}? " if close else ""
-    raise UsageError(f"unknown op {name!r}: {hint}`gradfuzz ops` lists them; --op-file adds yours")
 
 
 def implements(

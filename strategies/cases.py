@@ -15,7 +15,7 @@ from gradfuzz.model import formats as storage_formats
 from gradfuzz.model.case import Case
 from gradfuzz.model.dtypes import FLOATS
 from gradfuzz.model.errors import GradfuzzError, UsageError
-from gradfuzz.model.op import Op
+from gradfuzz.model.op import Op, find_op
 from gradfuzz.strategies.calls import Call
 from gradfuzz.strategies.describing import describe
 from gradfuzz.strategies.layouts import draw_format, draw_layout
@@ -54,9 +54,6 @@ def cases(
         shape: the shape of the op's first tensor.
         max_elements: a limit on every tensor. Without one, `shapes()` stops at 65,536 elements.
     """
-    # The catalog imports the built-in ops, which import this package.
-    from gradfuzz.catalog import find_op
-
     if not isinstance(op, str):
         raise UsageError(f"cases({op!r}): give the op's name, as in cases('glu')")
     if max_elements is not None and (type(max_elements) is not int or max_elements < 1):
@@ -80,8 +77,6 @@ def cases(
 
 @st.composite
 def _cases(draw: st.DrawFn, name: str, support: Support, size: Wanted, limit: int | None) -> Case:
-    from gradfuzz.catalog import find_op
-
     call, format = draw_call(draw, find_op(name), support, size)
     if not _is_within(call, limit):
         reject()

@@ -32,6 +32,9 @@ class Card:
     faults: dict = field(default_factory=dict)
     restart_seconds: float = 0.05
     versions: dict = field(default_factory=lambda: {"torch": "2.13.0"})
+    chip: str | None = None
+    # The JIT mode that the chip has when no option sets it.
+    jit: bool = False
     now: float = 0.0
     # The number of the request, within a run, at which a signal arrives.
     signal_at: int | None = None
@@ -62,7 +65,9 @@ class FakeTarget:
 
     def __init__(self, spec, card, clock):
         self.spec, self.card, self.clock = spec, card, clock
-        self.info = TargetInfo(spec.name, False, dtypes=FLOATS, versions=card.versions)
+        self.info = TargetInfo(
+            spec.name, False, card.chip, dtypes=FLOATS, jit=card.jit, versions=card.versions
+        )
         self.start_seconds = 0.0 if spec.reference else card.restart_seconds
         self.is_fresh, self.ready_at, self.state = True, card.now, Counter()
 

@@ -3,6 +3,7 @@
 import runpy
 from dataclasses import replace
 from itertools import islice
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -235,9 +236,11 @@ def test_what_cannot_fit_is_refused_with_the_size_and_the_limit(monkeypatch):
         ("4:memory:/a/b", "memory/a", "memory.limit_in_bytes", "memory.usage_in_bytes"),
     ],
 )
-def test_an_enclosing_cgroup_limits_the_memory(tmp_path, membership, folder, limit, use):
+def test_an_enclosing_cgroup_limits_the_memory(
+    tmp_path, monkeypatch, membership, folder, limit, use
+):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=9000 * 1024))
     files = {
-        "proc/meminfo": "MemAvailable:   9000 kB\n",
         "proc/self/cgroup": f"{membership}\n",
         f"sys/fs/cgroup/{folder}/b/{limit}": "max\n",
         f"sys/fs/cgroup/{folder}/{use}": "1000\n",

@@ -1,6 +1,10 @@
-"""Each package imports only from those below it in docs/code.md."""
+"""Each package imports only from those below it in docs/code.md, and no imports form a circle.
+
+An import inside a function, or only for type checking, counts like any other.
+"""
 
 import ast
+import graphlib
 from pathlib import Path
 
 import gradfuzz
@@ -17,31 +21,61 @@ LAYERS = [
     {"run"},
     {"commands", "by_hand", "pytest_run"},
     {"cli", "plugin"},
+    # The public names, and the properties, which are written as a user's would be.
+    {"", "__main__", "calling", "pytorch"},
+    {"corpus", "properties"},
 ]
 HEIGHTS = {name: height for height, layer in enumerate(LAYERS) for name in layer}
-# Users' code and the public names, which stand on everything.
-ABOVE_ALL = {"__init__", "__main__", "calling", "pytorch", "corpus", "properties"}
 
 
-def imported_by(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
-        elif isinstance(node, ast.Import):
+def modules():
+    """Paths by dotted name. `rglob` does not follow the linked folders, so each is walked too."""
+    folders = [ROOT, *(path for path in ROOT.iterdir() if path.is_symlink())]
+    found = {}
+    for folder in folders:
+        for path in folder.rglob("*.py"):
+            parts = path.relative_to(ROOT.parent).with_suffix("").parts
+            found[".".join(parts).removesuffix(".__init__")] = path
+    return found
+
+
+def imported_by(path, known):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            for alias in node.names:
+                submodule = f"{node.module}.{alias.name}"
+                yield submodule if submodule in known else node.module
+
+
+def imports():
+    """For each of our modules, those of ours that it imports."""
+    known = modules()
+    return {name: set(imported_by(path, known)) & known.keys() for name, path in known.items()}
+
+
+def package_of(module):
+    return module.partition(".")[2].partition(".")[0]
+
+
+def test_the_linked_folders_are_checked_too():
+    assert "gradfuzz.model.op" in imports()["gradfuzz.strategies.cases"]
 
 
 def test_imports_only_go_down():
-    upward = set()
-    for path in ROOT.rglob("*.py"):
-        ours = path.relative_to(ROOT).parts[0].removesuffix(".py")
-        for name in () if ours in ABOVE_ALL else imported_by(path):
-            package, theirs, *_ = (*name.split("."), "")
-            if (
-                package == "gradfuzz"
-                and theirs != ours
-                and HEIGHTS.get(theirs, 99) >= HEIGHTS[ours]
-            ):
-                upward.add(f"{path.relative_to(ROOT)} imports {name}")
-    # The public `Case.tensors` has to look up its op, which it does only when called.
-    assert sorted(upward) == ["model/case.py imports gradfuzz.catalog.find_op"]
+    upward = []
+    for module, imported in imports().items():
+        for other in imported:
+            ours = package_of(module)
+            theirs = package_of(other)
+            if theirs != ours and HEIGHTS[theirs] >= HEIGHTS[ours]:
+                upward.append(f"{module} imports {other}")
+    assert upward == []
+
+
+def test_no_imports_form_a_circle():
+    graph = imports()
+    # Sorting raises a CycleError that names the modules of any circle.
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph)

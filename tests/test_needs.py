@@ -1,7 +1,6 @@
 """The keys of a condition on cases."""
 
 from gradfuzz.model.case import Case, Operand
-from gradfuzz.store import format1
 from gradfuzz.store.needs import Extremes, Needs
 
 
@@ -17,7 +16,6 @@ def test_frozen_holds_of_inputs_that_are_given_and_need_no_gradient():
 
     assert unmet("x") == []
     assert unmet("weight") == unmet("x", "weight") == unmet("bias") == ["frozen"]
-    assert not format1.holds_issue({"kinds": ["error"], "frozen": ["x"]})
 
 
 def test_a_width_is_the_last_axis_of_the_first_tensor():

@@ -66,7 +66,8 @@ def finding(name="glu", **fields):
         "script": f"{name}-1.py",
         "elements": 2,
         "report": f"{name}: wrong gradient\n  1 of 2 elements differs",
-        "signature": "input.grad",
+        "digest": name,
+        "platform": NPU.platform,
     }
     return FindingSummary(op=name, **defaults | fields)
 
@@ -119,7 +120,7 @@ def test_reports_do_not_import_torch():
         ({"ops": [op(), OpSummary(op="elu", outcomes={"not-applicable": 1})]}, 0, "Nothing new;"),
         ({"unreached": ["mine.json"]}, 3, "Failed: not run: mine.json;"),
         ({"errors": ["bad file"], "misused": True}, 2, "Failed: bad file;"),
-        ({"lost_cells": ["glu: absent"]}, 1, "1 cell no longer supported;"),
+        ({"lost_cells": ["glu: absent"]}, 1, "1 dtype and format pair no longer supported;"),
         ({"still_open": [finding()]}, 0, "Nothing new, 1 earlier finding not retested;"),
     ],
 )
@@ -325,7 +326,7 @@ def test_a_full_disk_leaves_the_earlier_reports_whole(tmp_path, monkeypatch):
 
 def test_merging_counts_each_run_once_even_into_a_source(tmp_path):
     first = saved(tmp_path / "first", run(findings=[finding()]), script="first")
-    other = finding(case="glu-2.json", signature="output")
+    other = finding(case="glu-2.json", digest="another")
     second = saved(tmp_path / "second", run(seeds=[8], findings=[other]), script="second")
     for _ in range(2):
         merged, lines = report([first, second, second / "runs" / "run.json"], None, first)
@@ -358,17 +359,19 @@ def test_bad_input_is_named_and_nothing_is_written(tmp_path, text):
     assert not (tmp_path / "out").exists()
 
 
-def replayed(status, path="before/glu-1.json"):
-    return {"replayed": [Replayed(path=path, op="glu", status=status)]}
+def replayed(status, digest="glu", target=NPU):
+    ran = {"digest": digest, "passes": int(status == "passes"), "platform": target.platform}
+    entry = Replayed(path="before/glu-1.json", op="glu", status=status, **ran)
+    return {"replayed": [entry], "target": target}
 
 
 @pytest.mark.parametrize(
     ("later", "changes"),
     [
         (replayed("passes"), ["fixed"]),
-        (replayed("passes") | {"target": NPU.model_copy(update={"name": "npu:3"})}, ["fixed"]),
-        (replayed("passes") | {"target": EMULATOR}, ["not retested"]),
-        (replayed("passes", "glu-2.json"), ["not retested"]),
+        (replayed("passes", target=NPU.model_copy(update={"name": "npu:3"})), ["fixed"]),
+        (replayed("passes", target=EMULATOR), ["not retested"]),
+        (replayed("passes", digest="another"), ["not retested"]),
         (replayed("cannot run"), ["not retested"]),
         (replayed("still fails"), ["still there"]),
         ({"ops": [op("glu", {0: {"passed": 500}, 29: {"passed": 500}})]}, ["not retested"]),
@@ -378,7 +381,7 @@ def replayed(status, path="before/glu-1.json"):
         (replayed("passes") | {"findings": [finding("relu")]}, ["new", "fixed"]),
     ],
 )
-def test_a_bug_is_fixed_only_if_its_very_case_passed(tmp_path, later, changes):
+def test_a_finding_is_fixed_only_if_its_very_case_passed(tmp_path, later, changes):
     failing = [op("glu", {0: {"passed": 5}, 29: {"failed": 5}})]
     before = saved(tmp_path / "before", run(ops=failing, findings=[finding()]))
     after = saved(tmp_path / "after", run(**later))
@@ -432,7 +435,7 @@ def test_a_tight_bound_gets_no_warning():
     ("error", "text"),
     [(2**-24, "6e-8"), (1e-4, "1e-4"), (0.0039, "0.4%"), (0.03, "3%"), (1, ">99%")],
 )
-def test_the_error_caught_is_never_rounded_down(error, text):
+def test_the_smallest_detectable_error_is_never_rounded_down(error, text):
     assert error_text(error) == text
 
 
@@ -486,8 +489,8 @@ def test_routes_are_labelled_as_they_are(render):
 def test_a_green_run_of_many_ops_fits_one_screen_and_verbose_has_the_rest():
     names = [f"op_with_a_long_name_{n}" for n in range(53)]
     cells = [(dtype, f) for dtype in DTYPES for f in (0, 3, 4, 29)]
-    claims = ["gradients", "repeatable", "backward_twice", "out_variants", "second_derivative"]
-    claims += ["forward_mode", "autocast", "rejects_invalid", "unbiased"]
+    properties = ["gradients", "repeatable", "backward_twice", "out_variants", "second_derivative"]
+    properties += ["forward_mode", "autocast", "rejects_invalid", "unbiased"]
     ops = [
         op(
             name,
@@ -497,7 +500,7 @@ def test_a_green_run_of_many_ops_fits_one_screen_and_verbose_has_the_rest():
             detectable={"float32": 1e-7, "float16": 0.0005, "bfloat16": 0.004},
             properties={
                 c: {"unsupported" if (n + k) % 9 == 0 else "passed": 40}
-                for k, c in enumerate(claims)
+                for k, c in enumerate(properties)
             },
             notes=[f"refused: text {n}", *(["its fused kernel was not tested"] if n == 7 else [])],
         ).model_copy(
@@ -519,7 +522,7 @@ def test_a_green_run_of_many_ops_fits_one_screen_and_verbose_has_the_rest():
     for words in (
         "family5 (8)",
         "gradients 1880; autocast 1880",
-        "53 cells of 53 ops",
+        "53 dtype and format pairs of 53 ops",
         "kernel was not tested",
         "a cast was",
         "-v shows",

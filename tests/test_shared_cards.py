@@ -9,7 +9,7 @@ from fake_target import Card, at_calls, crash, leak, out_of_memory, raising, wro
 
 from gradfuzz.engine.shared_card import SharedCard
 from gradfuzz.run.busy import BusyTime
-from gradfuzz.run.seats import Seat, usable_cores, workers_for
+from gradfuzz.run.seats import Seat, workers_for
 from gradfuzz.run.settings import Settings
 from gradfuzz.targets.spec import TargetInfo, TargetSpec
 
@@ -138,16 +138,13 @@ def test_auto_goes_by_cores_cards_and_memory(cores, memory, cards, workers):
     assert workers_for(cores, memory, cards) == workers
 
 
-def test_auto_heeds_a_containers_quota_and_the_visible_cards(tmp_path, monkeypatch):
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64))
-    (tmp_path / "sys/fs/cgroup").mkdir(parents=True)
-    for quota, cores in (("max", 64), ("600000", 6)):
-        (tmp_path / "sys/fs/cgroup/cpu.max").write_text(f"{quota} 100000\n")
-        assert usable_cores(tmp_path) == cores
-    monkeypatch.setattr("gradfuzz.run.seats.usable_cores", lambda: 64)
+def test_auto_heeds_the_usable_cores_and_the_visible_cards(monkeypatch):
+    monkeypatch.setattr("joblib.cpu_count", lambda: 64)
     monkeypatch.setattr("gradfuzz.run.seats.available_bytes", lambda: 500 * GB)
     monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "4,5")
     assert Settings.parse({"target": "npu", "workers": "auto"}).workers == 8
+    monkeypatch.setattr("joblib.cpu_count", lambda: 8)
+    assert Settings.parse({"target": "npu", "workers": "auto"}).workers == 4
 
 
 def test_workers_that_overlap_on_a_card_count_once():

@@ -13,6 +13,7 @@ from gradfuzz.model.failure import Failure
 from gradfuzz.model.values import arrays_of
 from gradfuzz.store.casefile import CaseFile, Recorded
 from gradfuzz.store.corpus import SHIPPED, case_paths
+from gradfuzz.store.digest import digest_of
 from gradfuzz.store.known import read_known
 from gradfuzz.store.summary import Summary
 from gradfuzz.targets.spec import TargetInfo
@@ -25,7 +26,10 @@ ENTRY = 'format = 1\n[[issue]]\nid = "mine"\nreason = "café"\nops = ["glu"]\nki
 def test_a_case_comes_back_as_it_was_stored(name, tmp_path):
     for case in drawn(name, 24, 3000)[::3]:
         (tmp_path / "case.json").write_text(CaseFile.of(case).text())
-        loaded = CaseFile.read(tmp_path / "case.json").case
+        file = CaseFile.read(tmp_path / "case.json")
+        as_written = json.loads((tmp_path / "case.json").read_text())
+        assert file.digest == CaseFile.of(case).digest == digest_of(as_written)
+        loaded = file.case
         assert repr(loaded.options) == repr(case.options)
         assert [(o.format, o.strides) for o in loaded.operands] == [
             (o.format, o.strides) for o in case.operands
@@ -43,8 +47,8 @@ def test_inf_and_nan_are_stored_as_plain_json(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"format": 1', '"format": 3', "format 3 is newer"),
-        ('"format": 1,', "", "not a gradfuzz file"),
+        ('"format": 2', '"format": 3', "format 3 is newer"),
+        ('"format": 2,', "", "not a gradfuzz file"),
         ("\n}", "", "not valid JSON"),
         ('"shape": [2]', '"shape": [100000, 100000]', "too large"),
         ('"shape": [2]', '"shape": [-2]', "impossible"),
@@ -147,14 +151,18 @@ def test_files_of_format_1_open_whole():
     assert (issue.case, issue.formats) == (path, [29])
     summary = Summary.read(FORMAT_1 / "summary.json")
     stored = json.loads((FORMAT_1 / "summary.json").read_text())
-    assert summary.model_dump(mode="json", exclude_unset=True) == stored
+    # A signature was a hash of what the finding also spells out.
+    for finding in stored["findings"]:
+        del finding["signature"]
+    added = {"findings": {"__all__": {"digest", "tries", "platform"}}}
+    assert summary.model_dump(mode="json", exclude_unset=True, exclude=added) == stored
 
 
-def test_the_name_and_text_of_a_format_1_case_stay_as_they_were():
+def test_a_format_1_case_is_written_back_as_format_2():
     (path,) = FORMAT_1.glob("glu-*.json")
     file = CaseFile.read(path)
     again = CaseFile.of(file.case, finding=file.finding, note=file.note)
-    assert (again.stem, again.text()) == (path.stem, path.read_text())
+    assert again.text() == path.read_text().replace('"format": 1,', '"format": 2,')
 
 
 PAIR = case_of("add_relu", x=[nan, 2.0], y=[nan, 2.0], grad=[1.0, 1.0])
@@ -172,7 +180,7 @@ FORMAT_2_CASES = [
 
 
 @pytest.mark.parametrize("case", FORMAT_2_CASES)
-def test_what_the_first_release_cannot_read_is_format_2(case, tmp_path):
+def test_what_format_2_added_comes_back_as_it_was_stored(case, tmp_path):
     (tmp_path / "case.json").write_text(CaseFile.of(case).text())
     file = CaseFile.read(tmp_path / "case.json")
     assert file.format == 2
@@ -186,12 +194,14 @@ def test_different_cases_have_different_names():
     assert len(stems) == len(FORMAT_2_CASES) + 1
 
 
-def test_a_finding_can_call_for_format_2_without_renaming_its_case():
+def test_a_case_is_named_by_how_and_where_it_failed():
     def stored(**fields):
         finding = Recorded(**{"kind": "crash", "result": "", "message": "", "target": "", **fields})
         return CaseFile.of(PAIR, finding=finding)
 
-    assert [stored().format, stored(kind="leak").format, stored(tries=60).format] == [1, 2, 2]
+    files = [stored(), stored(kind="leak"), stored(target="npu")]
+    assert len({file.stem for file in files}) == 3
+    assert len({file.digest for file in files}) == 1
     assert stored(tries=60).stem == stored().stem
 
 

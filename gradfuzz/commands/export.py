@@ -29,7 +29,8 @@ _LONGEST_NAME = 100
 def export(path: Path, out: Path, given: Mapping[str, Any]) -> None:
     file = CaseFile.read(path)
     recorded = file.finding.target if file.finding else None
-    settings, clock = Settings.parse({**given, "target": given["target"] or recorded}), Clock()
+    settings = Settings.parse({**given, "target": given["target"] or recorded})
+    clock = Clock()
     load_op_files(settings.target.op_files)
     check_file(path, file)
     if file.finding and file.finding.own_op and not settings.target.op_files:
@@ -57,7 +58,8 @@ def export(path: Path, out: Path, given: Mapping[str, Any]) -> None:
 def texts_of(evidence: Evidence, stem: str) -> dict[str, str]:
     """The issue and the test, by file name."""
     name = re.sub(r"\W+", "_", stem, flags=re.ASCII).strip("_")[:_LONGEST_NAME] or evidence.case.op
-    test_name, test = f"test_{name}.py", regression_test(evidence)
+    test_name = f"test_{name}.py"
+    test = regression_test(evidence)
     return {f"{name}.md": issue_text(evidence, test_name, test), test_name: test}
 
 

@@ -1,5 +1,6 @@
 """`gradfuzz keep`: from a finding to a regression case and, if asked, a known issue."""
 
+import contextlib
 import re
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,9 @@ from gradfuzz.targets.spec import ASCEND
 
 def keep(path: Path, corpus: Path, reason: str | None) -> None:
     file = CaseFile.read(path)
-    name, entries = f"{file.stem}.json", []
+    stem = _stem_in(corpus, file)
+    name = f"{stem}.json"
+    entries = []
     if reason is not None:
         if not reason.strip():
             raise UsageError("--known needs a reason: say what causes the failure")
@@ -32,7 +35,7 @@ def keep(path: Path, corpus: Path, reason: str | None) -> None:
         ]
         for number, failure in enumerate(failures, 1):
             suffix = f"-{number}" if number > 1 else ""
-            entries.append(_entry(file, failure, reason) | {"id": file.stem + suffix, "case": name})
+            entries.append(_entry(file, failure, reason) | {"id": stem + suffix, "case": name})
     try:
         add_known(corpus / KNOWN_FILE, entries)
         write_atomically(corpus / name, file.text())
@@ -41,6 +44,15 @@ def keep(path: Path, corpus: Path, reason: str | None) -> None:
     print(f"kept {corpus / name}")
     for entry in entries:
         print(f"accepted as known issue {entry['id']} in {corpus / KNOWN_FILE}")
+
+
+def _stem_in(corpus: Path, file: CaseFile) -> str:
+    """A finding that was kept before keeps the name that it has there, so that it is replaced."""
+    for kept in sorted(corpus.glob(f"{file.op}-{'[0-9a-f]' * 8}.json")):
+        with contextlib.suppress(UsageError):
+            if CaseFile.read(kept).stem == file.stem:
+                return kept.stem
+    return file.stem
 
 
 def _entry(file: CaseFile, finding: Recorded, reason: str) -> dict[str, Any]:

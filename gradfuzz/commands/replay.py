@@ -21,8 +21,10 @@ from gradfuzz.targets.nursery import Nursery
 
 def replay(given: Mapping[str, Any], paths: list[Path], nursery: Nursery | None) -> int:
     settings = Settings.parse(given)
-    settings = settings if given["out"] else replace(settings, out=_spare_folder(settings.out))
-    plan, left_out = Plan.of(settings), []
+    if not given["out"]:
+        settings = replace(settings, out=_spare_folder(settings.out))
+    plan = Plan.of(settings)
+    left_out = []
     found = case_paths(paths or corpus_folders(settings.corpus))
     if not found:
         raise UsageError(f"no case files in {', '.join(map(str, paths))}")
@@ -34,7 +36,8 @@ def replay(given: Mapping[str, Any], paths: list[Path], nursery: Nursery | None)
                 left_out.append(f"{_shortened(path)}: skipped: {reason}")
                 continue
         plan.replay([path])
-    heading, recorder = settings.heading(generating=False), Recorder(plan, _print_entry)
+    heading = settings.heading(generating=False)
+    recorder = Recorder(plan, _print_entry)
     print("\n".join([f"gradfuzz: {heading}", *left_out]), flush=True)
     summary = conduct(plan, recorder, nursery=nursery)
     return conclude(summary, recorder, verbose=bool(given.get("verbose")))

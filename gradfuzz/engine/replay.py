@@ -17,8 +17,17 @@ def replay(name: str, file: CaseFile, bench: Bench) -> tuple[Replayed, Checked |
     """A flaky finding passes only if it passes as often as its flakiness demands."""
 
     def entry(status: ReplayStatus, detail: str = "", known: bool = False) -> Replayed:
-        return Replayed(path=name, op=file.op, status=status, detail=detail, known=known)
+        return Replayed(
+            path=name,
+            op=file.op,
+            status=status,
+            detail=detail,
+            known=known,
+            digest=file.digest,
+            passes=passes,
+        )
 
+    passes = 0
     shared, recorded = bench.shared, file.finding
     info = shared.judge.workers.info
     case = file.case if info.kind in ASCEND else _without_formats(file.case)
@@ -30,6 +39,8 @@ def replay(name: str, file: CaseFile, bench: Bench) -> tuple[Replayed, Checked |
         shared.judge.workers.refresh()
     for _ in range(tries):
         checked = bench.check(case, even_if_avoided=True)
+        if not checked.verdict.failures and not _why_no_evidence(checked.verdict):
+            passes += 1
         if not checked.verdict.passed:
             break
     verdict = checked.verdict

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from functools import cache, lru_cache, wraps
 from typing import Any, TypeVar
 
-from gradfuzz.model.case import Option
 from gradfuzz.model.op import Function
+from gradfuzz.model.operand import Option
 from gradfuzz.model.pytorch import F, Tensor, torch
 
 Item = TypeVar("Item")

@@ -3,18 +3,28 @@
 import re
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from math import prod
 from typing import TYPE_CHECKING, Any
 
 from gradfuzz.model import formats
-from gradfuzz.model.dtypes import FLOAT_INFO
-from gradfuzz.model.printing import PrintsBriefly
-from gradfuzz.model.recipes import Recipe
+from gradfuzz.model.operand import CallData, Operand, Option, Repeat, Strides
 
 if TYPE_CHECKING:
     import torch
 
-Option = bool | int | float | str | tuple[int, ...] | None
+__all__ = [
+    "FREES_MEMORY",
+    "GRADIENTS",
+    "OUTPUT",
+    "REPEATABLE",
+    "UPSTREAM",
+    "Case",
+    "Operand",
+    "Option",
+    "Repeat",
+    "Strides",
+    "gradient_of",
+    "is_output",
+]
 
 # The name of the upstream gradient, which is an operand like any other.
 UPSTREAM = "grad"
@@ -28,100 +38,7 @@ REPEATABLE, FREES_MEMORY = "repeatable", "frees_memory"
 
 
 @dataclass(frozen=True)
-class Strides:
-    """How an operand is cut from a larger, dense tensor. Each field has one entry per axis."""
-
-    # The axes from outermost to innermost in memory.
-    order: tuple[int, ...]
-    # Every n-th element is taken; 0 expands a single one.
-    steps: tuple[int, ...]
-    # Elements skipped at the start.
-    starts: tuple[int, ...]
-
-    @property
-    def kinds(self) -> tuple[str, ...]:
-        present = {
-            "permuted": self.order != tuple(sorted(self.order)),
-            "stepped": any(step > 1 for step in self.steps),
-            "offset": any(self.starts),
-            "expanded": 0 in self.steps,
-        }
-        return tuple(kind for kind, found in present.items() if found)
-
-    def storage_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        sizes = [
-            start + (size * step if step else 1)
-            for size, step, start in zip(shape, self.steps, self.starts, strict=True)
-        ]
-        return tuple(sizes[axis] for axis in self.order)
-
-    @property
-    def permutation(self) -> tuple[int, ...]:
-        """What brings the storage's axes into the operand's order."""
-        return tuple(self.order.index(axis) for axis in range(len(self.order)))
-
-    @property
-    def window(self) -> tuple[slice, ...]:
-        """The operand's elements within the permuted storage, before expansion."""
-        return tuple(
-            slice(start or None, None, step if step > 1 else None)
-            for start, step in zip(self.starts, self.steps, strict=True)
-        )
-
-
-@dataclass(frozen=True)
-class Repeat:
-    """The operand's values are those of one that is `period` long on `axis`, over and over."""
-
-    axis: int
-    period: int
-
-
-@dataclass(frozen=True)
-class Operand(PrintsBriefly):
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
-    # Exact values in row-major order, repeated if there are too few, or a recipe for them.
-    values: tuple[float, ...] | Recipe
-    format: int = formats.NO_CAST
-    strides: Strides | None = None
-    requires_grad: bool = False
-    # An earlier input that is passed here too, as the very same tensor. All else then equals that
-    # one's. Out of the repr, which stored cases' file names are hashed from.
-    same_as: str | None = field(default=None, repr=False)
-    # Only in a giant case. See giant.py.
-    repeat: Repeat | None = field(default=None, repr=False)
-
-    @property
-    def elements(self) -> int:
-        return prod(self.shape)
-
-    @property
-    def is_float(self) -> bool:
-        return self.dtype in FLOAT_INFO
-
-    @property
-    def stride_kinds(self) -> tuple[str, ...]:
-        return self.strides.kinds if self.strides else ()
-
-    @property
-    def expanded_axes(self) -> tuple[int, ...]:
-        steps = self.strides.steps if self.strides else ()
-        return tuple(axis for axis, step in enumerate(steps) if step == 0)
-
-    @property
-    def stored_elements(self) -> int:
-        shape = self.strides.storage_shape(self.shape) if self.strides else self.shape
-        return formats.stored_elements(shape, self.format)
-
-
-@dataclass(frozen=True)
-class Case(PrintsBriefly):
-    op: str
-    # The op's tensor arguments in order, then the upstream gradients, each shaped like its output.
-    operands: tuple[Operand, ...]
-    options: dict[str, Option]
+class Case(CallData):
     # The property to check, and the other arguments that were drawn for it.
     property_name: str = GRADIENTS
     extras: "dict[str, Option | Case]" = field(default_factory=dict)
@@ -190,12 +107,10 @@ class Case(PrintsBriefly):
 
         Each has its dtype, strides and `requires_grad`, and on an NPU its format.
         """
-        # These import this module.
-        from gradfuzz.catalog import find_op
+        # It is imported here, so that summaries can be read and merged without torch.
         from gradfuzz.model.placing import tensors_on
-        from gradfuzz.model.values import arrays_of
 
-        return tensors_on(device, self, arrays_of(find_op(self.op), self))
+        return tensors_on(device, self)
 
     def with_operand(self, name: str, **changes: Any) -> "Case":
         operands = (replace(o, **changes) if o.name == name else o for o in self.operands)

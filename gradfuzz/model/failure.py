@@ -19,7 +19,7 @@ Kind = Literal[
     "leak",
     "biased",
     "accepts-invalid",
-    # Any other broken claim of a property.
+    # Any other way in which a property does not hold.
     "violation",
 ]
 NUMERIC: tuple[Kind, ...] = ("wrong-value", "imprecise")
@@ -63,7 +63,7 @@ class Failure:
         """What stays the same while a case shrinks."""
         text = self.message if self.kind in ("error", "violation") else ""
         if self.kind == "violation":
-            # Only the claim itself: what follows a colon is evidence, and varies.
+            # What follows a colon is evidence, which varies from case to case.
             text = text.partition(":")[0]
         # The C++ function that made the launch, which older findings do not name.
         text = re.sub(r"(?<=: )\S+: (?=(?:OPS|NPU) function error)", "", text)

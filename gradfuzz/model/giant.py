@@ -10,6 +10,7 @@ import numpy as np
 
 from gradfuzz.model.case import Case, Operand, Repeat
 from gradfuzz.model.op import Op
+from gradfuzz.model.operand import shortened
 
 # Above this, the reference of a whole case takes gigabytes.
 GIANT_ELEMENTS = 2**23
@@ -82,15 +83,6 @@ def axes_of(case: Case) -> Axes:
 
 def length_of(case: Case, axes: Axes) -> int:
     return next(o.shape[axes[o.name]] for o in case.operands if o.name in axes)
-
-
-def shortened(operand: Operand, length: int | None = None) -> Operand:
-    """The operand that is repeated, or one of another length along that axis."""
-    if operand.repeat is None:
-        return operand
-    shape = list(operand.shape)
-    shape[operand.repeat.axis] = length or operand.repeat.period
-    return replace(operand, shape=tuple(shape), repeat=None)
 
 
 def period_of(case: Case, length: int | None = None) -> Case:

@@ -1,10 +1,11 @@
 """How much memory this process could still take without being killed for it."""
 
 import contextlib
-import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+
+import psutil
 
 # By version of cgroups: the files of the limit and of the use, and the part of the use that is a
 # cache of files, which gives way.
@@ -14,14 +15,9 @@ _V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
 
 def available_bytes(root: Path = Path("/")) -> int:
     """The least of what the machine has free and what each enclosing cgroup has left."""
-    return max(0, min([_free(root), *_left_in_cgroups(root)]))
-
-
-def _free(root: Path) -> int:
-    with contextlib.suppress(OSError):
-        if free := re.search(r"MemAvailable: +(\d+) kB", (root / "proc/meminfo").read_text()):
-            return int(free[1]) * 1024
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    # psutil tells of the whole machine, even in a container, so the cgroups are read here.
+    free = psutil.virtual_memory().available
+    return max(0, min([free, *_left_in_cgroups(root)]))
 
 
 def _left_in_cgroups(root: Path) -> Iterator[int]:

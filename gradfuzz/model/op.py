@@ -1,5 +1,7 @@
-"""Declaring ops. The built-in ones and the user's go through the same function."""
+"""Declaring and finding ops. The built-in ones and the user's go through the same function."""
 
+import difflib
+import importlib
 import re
 import sys
 import traceback
@@ -73,6 +75,23 @@ DECLARED: dict[str, Op] = {}
 BUILT_IN: dict[str, Op] = {}
 # By op: the modules that were being imported when it was declared, the innermost first.
 IMPORTING: dict[str, list[ModuleType]] = {}
+# The built-in ops declare themselves as a user's do. Their package is loaded like an op file, for
+# those declarations alone, when an op is first looked up.
+_BUILT_IN_OP_FILES = "gradfuzz.strategies.ops"
+
+
+def all_ops() -> dict[str, Op]:
+    importlib.import_module(_BUILT_IN_OP_FILES)
+    return DECLARED
+
+
+def find_op(name: str) -> Op:
+    ops = all_ops()
+    if name in ops:
+        return ops[name]
+    close = difflib.get_close_matches(name, ops, n=1)
+    hint = f"did you mean {close[0]!r}? " if close else ""
+    raise UsageError(f"unknown op {name!r}: {hint}`gradfuzz ops` lists them; --op-file adds yours")
 
 
 @contextmanager

@@ -4,12 +4,13 @@ A move would flatten a view, and a conversion on the device would be one more ke
 """
 
 from gradfuzz.model import formats
-from gradfuzz.model.case import Case, Operand
 from gradfuzz.model.dtypes import Array
 from gradfuzz.model.errors import UsageError
+from gradfuzz.model.op import find_op
+from gradfuzz.model.operand import CallData, Operand
 from gradfuzz.model.pytorch import Tensor, torch
 from gradfuzz.model.steps import Place
-from gradfuzz.model.values import Arrays, storage_of
+from gradfuzz.model.values import arrays_of, storage_of
 
 
 def on_host(operand: Operand, storage: Array) -> Tensor:
@@ -25,12 +26,13 @@ def leaf_in(storage: Tensor, operand: Operand) -> Tensor:
     return view.detach().requires_grad_(operand.requires_grad)
 
 
-def tensors_on(device: "str | torch.device", case: Case, arrays: Arrays) -> dict[str, Tensor]:
+def tensors_on(device: "str | torch.device", case: CallData) -> dict[str, Tensor]:
     try:
         place = Place(str(torch.device(device)))
     except (RuntimeError, TypeError) as error:
         hint = "import torch_npu first" if str(device).startswith("npu") else error
         raise UsageError(f"case.tensors({device!r}): {hint}") from None
+    arrays = arrays_of(find_op(case.op), case)
     tensors: dict[str, Tensor] = {}
     for operand in case.operands:
         if operand.same_as:

@@ -5,7 +5,7 @@ from typing import Any
 
 
 class PrintsBriefly:
-    """For dataclasses. Their `repr` stays whole, as stored cases' file names are hashed from it."""
+    """For dataclasses."""
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         given = {}

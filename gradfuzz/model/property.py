@@ -1,4 +1,4 @@
-"""Properties: the claims that are made of every case. Users' own are declared in the same way."""
+"""Properties: what must hold of every case. Users' own are declared in the same way."""
 
 import inspect
 from collections.abc import Callable, Collection, Mapping
@@ -29,7 +29,7 @@ class Falsified(AssertionError):
 
 
 class NotApplicable(Exception):
-    """The property claims nothing of this case. That is neither a pass nor a gap."""
+    """The property says nothing of this case. That is neither a pass nor a gap."""
 
 
 @dataclass(frozen=True)

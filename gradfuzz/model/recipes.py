@@ -5,7 +5,7 @@ and only exactly rounded arithmetic follows, which keeps NumPy's version out of 
 """
 
 import hashlib
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from math import prod
 from typing import Literal
 
@@ -44,7 +44,7 @@ class Run:
     length: int = 16
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True)
 class Recipe(PrintsBriefly):
     """`offset + scale * noise`, clipped to the limits, with special values on top."""
 
@@ -61,11 +61,6 @@ class Recipe(PrintsBriefly):
     placed: tuple[tuple[int, float], ...] = ()
     pooling: Pooling | None = None
     run: Run | None = None
-
-    def __repr__(self) -> str:
-        # Stored cases' file names are hashed from this, and the older ones had no `run`.
-        shown = [f.name for f in fields(self) if f.name != "run" or self.run]
-        return f"Recipe({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
 
 
 def expand(recipe: Recipe, shape: tuple[int, ...], dtype: str) -> Array:

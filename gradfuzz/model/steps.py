@@ -70,7 +70,7 @@ class BoundCall:
         self.upstream = upstream
         # The pass under way or last begun, which is what an error is put down to.
         self.stage = "forward"
-        # (result, message) for each claim that the steps found broken.
+        # (result, message) for each violation that the steps found.
         self.complaints: list[tuple[str, str]] = []
 
     @property
@@ -127,7 +127,7 @@ class BoundCall:
         return self.place.upload((eighths / 8).reshape(like.shape).to(like.dtype))
 
     def complain(self, result: str, message: str) -> None:
-        """Reports a broken claim that only the steps can see, and lets them go on."""
+        """Reports a violation that only the steps can see, and lets them go on."""
         self.complaints.append((result, message))
 
 

@@ -2,17 +2,18 @@
 
 import hashlib
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
-from gradfuzz.model.case import Case, Operand
 from gradfuzz.model.dtypes import Array, rounded
-from gradfuzz.model.giant import period_of, shortened
 from gradfuzz.model.op import Op
+from gradfuzz.model.operand import CallData, Operand, shortened
 from gradfuzz.model.pytorch import Tensor, torch
 from gradfuzz.model.recipes import Recipe, expand, repeated
 
 Arrays = dict[str, Array]
+AnyCall = TypeVar("AnyCall", bound=CallData)
 
 # Operands up to this size are stored as exact values.
 EXACT_ELEMENTS = 1024
@@ -21,9 +22,9 @@ EXACT_ELEMENTS = 1024
 FILLER = 77
 
 
-def arrays_of(op: Op, case: Case) -> Arrays:
-    if case.repeats:
-        period = arrays_of(op, period_of(case))
+def arrays_of(op: Op, case: CallData) -> Arrays:
+    if any(operand.repeat for operand in case.operands):
+        period = arrays_of(op, replace(case, operands=tuple(map(shortened, case.operands))))
         return {o.name: _in_full(o, period[o.name]) for o in case.operands}
     arrays = {operand.name: array_of(operand) for operand in case.operands}
     if op.constrain is not None:
@@ -74,7 +75,7 @@ def unexpanded(operand: Operand, array: Array) -> Array:
     return array[tuple(slice(1) if axis in axes else slice(None) for axis in range(array.ndim))]
 
 
-def expansions_hold(case: Case, arrays: Arrays) -> bool:
+def expansions_hold(case: CallData, arrays: Arrays) -> bool:
     """Whether every expanded operand is still constant along its axes after the op's constraint."""
     return all(
         np.array_equal(
@@ -87,7 +88,7 @@ def expansions_hold(case: Case, arrays: Arrays) -> bool:
     )
 
 
-def with_exact_values(op: Op, case: Case) -> Case:
+def with_exact_values(op: Op, case: AnyCall) -> AnyCall:
     """The same case, with the values of its small operands written out."""
     arrays = arrays_of(op, case)
     operands = (

@@ -113,7 +113,8 @@ class Approx:
         error = quotient.errors + np.nan_to_num(np.abs(value * spread), posinf=0)
         # A share of a count is held like a constant.
         last_step = how.each_constant if isinstance(other, int) else how.each_step
-        return last_step(Approx(value * skew, error))
+        rounded_quotient: Approx = last_step(Approx(value * skew, error))
+        return rounded_quotient
 
     def __rtruediv__(self, other: "Number") -> "Approx":
         return lift(other) / self
@@ -226,7 +227,8 @@ def lift(number: Number) -> Approx:
         return Approx(np.asarray(number, np.float64))
     each_constant = mode.current.get().each_constant
     if each_constant and isinstance(number, float):
-        return each_constant(_constant(number))
+        rounded_constant: Approx = each_constant(_constant(number))
+        return rounded_constant
     return _constant(number)
 
 

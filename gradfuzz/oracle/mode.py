@@ -2,14 +2,12 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 from gradfuzz.model.dtypes import FloatInfo
 
-if TYPE_CHECKING:
-    from gradfuzz.oracle.approx import Approx
-
-Rounding = Callable[["Approx"], "Approx"]
+# It takes and returns an `Approx`, which cannot be named here, since its module reads the mode.
+Rounding = Callable[[Any], Any]
 
 
 class Repeats(NamedTuple):

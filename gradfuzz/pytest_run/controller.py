@@ -78,16 +78,13 @@ class Controller:
     def pytest_collection_modifyitems(self, config: pytest.Config, items: list[Any]) -> None:
         if self._plan.settings.properties:
             try:
-                chosen = {
-                    property_name.name
-                    for property_name in select_properties(self._plan.settings.properties)
-                }
+                chosen = {each.name for each in select_properties(self._plan.settings.properties)}
             except UsageError as error:
                 raise pytest.UsageError(str(error)) from None
             others = [item for item in items if _property_of(item) not in (None, *chosen)]
             config.hook.pytest_deselected(items=others)
             items[:] = [item for item in items if _property_of(item) in (None, *chosen)]
-        # A bug's minimal case is printed first, and the corpus cases that it also fails last.
+        # A finding's minimal case is printed first, and the corpus cases that fail by it last.
         items.sort(
             key=lambda item: (_stored_case_of(item) is not None, _property_of(item) != GRADIENTS)
         )

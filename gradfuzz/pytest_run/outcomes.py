@@ -51,7 +51,9 @@ class Outcomes:
         if entry.known or entry.warning:
             pytest.xfail(entry.detail)
         self._fail_on([finding for finding in self._unprinted if finding.op == entry.op])
-        pytest.fail(f"{entry.status} by a bug that is shown above: {entry.detail}", pytrace=False)
+        pytest.fail(
+            f"{entry.status} by a finding that is shown above: {entry.detail}", pytrace=False
+        )
 
     def unprinted(self) -> list[str]:
         """The findings that no test has shown, as when -x ended the tests."""

@@ -10,7 +10,7 @@ from gradfuzz.model.errors import UsageError
 from gradfuzz.recording.cases import MOST_ELEMENTS_COMPUTED
 from gradfuzz.recording.collector import LeftOut, Recording
 from gradfuzz.store.casefile import CaseFile
-from gradfuzz.store.files import OLDEST_FORMAT, read_json, write_atomically
+from gradfuzz.store.files import NEWEST_FORMAT, read_json, write_atomically
 from gradfuzz.store.validation import check_case
 
 # It holds JSON, but every *.json file in a folder is taken for a case.
@@ -20,7 +20,7 @@ INDEX_FILE = "recording.index"
 class _Index(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    format: int = OLDEST_FORMAT
+    format: int = NEWEST_FORMAT
     # The names of the case files, in the order of the calls.
     cases: list[str]
     left_out: list[LeftOut] = []
@@ -32,8 +32,8 @@ def prepare_folder(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if (folder / INDEX_FILE).exists():
-            read_json(folder / INDEX_FILE, _Index)
-            write_atomically(folder / INDEX_FILE, (folder / INDEX_FILE).read_text("utf-8"))
+            # Writing the index back shows that the folder can be written to.
+            _write_index(folder, read_json(folder / INDEX_FILE, _Index))
         elif any(folder.iterdir()):
             raise UsageError(f"--out {folder}: it holds other files; give a new or empty folder")
         else:

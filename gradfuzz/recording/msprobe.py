@@ -1,6 +1,5 @@
 """Reading the dump.json that Ascend's msprobe writes at level L1 or mix."""
 
-import json
 import math
 import re
 from collections.abc import Hashable
@@ -13,19 +12,22 @@ from gradfuzz.recording.apis import op_of
 from gradfuzz.recording.collector import Collector
 from gradfuzz.recording.json_stream import JsonStream
 from gradfuzz.recording.seen import Opaque, SeenCall, SeenTensor, Statistics, is_mask
+from gradfuzz.store.files import encoding_of
 
 DUMP_FILE = "dump.json"
 _FOREIGN = "not an msprobe dump.json"
 # A module's entry has its count last, and repeats what its APIs' entries say.
 _API_ENTRY = re.compile(r"(?P<call>(?P<api>\w+\.[\w.]+)\.\d+)\.(?P<direction>forward|backward)")
 _LARGEST_FLOAT32 = 3.5e38
+_LONGEST_BYTE_ORDER_MARK = 4
 
 
 def read_dump(path: Path, collector: Collector) -> None:
     try:
         with path.open("rb") as raw:
-            encoding = json.detect_encoding(raw.read(4))
-        # Only paths and strings among the options can be anything but ASCII.
+            encoding = encoding_of(path, raw.read(_LONGEST_BYTE_ORDER_MARK))
+        # A dump can be too large to hold, so only its start tells the encoding. That is enough,
+        # since only paths and strings among the options can be anything but ASCII.
         with path.open(encoding=encoding, errors="replace") as file:
             _read(JsonStream(file), collector)
     except OSError as error:

@@ -28,11 +28,8 @@ def read_calls(*paths: Path) -> Recording:
         else:
             read_dump(path, collector)
     parts.append(collector.recording())
-    cases = {
-        repr((case, [operand.same_as for operand in case.operands])): case
-        for part in parts
-        for case in part.cases
-    }
+    # Calls are told apart by their text, in which NaN equals NaN.
+    cases = {repr(case): case for part in parts for case in part.cases}
     left_out = tallied(entry for part in parts for entry in part.left_out)
     notes = dict.fromkeys(note for part in parts for note in part.notes)
     return Recording(tuple(cases.values()), left_out, tuple(notes))

@@ -1,10 +1,12 @@
 """What is new, fixed, still there and no longer supported, against an earlier run."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from gradfuzz.reports.wording import versions
-from gradfuzz.store.summary import FindingSummary, Outcome, Summary, merge_summaries
+from gradfuzz.store.merging import merge_summaries
+from gradfuzz.store.retest import Retest, retest
+from gradfuzz.store.summary import FindingSummary, OpSummary, Outcome, Summary
 
 _LOSSES: dict[Outcome, str] = {
     "unsupported": "refused",
@@ -52,70 +54,67 @@ class Changes:
 
 
 def changes_between(earlier: list[Summary], later: list[Summary], against: str) -> Changes:
-    then, now = merge_summaries(earlier), merge_summaries(later)
-    # Merging keeps one case of each bug, and any of the others may be the one that matches.
+    then = merge_summaries(earlier)
+    now = merge_summaries(later)
+    # Merging keeps one case of each finding, and any of the others may be the one that matches.
     all_before = [finding for run in earlier for finding in run.findings + run.still_open]
     all_now = [finding for run in later for finding in run.findings]
-    gone = [f for f in then.findings + then.still_open if not _is_among(f, all_now)]
-    outcomes = [(finding, _retest(finding, earlier, later)) for finding in gone]
+    new = []
+    found_again = []
+    for finding in now.findings:
+        if any(_continues(old, finding) for old in all_before):
+            found_again.append(finding)
+        else:
+            new.append(finding)
+    others: dict[Retest, list[FindingSummary]] = {answer: [] for answer in Retest}
+    for old in then.findings + then.still_open:
+        if not any(_continues(old, finding) for finding in all_now):
+            others[retest(old, later)].append(old)
     return Changes(
         against,
         (versions(then), versions(now)),
-        new=[finding for finding in now.findings if not _is_among(finding, all_before)],
-        still_there=[finding for finding in now.findings if _is_among(finding, all_before)]
-        + [finding for finding, outcome in outcomes if outcome is False],
-        fixed=[finding for finding, outcome in outcomes if outcome],
-        not_retested=[finding for finding, outcome in outcomes if outcome is None],
+        new=new,
+        still_there=found_again + others[Retest.STILL_FAILS],
+        fixed=others[Retest.FIXED],
+        not_retested=others[Retest.NOT_RETESTED],
         no_longer_supported=lost_cells(earlier, later),
     )
 
 
+def _continues(old: FindingSummary, finding: FindingSummary) -> bool:
+    """A failure that no known issue excuses is new, however much it looks like one that was."""
+    was_accepted_since = old.status == "new" and finding.status == "known"
+    if was_accepted_since:
+        return old.is_same_failure(finding)
+    return old.is_same_finding(finding)
+
+
 def lost_cells(earlier: list[Summary], later: list[Summary]) -> list[str]:
-    """The cells that were compared, and in which the same kind of target now runs nothing."""
-    then, now = merge_summaries(earlier), merge_summaries(later)
-    ops, lost = {op.op: op for op in now.ops}, []
-    for before in then.ops if _kind(then) == _kind(now) else ():
-        if (op := ops.get(before.op)) and before.compared and op.outcomes.get("absent"):
-            lost.append(f"{op.op}: absent")
-        for cell in op.cells if op else ():
-            old = before.cell(cell.dtype, cell.format)
-            why = [word for outcome, word in _LOSSES.items() if cell.outcomes.get(outcome)]
-            # An uninformative case ran, and one odd case that was compared is no support.
-            runs = cell.compared or cell.outcomes.get("uninformative")
-            if old and old.outcomes.get("passed") and why and not runs:
-                lost.append(f"{before.op} in {cell.dtype}, format {cell.format}: {why[0]}")
-    return lost
+    """The dtype and format pairs that passed, and that the same kind of target no longer runs."""
+    then = merge_summaries(earlier)
+    now = merge_summaries(later)
+    if then.target.kind != now.target.kind:
+        return []
+    ops = {op.op: op for op in now.ops}
+    return [loss for old in then.ops if old.op in ops for loss in _losses(old, ops[old.op])]
 
 
-def _retest(finding: FindingSummary, earlier: list[Summary], later: list[Summary]) -> bool | None:
-    """Whether its very case passed on the same kind of target. None if that was not run."""
-    kind = finding.target_kind or _kind(merge_summaries(earlier))
-    runs = [run for run in later if _kind(run) == kind]
-    if finding.issue and any(finding.issue in run.no_longer_failing for run in runs):
-        return True
-    entries = [e for run in runs for e in run.replayed if Path(e.path).name == finding.case]
-    statuses = {entry.status for entry in entries} - {"cannot run"}
-    return statuses == {"passes"} if statuses else None
-
-
-def _is_among(finding: FindingSummary, others: list[FindingSummary]) -> bool:
-    # Accepting a bug as a known issue, or running with --no-known, does not fix it.
-    return any(
-        finding.is_same_bug(other)
-        or (finding.status != other.status and _unlisted(finding).is_same_bug(_unlisted(other)))
-        for other in others
-    )
-
-
-def _unlisted(finding: FindingSummary) -> FindingSummary:
-    return finding.model_copy(update={"issue": None})
-
-
-def _kind(run: Summary) -> str:
-    return run.target.name.partition(":")[0]
+def _losses(old: OpSummary, op: OpSummary) -> Iterator[str]:
+    if old.compared and op.outcomes.get("absent"):
+        yield f"{op.op}: absent"
+    for cell in op.cells:
+        old_cell = old.cell(cell.dtype, cell.format)
+        used_to_pass = old_cell is not None and old_cell.outcomes.get("passed")
+        # An uninformative case did run, so it shows that the pair is still supported.
+        still_runs = cell.compared or cell.outcomes.get("uninformative")
+        reasons = [word for outcome, word in _LOSSES.items() if cell.outcomes.get(outcome)]
+        if used_to_pass and reasons and not still_runs:
+            yield f"{op.op} in {cell.dtype}, format {cell.format}: {reasons[0]}"
 
 
 def _change_line(finding: FindingSummary) -> str:
-    # Two bugs in one op may share a title, so the case tells them apart.
+    # Two findings in one op may share a title, so the case tells them apart.
     name = finding.case if finding.status == "new" else f"known: {finding.issue or finding.kind}"
-    return f"{finding.title} [{name}{', flaky' if finding.flaky else ''}]"
+    if finding.flaky:
+        name += ", flaky"
+    return f"{finding.title} [{name}]"

@@ -19,7 +19,7 @@ from gradfuzz.reports.wording import (
 )
 from gradfuzz.store.summary import COMPARED, OpSummary, Outcome, Summary, TargetSummary
 
-_CAUGHT = "error caught"
+_DETECTABLE = "smallest detectable error"
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,8 @@ class Group:
 class Coverage:
     # The names of ops, or of families.
     rows: list[str]
-    # A group for each format. The other three are one group each, or none.
-    cells: list[Group]
+    # There is a group for each format. The other three are one group each, or none.
+    by_format: list[Group]
     sensitivity: list[Group]
     margin: list[Group]
     # By family, each of its columns has one square, for the whole run.
@@ -60,31 +60,33 @@ class Coverage:
 
     @property
     def tables(self) -> list[list[Group]]:
-        return [self.cells + self.sensitivity, self.properties]
+        return [self.by_format + self.sensitivity, self.properties]
 
     @property
     def legend(self) -> dict[str, Mark]:
         """The flags and marks that occur, by state."""
-        columns = [column for group in self.cells + self.properties for column in group.columns]
+        columns = [column for group in self.by_format + self.properties for column in group.columns]
         states = {square.state for column in columns for square in column.squares}
         return {state: mark for state, mark in (*FLAGS.items(), *MARKS.items()) if state in states}
 
 
 def coverage_of(summary: Summary, *, by_family: bool = False) -> Coverage | None:
-    """None for replays alone, which cover too little to be worth a table."""
-    target, ops = summary.target, sorted(summary.ops, key=lambda op: op.op)
+    """There is none for replays alone, which cover too little to be worth a table."""
+    target = summary.target
+    ops = sorted(summary.ops, key=lambda op: op.op)
     cells = [cell for op in ops for cell in op.cells]
     dtypes = list(dict.fromkeys([*target.dtypes, *(cell.dtype for cell in cells)]))
     if only_replayed(summary) or not ops or not dtypes:
         return None
     named = _families(ops) if by_family else {op.op: [op] for op in ops}
-    rows, headings = list(named.values()), {d: SHORT_DTYPES.get(d, d) for d in dtypes}
+    rows = list(named.values())
+    headings = {dtype: SHORT_DTYPES.get(dtype, dtype) for dtype in dtypes}
     private = sorted({*target.formats, *(cell.format for cell in cells)} - {formats.BASE})
     on_aclop = [op.op for op in ops if target.jit or op.op in target.always_aclop]
+    base_route = ""
     # Only an Ascend target has routes.
-    base_route = (
-        ("aclop" if len(on_aclop) == len(ops) else "aclnn") if private or target.chip else ""
-    )
+    if private or target.chip:
+        base_route = "aclop" if len(on_aclop) == len(ops) else "aclnn"
 
     def in_format(format: int) -> list[Column]:
         return [
@@ -92,32 +94,39 @@ def coverage_of(summary: Summary, *, by_family: bool = False) -> Coverage | None
             for dtype, heading in headings.items()
         ]
 
-    groups = [Group("base formats", in_format(formats.BASE), base_route)]
-    groups += [
-        Group(f"{f} {formats.NAMES.get(f, '')}".strip(), in_format(f), "aclop") for f in private
-    ]
-    caught = [
-        Column(text, [_caught(row, dtype) for row in rows]) for dtype, text in headings.items()
-    ]
-    margin = Column("of its bound", [_worst(row) for row in rows])
-    names = {name for op in ops for name in op.properties}
-    properties = [
-        Column(name, [_property(row, name) for row in ([ops] if by_family else rows)])
-        for name in sorted(names, key=lambda name: (name != GRADIENTS, name))
-    ]
-    is_measured, remarks = any(op.detectable for op in ops), []
-    if is_measured:
-        remarks.append(f"{_CAUGHT}: the smallest uniform error in any one gradient that would show")
+    by_format = [Group("base formats", in_format(formats.BASE), base_route)]
+    for format in private:
+        name = f"{format} {formats.NAMES.get(format, '')}".strip()
+        by_format.append(Group(name, in_format(format), "aclop"))
+    sensitivity = []
+    remarks = []
+    if any(op.detectable for op in ops):
+        columns = [
+            Column(heading, [_detectable(row, dtype) for row in rows])
+            for dtype, heading in headings.items()
+        ]
+        sensitivity.append(Group(_DETECTABLE, columns))
+        remarks.append(f"{_DETECTABLE}: the least uniform error in any one gradient that shows")
     if on_aclop and base_route == "aclnn":
         remarks.append(f"on aclop in base formats too: {', '.join(on_aclop)}")
+    margin = Column("of its bound", [_worst(row) for row in rows])
     return Coverage(
-        list(named),
-        groups,
-        [Group(_CAUGHT, caught)] if is_measured else [],
-        [Group("worst passing error", [margin])],
-        [Group("by property", properties)] if properties else [],
-        remarks,
+        rows=list(named),
+        by_format=by_format,
+        sensitivity=sensitivity,
+        margin=[Group("worst passing error", [margin])],
+        properties=_by_property([ops] if by_family else rows),
+        remarks=remarks,
     )
+
+
+def _by_property(rows: list[list[OpSummary]]) -> list[Group]:
+    names = {name for row in rows for op in row for name in op.properties}
+    columns = [
+        Column(name, [_property(row, name) for row in rows])
+        for name in sorted(names, key=lambda name: (name != GRADIENTS, name))
+    ]
+    return [Group("by property", columns)] if columns else []
 
 
 def wanted_cells(op: OpSummary, target: TargetSummary) -> tuple[list[str], list[int]]:
@@ -149,9 +158,11 @@ def _cell_outcomes(op: OpSummary, dtype: str, format: int) -> Mapping[Outcome, i
 def _cell(ops: list[OpSummary], target: TargetSummary, dtype: str, format: int) -> Square:
     parts = []
     for op in ops:
-        (dtypes, wanted), cell = wanted_cells(op, target), op.cell(dtype, format)
-        # A stored case may lie in a cell that was not asked for.
-        if (dtype in dtypes and format in wanted) or (cell and cell.compared):
+        wanted_dtypes, wanted_formats = wanted_cells(op, target)
+        is_wanted = dtype in wanted_dtypes and format in wanted_formats
+        # A stored case may have a dtype or a format that was not asked for.
+        cell = op.cell(dtype, format)
+        if is_wanted or (cell and cell.compared):
             parts.append(_cell_outcomes(op, dtype, format))
     return _square(total(parts)) if parts else Square()
 
@@ -172,7 +183,7 @@ def _square(outcomes: Mapping[Outcome, int]) -> Square:
     return Square(state, MARKS[state].sign, detail=detail or MARKS[state].meaning)
 
 
-def _caught(ops: list[OpSummary], dtype: str) -> Square:
+def _detectable(ops: list[OpSummary], dtype: str) -> Square:
     """A family is as sensitive as its least sensitive op."""
     errors = [op.detectable[dtype] for op in ops if dtype in op.detectable]
     if not errors:
@@ -187,7 +198,7 @@ def _worst(ops: list[OpSummary]) -> Square:
 
 
 def _short_count(count: int) -> str:
-    """At most four characters, rounded down so as never to claim too much."""
+    """At most four characters, rounded down so as never to overstate the evidence."""
     if count < 10**4:
         return str(count)
     return f"{count // 10**3}k" if count < 10**6 else f"{count // 10**6}M"

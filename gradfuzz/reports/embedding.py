@@ -19,6 +19,7 @@ def definitions_of(*roots: Any) -> list[str]:
     def add(name: str, value: Any, home: str) -> None:
         if name in found or name in _PROVIDED:
             return
+        # The name is entered now, so that definitions which use each other do not loop for ever.
         found[name] = ""
         module = getattr(value, "__module__", "")
         if isinstance(value, ModuleType):
@@ -28,11 +29,14 @@ def definitions_of(*roots: Any) -> list[str]:
         elif not (module == home or module.startswith("gradfuzz.")):
             text = f"from {module} import {value.__name__} as {name}"
         else:
-            (text, uses), names = _source_of(value), vars(sys.modules[module])
+            text, uses = _source_of(value)
+            names = vars(sys.modules[module])
             for used in uses:
                 if used in names and not used.startswith("__"):
                     add(used, names[used], module)
-        found[name] = found.pop(name) or text.strip()
+        # Entering it anew puts it after all that it uses.
+        del found[name]
+        found[name] = text.strip()
 
     for root in roots:
         add(root.__name__, root, root.__module__)
@@ -45,9 +49,10 @@ _FUTURE = "from __future__ import annotations\n"
 
 @cache
 def _source_of(definition: Any) -> tuple[str, tuple[str, ...]]:
-    """With the names that it uses. To find a class, `inspect` parses its whole file."""
+    """Also gives the names that it uses. It is cached, since `inspect` parses the whole file."""
     text = inspect.getsource(definition)
-    return text, tuple(dict.fromkeys(_names_in(compile(_FUTURE + text, "<source>", "exec"))))
+    code = compile(_FUTURE + text, "<source>", "exec")
+    return text, tuple(dict.fromkeys(_names_in(code)))
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

@@ -1,6 +1,5 @@
 """Turning what was found into a finding and its two files."""
 
-import hashlib
 from dataclasses import dataclass, field
 
 from gradfuzz.catalog import find_op
@@ -17,8 +16,6 @@ from gradfuzz.store.summary import FindingSummary
 from gradfuzz.store.symptom import Symptom
 from gradfuzz.targets.messages import Request
 from gradfuzz.targets.spec import TargetInfo, TargetSpec
-
-_SIGNATURE_KEYS = {"dtypes", "mixed_dtypes", "formats", "strides", "given", "empty", "non_finite"}
 
 
 @dataclass(frozen=True)
@@ -71,7 +68,8 @@ class Writer:
             report=describe(file.case, failure, self._info.label, lines),
             replay_options=replay_options(self._spec),
             symptom=symptom,
-            signature=_signature(failure, needs),
+            digest=file.digest,
+            tries=found.tries,
             shrunk=bool(symptom and symptom.shrunk),
             issue=issue.id if issue else None,
             reason=issue.reason if issue else None,
@@ -100,17 +98,6 @@ class Writer:
             flaky=flaky,
             needs=needs or Needs(),
         )
-
-
-def _signature(failure: Failure, needs: Needs) -> str:
-    """What a summary of format 1 knows a bug by."""
-    switches = {
-        name: sorted(map(str, values))
-        for name, values in (needs.except_options or {}).items()
-        if isinstance(values[0], bool | str)
-    }
-    identity = failure.signature, needs.model_dump(include=_SIGNATURE_KEYS), switches
-    return hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
 
 
 def replay_options(target: TargetSpec) -> list[str]:

@@ -1,4 +1,4 @@
-"""The ops, cells and properties for which a run is no evidence, each with its reason."""
+"""The ops, dtypes, formats and properties for which a run is no evidence, each with its reason."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -26,13 +26,16 @@ _MOST_UNREACHED_NAMED = 100
 class _Gap(NamedTuple):
     op: str
     reason: str
-    # A property, or cells such as "format 4, bf16". Empty for the whole op.
+    # A property, or dtypes and formats such as "format 4, bf16". It is empty for the whole op.
     where: str = ""
-    cells: int = 0
+    # How many dtype and format pairs that comes to.
+    pairs: int = 0
 
     @property
     def place(self) -> str:
-        return f" {'in' if self.cells else 'under'} {self.where}" if self.where else ""
+        if not self.where:
+            return ""
+        return f" in {self.where}" if self.pairs else f" under {self.where}"
 
 
 def gaps(summary: Summary, *, brief: bool = False) -> list[str]:
@@ -40,12 +43,13 @@ def gaps(summary: Summary, *, brief: bool = False) -> list[str]:
     if summary.errors and not (summary.cases or summary.replayed):
         # Nothing ran, and the error says why.
         return []
-    names, ops = OpNames(summary, brief=brief), [op for op in summary.ops if op.compared]
+    names = OpNames(summary, brief=brief)
+    ops = [op for op in summary.ops if op.compared]
     found = [_Gap(op, reason) for op, reason in untested_ops(summary).items()]
     if not only_replayed(summary):
-        found += [gap for op in ops for gap in _cell_gaps(op, summary)]
+        found += [gap for op in ops for gap in _pair_gaps(op, summary)]
         found += [gap for op in ops for gap in _property_gaps(op)]
-    lines = list((_by_reason if brief else _by_place)(found, names))
+    lines = list(_by_reason(found, names) if brief else _by_place(found, names))
     if summary.unreached:
         named = listed(summary.unreached, brief=brief, most=_MOST_UNREACHED_NAMED)
         lines.append(f"not run ({counted(len(summary.unreached), 'case')}): {named}")
@@ -61,10 +65,10 @@ def _by_place(found: list[_Gap], names: OpNames) -> Iterator[str]:
 def _by_reason(found: list[_Gap], names: OpNames) -> Iterator[str]:
     for reason, alike in grouped((gap.reason, gap) for gap in found).items():
         parts = [names.of(gap.op for gap in alike if not gap.where)]
-        if in_cells := [gap for gap in alike if gap.cells]:
-            cells = counted(sum(gap.cells for gap in in_cells), "cell")
-            parts.append(f"{cells} of {_few((gap.op for gap in in_cells), 'ops')}")
-        if under := [gap for gap in alike if gap.where and not gap.cells]:
+        if in_pairs := [gap for gap in alike if gap.pairs]:
+            pairs = counted(sum(gap.pairs for gap in in_pairs), "dtype and format pair")
+            parts.append(f"{pairs} of {_few((gap.op for gap in in_pairs), 'ops')}")
+        if under := [gap for gap in alike if gap.where and not gap.pairs]:
             properties = _few((gap.where for gap in under), "properties")
             parts.append(f"{properties} of {_few((gap.op for gap in under), 'ops')}")
         yield f"not compared ({reason}): {'; '.join(filter(None, parts))}"
@@ -75,19 +79,24 @@ def _few(names: Iterable[str], plural: str) -> str:
     return " and ".join(distinct) if len(distinct) <= _MOST_NAMED else f"{len(distinct)} {plural}"
 
 
-def _cell_gaps(op: OpSummary, summary: Summary) -> Iterator[_Gap]:
+def _pair_gaps(op: OpSummary, summary: Summary) -> Iterator[_Gap]:
     """Whole dtypes first, and then the formats that lack the same dtypes together."""
     dtypes, wanted = wanted_cells(op, summary.target)
     states = grouped((cell_state(op, d, f), (d, f)) for f in wanted for d in dtypes)
-    for state in (state for state in states if state in MARKS):
-        cells, reason = states[state], MARKS[state].meaning
-        whole = [dtype for dtype in dtypes if all((dtype, f) in cells for f in wanted)]
+    for state, pairs in states.items():
+        if state not in MARKS:
+            continue
+        reason = MARKS[state].meaning
+        whole = [dtype for dtype in dtypes if all((dtype, f) in pairs for f in wanted)]
         if whole:
             yield _Gap(op.op, reason, _dtypes(whole), len(whole) * len(wanted))
-        by_format = grouped((f, dtype) for dtype, f in cells if dtype not in whole)
-        for lacking, numbers in grouped((tuple(ds), f) for f, ds in by_format.items()).items():
-            everywhere = all((dtype, f) in cells for dtype in dtypes for f in numbers)
-            where = _formats(numbers) if everywhere else f"{_formats(numbers)}, {_dtypes(lacking)}"
+        by_format = grouped((f, dtype) for dtype, f in pairs if dtype not in whole)
+        by_dtypes = grouped((tuple(lacking), f) for f, lacking in by_format.items())
+        for lacking, numbers in by_dtypes.items():
+            where = _formats(numbers)
+            in_every_dtype = all((dtype, f) in pairs for dtype in dtypes for f in numbers)
+            if not in_every_dtype:
+                where += f", {_dtypes(lacking)}"
             yield _Gap(op.op, reason, where, len(lacking) * len(numbers))
 
 

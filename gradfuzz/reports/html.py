@@ -15,17 +15,20 @@ from gradfuzz.reports.changes import Changes
 from gradfuzz.reports.coverage import coverage_of
 from gradfuzz.reports.gaps import gaps
 from gradfuzz.reports.sensitivity import loose_bounds
-from gradfuzz.store.files import read_text
+from gradfuzz.store.files import file_within, read_text
 from gradfuzz.store.summary import FindingSummary, Picture, Summary
 
 HTML_FILE = "report.html"
 
 _LONGEST_SCRIPT = 100_000
 _TILE = 16
-# In pixels.
-_PLOT_WIDTH, _PLOT_HEIGHT = 288, 160
-_LARGEST_ELEMENT, _THINNEST = 16, 1.5
-_LINE_SPACING, _LABEL_SPACING = 6, 34
+# The rest are in pixels.
+_PLOT_WIDTH = 288
+_PLOT_HEIGHT = 160
+_LARGEST_ELEMENT = 16
+_THINNEST = 1.5
+_LINE_SPACING = 6
+_LABEL_SPACING = 34
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,7 @@ def _date(seconds: float) -> str:
 
 
 def _script(finding: FindingSummary, folder: Path) -> str | None:
-    path = wording.finding_file(folder, finding.script)
+    path = file_within(folder, finding.script)
     try:
         script = read_text(path) if path else None
     except UsageError:
@@ -108,11 +111,14 @@ def _plot(picture: Picture | None) -> Plot | None:
     down = _axis(row_name, rows, period, picture.block[0], _PLOT_HEIGHT)
     boxes = []
     for number, row in enumerate(picture.rows):
-        top, bottom = (min(n * down.block, down.length) for n in (number, number + 1))
+        top = min(number * down.block, down.length)
+        bottom = min((number + 1) * down.block, down.length)
         for run in re.finditer("#+", row):
-            left, right = (min(n * across.block, across.length) for n in run.span())
+            left = min(run.start() * across.block, across.length)
+            right = min(run.end() * across.block, across.length)
             # A last, partial block may be thinner than a pixel, and it is the likeliest to matter.
-            left, top = min(left, right - _THINNEST), min(top, bottom - _THINNEST)
+            left = min(left, right - _THINNEST)
+            top = min(top, bottom - _THINNEST)
             boxes.append(f"M{left:.1f} {top:.1f}H{right:.1f}V{bottom:.1f}H{left:.1f}z")
     return Plot(tuple(picture.shape), across, down, "".join(boxes))
 
@@ -120,8 +126,11 @@ def _plot(picture: Picture | None) -> Plot | None:
 def _axis(name: str, size: int, period: int, block: int, room: int) -> Axis:
     length = min(room, size * _LARGEST_ELEMENT)
     scale = length / size
-    step, label_step = _step(scale, _LINE_SPACING), _step(scale, _LABEL_SPACING)
-    period = period if period * scale >= _LINE_SPACING else size
+    step = _step(scale, _LINE_SPACING)
+    label_step = _step(scale, _LABEL_SPACING)
+    if period * scale < _LINE_SPACING:
+        # Lines at the start of each matrix would run together.
+        period = size
     edges = [
         start + offset
         for start in range(0, size, period)

@@ -25,7 +25,7 @@ _RIGHT = {
     "leak": "Each call frees its memory.",
     "biased": "Rounding errors go both ways, and cancel on average.",
     "accepts-invalid": "The call raises an error, as it does on the CPU.",
-    "violation": "The claim above holds.",
+    "violation": "The property above holds.",
 }
 _SOFTWARE = {
     "decomp": "PyTorch's decompositions, run eagerly on the CPU",
@@ -61,7 +61,8 @@ class Evidence:
 
 
 def issue_text(evidence: Evidence, test_name: str, test: str) -> str:
-    case, failure = evidence.case, evidence.failure
+    case = evidence.case
+    failure = evidence.failure
 
     def prose(text: str) -> str:
         return escaped(evidence.without_paths(text))
@@ -72,8 +73,9 @@ def issue_text(evidence: Evidence, test_name: str, test: str) -> str:
     def bullets(lines: list[str]) -> str:
         return "\n".join(f"- {prose(line)}" for line in lines)
 
-    flaky = [f"it does not fail every time, so the test has {evidence.tries} tries"]
-    needs = [*evidence.needs, *(flaky if evidence.tries > 1 else [])]
+    needs = list(evidence.needs)
+    if evidence.tries > 1:
+        needs.append(f"it does not fail every time, so the test has {evidence.tries} tries")
     right, values = _right(evidence)
     is_short = len(test) <= _LONGEST_PASTED_TEST
     sections = {
@@ -90,7 +92,8 @@ def issue_text(evidence: Evidence, test_name: str, test: str) -> str:
     }
     parts = [f"# {prose(f'{case.op}: {title(failure)}')}"]
     for heading, paragraphs in sections.items():
-        parts += [f"## {heading}", *filter(None, paragraphs)] if any(paragraphs) else []
+        if any(paragraphs):
+            parts += [f"## {heading}", *filter(None, paragraphs)]
     return "\n\n".join(parts) + "\n"
 
 
@@ -113,15 +116,22 @@ def _provenance(evidence: Evidence) -> str:
 
 
 def _environment(evidence: Evidence) -> list[str]:
-    info, spec, emulated = evidence.info, evidence.spec, evidence.info.kind == "emulator"
-    versions = info.versions | ({"CANN": "none (emulated)"} if emulated else {})
+    info = evidence.info
+    is_emulated = info.kind == "emulator"
+    versions = dict(info.versions)
+    if is_emulated:
+        versions["CANN"] = "none (emulated)"
     lines = [f"{package}: {version}" for package, version in versions.items()]
     lines.append(f"Python: {platform.python_version()} on {platform.system()} {platform.machine()}")
-    lines += [f"Chip: {info.chip}{' (emulated)' if emulated else ''}"] if info.chip else []
-    lines += [f"JIT compile mode: {'on' if info.jit else 'off'}"] if info.kind in ASCEND else []
+    if info.chip:
+        lines.append(f"Chip: {info.chip}{' (emulated)' if is_emulated else ''}")
+    if info.kind in ASCEND:
+        lines.append(f"JIT compile mode: {'on' if info.jit else 'off'}")
     lines += [f"{option}: {value}" for option, value in info.options.items()]
-    lines += [f"Fell back to the CPU: {evidence.fallback}"] if evidence.fallback else []
-    return lines + [f"Run first, and not part of the test: {path.name}" for path in spec.preload]
+    if evidence.fallback:
+        lines.append(f"Fell back to the CPU: {evidence.fallback}")
+    lines += [f"Run first, and not part of the test: {path.name}" for path in evidence.spec.preload]
+    return lines
 
 
 def _legend(evidence: Evidence) -> str:
@@ -144,12 +154,13 @@ def _right(evidence: Evidence) -> tuple[str, list[str]]:
     """A sentence, and the values that go with it."""
     failure = evidence.failure
     if failure.kind in NUMERIC:
-        return "From float64. Each margin is what rounding in this dtype could explain.", [
+        values = [
             f"{failure.result}{list(element.index)} = "
             + " or ".join(f"{value:.9g} ± {bound:.2g}" for value, bound in element.expected)
             + f", not {element.observed:.9g}"
             for element in failure.elements
         ]
+        return "From float64. Each margin is what rounding in this dtype could explain.", values
     sentence = _RIGHT.get(failure.kind, "The one that is expected above, as on the CPU.")
     if failure.kind in ("mutated-input", "leak") or not evidence.right:
         return sentence, []

@@ -22,18 +22,23 @@ def render_junit(summary: Summary, folder: Path, changes: Changes | None = None)
     _add_run(suite, summary)
     _add_ops(suite, summary, folder)
     for known in wording.known_issues(summary):
-        _add_result(_add_test(suite, "known", known.issue), "skipped", known.line, known.reason)
+        test = _add_test(suite, "known", known.issue)
+        _add_result(test, "skipped", known.line, known.reason)
     for entry in summary.replayed:
         test = _add_test(suite, "replay", entry.path)
         if entry.status != "passes":
             excused = entry.known or entry.warning or entry.status == "cannot run"
             _add_result(test, "skipped" if excused else "failure", wording.replay_result(entry))
-    for cell in summary.lost_cells:
-        _add_result(_add_test(suite, "support", cell), "failure", f"no longer supported: {cell}")
+    for loss in summary.lost_cells:
+        test = _add_test(suite, "support", loss)
+        _add_result(test, "failure", f"no longer supported: {loss}")
     for finding, line in zip(summary.still_open, wording.still_open(summary, folder), strict=True):
-        _add_result(_add_test(suite, "open", finding.case), "skipped", f"not retested: {line}")
-    remarks = [
-        *([changes.tally, changes.upgrade, *changes.entries] if changes else []),
+        test = _add_test(suite, "open", finding.case)
+        _add_result(test, "skipped", f"not retested: {line}")
+    remarks = []
+    if changes is not None:
+        remarks += [changes.tally, changes.upgrade, *changes.entries]
+    remarks += [
         *map(wording.finding_title, summary.warnings),
         *gaps(summary),
         *loose_bounds(summary),
@@ -67,7 +72,8 @@ def _add_run(suite: Element, summary: Summary) -> None:
         test = _add_test(suite, "run", "run")
         _add_result(test, "error", wording.headline(summary), "\n".join(summary.errors))
     elif summary.ending != "complete":
-        _add_result(_add_test(suite, "run", "run"), "skipped", wording.headline(summary))
+        test = _add_test(suite, "run", "run")
+        _add_result(test, "skipped", wording.headline(summary))
 
 
 def _add_ops(suite: Element, summary: Summary, folder: Path) -> None:
@@ -91,12 +97,12 @@ def _add_ops(suite: Element, summary: Summary, folder: Path) -> None:
 
 
 def _evidence(op: OpSummary) -> str:
-    """What the coverage table says of an op, but for its cells."""
+    """What the coverage table says of an op, but for its dtypes and formats."""
     compared = [
         f"{name} {sum(outcomes.get(outcome, 0) for outcome in COMPARED):,}"
         for name, outcomes in op.properties.items()
     ]
-    parts = {"cases compared": ", ".join(compared), "smallest error caught": sensitivity_of(op)}
+    parts = {"cases compared": ", ".join(compared), "smallest detectable error": sensitivity_of(op)}
     return "\n".join(f"{title}: {text}" for title, text in parts.items() if text)
 
 

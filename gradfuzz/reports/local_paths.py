@@ -8,7 +8,8 @@ from pathlib import Path
 
 _STAND_IN = "<path>"
 _PART = r"[^\s/'\"`:,;()<>\[\]{}]+"
-# Neither a URL, a quotient nor "and/or". A path from the root has two parts, or is a file.
+# This matches neither a URL, a quotient nor "and/or".
+# A path from the root has two parts, or is a file.
 _PATH = re.compile(
     rf"(?:{_STAND_IN}|file://|(?<![\w.~/)\]])(?:~\w*|\.\.?))(?:/+{_PART})+/?"
     rf"|(?<![\w.~/)\]])/(?=[^\W\d]|\.\w)(?:{_PART}(?:/+{_PART})+/?|{_PART}\.[a-z]+\b)"

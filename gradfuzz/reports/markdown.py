@@ -25,8 +25,12 @@ _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
 
 def render_markdown(summary: Summary, folder: Path, changes: Changes | None = None) -> str:
-    facts = [wording.extent(summary), wording.versions(summary), wording.seeds(summary)]
-    facts.append(wording.busy(summary))
+    facts = [
+        wording.extent(summary),
+        wording.versions(summary),
+        wording.seeds(summary),
+        wording.busy(summary),
+    ]
     findings = [
         fenced(wording.finding_text(f, folder)) for f in (*summary.new_findings, *summary.warnings)
     ]
@@ -44,7 +48,7 @@ def render_markdown(summary: Summary, folder: Path, changes: Changes | None = No
         f"## gradfuzz: {escaped(wording.verdict(summary))}",
         "\n".join(_bullets([*filter(None, facts), *wording.totals(summary)])),
         _section("Errors", [fenced(error) for error in summary.errors]),
-        *(_changes(changes) if changes else []),
+        _changes(changes) if changes else "",
         _section("New findings", findings, _FINDINGS_BYTES),
         _section("No longer supported", _bullets([] if changes else summary.lost_cells)),
         _section("Earlier findings, not retested", _bullets(wording.still_open(summary, folder))),
@@ -59,13 +63,12 @@ def render_markdown(summary: Summary, folder: Path, changes: Changes | None = No
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
-def _changes(changes: Changes) -> list[str]:
-    sections = changes.sections.items()
-    return [
-        f"### {escaped(changes.tally)}",
-        escaped(changes.upgrade),
-        *(_section(name.capitalize(), _bullets(lines), level=4) for name, lines in sections),
-    ]
+def _changes(changes: Changes) -> str:
+    parts = [f"### {escaped(changes.tally)}", escaped(changes.upgrade)]
+    for name, lines in changes.sections.items():
+        if lines:
+            parts.append(_section(name.capitalize(), _bullets(lines), level=4))
+    return "\n\n".join(parts)
 
 
 def _tables(coverage: Coverage) -> list[str]:
@@ -80,18 +83,16 @@ def _tables(coverage: Coverage) -> list[str]:
         ]
         columns = [column for group in groups for column in group.columns]
         rows = [["op", *headings], [":--", *["--:"] * len(headings)]]
-        rows += [
-            [
-                escaped(name),
-                *(c.squares[row].text + escaped(c.squares[row].flag) for c in columns),
-            ]
-            for row, name in enumerate(coverage.rows)
-        ]
+        for number, name in enumerate(coverage.rows):
+            squares = [column.squares[number] for column in columns]
+            rows.append([escaped(name), *(each.text + escaped(each.flag) for each in squares)])
         lines += [*(f"| {' | '.join(row)} |" for row in rows), ""]
     return lines
 
 
 def _section(title: str, blocks: list[str], room: int = _SECTION_BYTES, level: int = 3) -> str:
+    if not blocks:
+        return ""
     lines = [f"{'#' * level} {title}", ""]
     for shown, block in enumerate(blocks):
         room -= len(block.encode()) + 1
@@ -99,7 +100,7 @@ def _section(title: str, blocks: list[str], room: int = _SECTION_BYTES, level: i
             lines.append(f"\n{len(blocks) - shown:,} more in {HTML_FILE}.")
             break
         lines.append(block)
-    return "\n".join(lines).rstrip() if blocks else ""
+    return "\n".join(lines).rstrip()
 
 
 def _bullets(lines: list[str]) -> list[str]:

@@ -13,10 +13,13 @@ def picture_of(wrong: Array) -> Picture:
     block = _block(grid.shape[0], _MOST_ROWS), _block(grid.shape[1], _MOST_COLUMNS)
     for axis, size in enumerate(block):
         grid = np.logical_or.reduceat(grid, np.arange(0, grid.shape[axis], size), axis)
-    rows = ["".join("#" if cell else "." for cell in row) for row in grid]
+    rows = ["".join("#" if is_wrong else "." for is_wrong in row) for row in grid]
     return Picture(shape=list(wrong.shape), block=block, rows=rows)
 
 
 def _block(size: int, most: int) -> int:
     """A power of two, so that tile edges fall between blocks."""
-    return 1 << (-(-size // most) - 1).bit_length()
+    block = 1
+    while block * most < size:
+        block *= 2
+    return block

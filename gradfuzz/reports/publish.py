@@ -14,9 +14,8 @@ from gradfuzz.reports.html import HTML_FILE, render_html
 from gradfuzz.reports.junit import JUNIT_FILE, render_junit
 from gradfuzz.reports.markdown import MARKDOWN_FILE, render_markdown
 from gradfuzz.store.files import write_atomically
-from gradfuzz.store.summary import SUMMARY_FILE, Summary, merge_summaries
-
-RUNS_FOLDER = "runs"
+from gradfuzz.store.merging import merge_summaries
+from gradfuzz.store.summary import RUNS_FOLDER, SUMMARY_FILE, Summary
 
 # How many seconds a file server's clock may lag behind this host's.
 _CLOCK_SKEW = 300
@@ -27,7 +26,8 @@ def publish(summary: Summary, folder: Path, run_id: str, changes: Changes | None
     with folder_lock(folder):
         write_json(own_file, summary)
         runs = sorted([summary, *_overlapping(summary, own_file)], key=lambda run: run.started)
-        write_reports(merge_summaries(runs) if len(runs) > 1 else summary, folder, changes)
+        whole = merge_summaries(runs) if len(runs) > 1 else summary
+        write_reports(whole, folder, changes)
 
 
 def folder_lock(folder: Path) -> FileLock:
@@ -36,7 +36,7 @@ def folder_lock(folder: Path) -> FileLock:
 
 
 def write_reports(summary: Summary, folder: Path, changes: Changes | None = None) -> None:
-    # First, because the others can be made again from it.
+    # The summary is written first, because the others can be made again from it.
     write_json(folder / SUMMARY_FILE, summary)
     write_atomically(folder / JUNIT_FILE, render_junit(summary, folder, changes))
     write_atomically(folder / MARKDOWN_FILE, render_markdown(summary, folder, changes))

@@ -26,15 +26,21 @@ _PACKED_VALUES = re.compile(r'unpack\("[\w+/=]*"')
 
 def regression_test(evidence: Evidence) -> str:
     """For torch_npu's suite where the target is Ascend's, and otherwise for plain unittest."""
-    case, failure, spec, info = evidence.case, evidence.failure, evidence.spec, evidence.info
+    case = evidence.case
+    failure = evidence.failure
+    spec = evidence.spec
+    info = evidence.info
     if failure.result == "assert":
         raise UsageError(
             f"what fails is an assert in the property {case.property_name!r}, "
             "which only gradfuzz can run"
         )
     body = body_of(evidence.request, failure, spec, _function, evidence.raises)
+    # An operand that is named `self` would hide the method's own argument.
     this = "test" if any(operand.name == "self" for operand in case.operands) else "self"
-    lines = body.text(lambda claim: f"{this}.assertTrue({claim.condition}, {claim.message})")
+    lines = body.text(
+        lambda assertion: f"{this}.assertTrue({assertion.condition}, {assertion.message})"
+    )
     if evidence.tries > 1:
         lines = f"for _ in range({evidence.tries}):\n{textwrap.indent(lines, _INDENT)}"
         # What ends one try must not end the others.
@@ -43,8 +49,14 @@ def regression_test(evidence: Evidence) -> str:
         lines = f"# It passes if this runs to its end.\n{lines}"
     about = evidence.without_paths(f"{case.op}: {title(failure)}")
     method = re.sub(r"[^a-z\d]+", "_", about.lower()).strip("_")
-    is_ascend = spec.kind in ASCEND
-    base, run = ("TestCase", "run_tests") if is_ascend else ("unittest.TestCase", "unittest.main")
+    if spec.kind in ASCEND:
+        base = "TestCase"
+        run = "run_tests"
+        suite = "\nfrom torch_npu.testing.testcase import TestCase, run_tests"
+    else:
+        base = "unittest.TestCase"
+        run = "unittest.main"
+        suite = ""
     parts = [
         "\n".join(setup(spec, info, evidence.request, any_card=True)),
         *body.definitions,
@@ -53,7 +65,6 @@ def regression_test(evidence: Evidence) -> str:
         f'if __name__ == "__main__":\n{_INDENT}{run}()',
     ]
     code = "\n\n\n".join(parts)
-    suite = "\nfrom torch_npu.testing.testcase import TestCase, run_tests" if is_ascend else ""
     text = f"{comments(about, f'Seen on {info.label}.')}{imports(code, spec)}{suite}\n\n{code}\n"
     _check_that_it_stands_alone(text, evidence)
     return text
@@ -90,7 +101,8 @@ def _function(op: Op, case: Case) -> tuple[str, list[str]]:
 
 def _imported(function: str, case: Case) -> tuple[str, list[str]]:
     """Which of several tensors go by keyword is for its signature to say, once it is imported."""
-    name, definitions = function_name(function), [f"import {function.partition(':')[0]}"]
+    name = function_name(function)
+    definitions = [f"import {function.partition(':')[0]}"]
     tensors = tuple(by_argument({operand.name: operand for operand in case.inputs}))
     if len(tensors) == 1:
         return name, definitions

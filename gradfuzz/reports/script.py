@@ -25,16 +25,17 @@ def script_for(
     replay_options: list[str],
 ) -> str:
     """`request` is the run that failed. A flaky failure gets that many `tries`."""
-    case, name = request.case, f"{file.stem}.py"
+    case = request.case
+    name = f"{file.stem}.py"
     if failure.result == "assert":
-        # The claim is a line of the user's own test, which only gradfuzz can run.
+        # The assertion is a line of the user's own test, which only gradfuzz can run.
         words = ["-m", "gradfuzz", "replay", *replay_options]
         case_file = f"os.path.join(os.path.dirname(__file__), {f'{file.stem}.json'!r})"
         code = f"sys.exit(subprocess.call([sys.executable, *{words!a}, {case_file}]))"
         heading = _heading(case, failure, info, f"python {name}")
         return f"{heading}import os, subprocess, sys\n\n{code}\n"
     body = body_of(request, failure, spec, _function)
-    main = body.text(lambda claim: f"assert {claim.condition}, {claim.message}")
+    main = body.text(lambda assertion: f"assert {assertion.condition}, {assertion.message}")
     lines = [*setup(spec, info, request, any_card=False), "torch.set_num_threads(1)"]
     for number, path in enumerate(spec.preload):
         text = ascii(str(path.resolve()))
@@ -47,9 +48,14 @@ def script_for(
         f'{runs}\nprint("passes")',
     ]
     code = "\n\n\n".join(parts)
-    emulate = "gradfuzz emulate" + (f" --chip {spec.chip}" if spec.chip else "")
-    command = f"{emulate if spec.kind == 'emulator' else 'python'} {name}"
+    command = f"{_runner(spec)} {name}"
     return f"{_heading(case, failure, info, command)}{imports(code, spec)}\n\n{code}\n"
+
+
+def _runner(spec: TargetSpec) -> str:
+    if spec.kind != "emulator":
+        return "python"
+    return f"gradfuzz emulate --chip {spec.chip}" if spec.chip else "gradfuzz emulate"
 
 
 def _heading(case: Case, failure: Failure, info: TargetInfo, command: str) -> str:
@@ -74,5 +80,6 @@ def _function(op: Op, case: Case) -> tuple[str, list[str]]:
         names = tuple(by_argument({operand.name: operand for operand in case.inputs}))
         name = f"{op.name}_of_{'_'.join(names)}"
         return name, [loading, f"{name} = taking({op.name}_kernel, {names!a})"]
-    embedded = callable(function) and not name.startswith("F.")
-    return name, definitions_of(function) if embedded else []
+    if callable(function) and not name.startswith("F."):
+        return name, definitions_of(function)
+    return name, []

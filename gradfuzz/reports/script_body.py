@@ -12,7 +12,7 @@ from gradfuzz.model.op import Op
 from gradfuzz.model.steps import BoundCall, Place, Writable, forward_and_backward
 from gradfuzz.reports import script_checks, script_tensors
 from gradfuzz.reports.embedding import definitions_of
-from gradfuzz.reports.script_checks import Claim, Line, checks
+from gradfuzz.reports.script_checks import Assertion, Line, checks
 from gradfuzz.reports.script_tensors import building
 from gradfuzz.reports.text import call_text, variable_name
 from gradfuzz.targets.decomposing import Decomposing
@@ -33,8 +33,8 @@ class Body:
     lines: list[Line]
     definitions: list[str]
 
-    def text(self, assertion: Callable[[Claim], str]) -> str:
-        return "\n".join(each if isinstance(each, str) else assertion(each) for each in self.lines)
+    def text(self, write: Callable[[Assertion], str]) -> str:
+        return "\n".join(each if isinstance(each, str) else write(each) for each in self.lines)
 
 
 def body_of(
@@ -42,8 +42,9 @@ def body_of(
 ) -> Body:
     """`request` is the run that failed. If it also met an error, `raises` is that one's stage."""
     # Most findings are of one forward and backward pass, which reads best written out.
-    is_plain = request.steps is None and list(request.case.upstreams) == [OUTPUT]
-    is_plain &= not failure.result.removeprefix(OUTPUT).isdigit()
+    has_one_upstream = list(request.case.upstreams) == [OUTPUT]
+    is_in_later_output = failure.result.removeprefix(OUTPUT).isdigit()
+    is_plain = request.steps is None and has_one_upstream and not is_in_later_output
     write = _plainly if is_plain else _by_steps
     lines, definitions = write(request, failure, spec, naming, raises)
     if failure.kind == "hang":
@@ -52,12 +53,13 @@ def body_of(
     code = "".join(map(str, [*lines, *definitions]))
     helpers = script_tensors.HELPERS | script_checks.HELPERS
     definitions += [source for word, source in helpers.items() if word in code]
-    definitions += [inspect.getsource(Decomposing)] if spec.kind == "decomp" else []
+    if spec.kind == "decomp":
+        definitions.append(inspect.getsource(Decomposing))
     return Body(lines, [definition.strip() for definition in dict.fromkeys(definitions)])
 
 
 def comments(*lines: str) -> str:
-    # Escaped, so that no message can end its comment.
+    # Each line is escaped, so that no message can end its comment.
     escaped = (line.replace("±", "+-").encode("unicode_escape").decode() for line in lines)
     return "".join(f"# {line}\n" for line in escaped)
 
@@ -65,29 +67,37 @@ def comments(*lines: str) -> str:
 def imports(code: str, spec: TargetSpec) -> str:
     lines = ["from __future__ import annotations", "", "import os"]
     lines += [f"import {module}" for module in _MODULES if f"{module}." in code]
-    lines += ["from math import inf, nan"] if re.search(r"\b(inf|nan)\b", code) else []
+    if re.search(r"\b(inf|nan)\b", code):
+        lines.append("from math import inf, nan")
     lines += ["", 'os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"']
     if spec.kind in ASCEND:
         lines.append('os.environ["ASCEND_LAUNCH_BLOCKING"] = "1"')
-    lines += [
-        "import torch",
-        *(["import torch.nn.functional as F"] if re.search(r"\bF\b", code) else []),
-    ]
-    lines += ["import torch_npu"] if spec.kind in ASCEND else []
-    return "\n".join([*lines, *(["from torch import Tensor"] if "Tensor" in code else [])])
+    lines.append("import torch")
+    if re.search(r"\bF\b", code):
+        lines.append("import torch.nn.functional as F")
+    if spec.kind in ASCEND:
+        lines.append("import torch_npu")
+    if "Tensor" in code:
+        lines.append("from torch import Tensor")
+    return "\n".join(lines)
 
 
 def setup(spec: TargetSpec, info: TargetInfo, request: Request, *, any_card: bool) -> list[str]:
     """With `any_card`, choosing one is left to other code."""
-    lines = ["torch.use_deterministic_algorithms(True)"] if request.deterministic else []
+    lines = []
+    if request.deterministic:
+        lines.append("torch.use_deterministic_algorithms(True)")
     if spec.kind not in ASCEND:
-        return [*lines, f"device = {'cpu' if spec.kind in ('decomp', 'inductor') else spec.name!r}"]
+        device = "cpu" if spec.kind in ("decomp", "inductor") else spec.name
+        return [*lines, f"device = {device!r}"]
     if any_card:
-        lines += ['device = "npu"']
+        lines.append('device = "npu"')
     else:
         lines += [f'device = "npu:{spec.index or 0}"', "torch.npu.set_device(device)"]
-    lines += ["torch.npu.config.allow_internal_format = True"] if info.formats else []
-    lines += [f"torch.npu.set_option({info.options})"] if info.options else []
+    if info.formats:
+        lines.append("torch.npu.config.allow_internal_format = True")
+    if info.options:
+        lines.append(f"torch.npu.set_option({info.options})")
     if spec.jit is not None and spec.jit == info.jit:
         lines.append(f"torch.npu.set_compile_mode(jit_compile={spec.jit})")
     return lines
@@ -96,13 +106,14 @@ def setup(spec: TargetSpec, info: TargetInfo, request: Request, *, any_card: boo
 def _plainly(
     request: Request, failure: Failure, spec: TargetSpec, naming: Naming, raises: str | None
 ) -> tuple[list[Line], list[str]]:
-    case, op = request.case, find_op(request.case.op)
+    case = request.case
+    op = find_op(case.op)
     function, definitions = naming(op, case)
-    lines = building(
-        case, spec, watched=failure.result if failure.kind == "mutated-input" else None
-    )
+    watched = failure.result if failure.kind == "mutated-input" else None
+    lines = building(case, spec, watched=watched)
     wanted = [o.name for o in case.inputs if o.requires_grad and not o.same_as]
-    lines += [f"leaves = [{', '.join(map(variable_name, wanted))}]"] if wanted else []
+    if wanted:
+        lines.append(f"leaves = [{', '.join(map(variable_name, wanted))}]")
     for name in set(op.overwritten(case.inputs[0].name, case.options)) & set(wanted):
         lines.append(f"{name} = Writable.apply({name})")
         definitions += definitions_of(Writable)
@@ -120,8 +131,10 @@ def _plainly(
     name = failure.result.removesuffix(".grad")
     if failure.result.endswith(".grad") and name in wanted:
         result = f"grads[{wanted.index(name)}]"
+    elif case.options.get("inplace"):
+        result = variable_name(case.inputs[0].name)
     else:
-        result = variable_name(case.inputs[0].name) if case.options.get("inplace") else "result"
+        result = "result"
     if raises and failure.kind == "mutated-input":
         passes = [*_despite_an_error(passes), "    pass"]
     return [*lines, *_on_target(passes, spec), *checks(case, failure, result)], definitions
@@ -130,17 +143,22 @@ def _plainly(
 def _by_steps(
     request: Request, failure: Failure, spec: TargetSpec, naming: Naming, raises: str | None
 ) -> tuple[list[Line], list[str]]:
-    """With the very executor and steps that the worker ran."""
+    """The script embeds the very executor and steps that the worker ran."""
     steps = find_steps(*request.steps) if request.steps else forward_and_backward
-    definitions, arguments = definitions_of(Place, BoundCall, steps), ["call"]
+    definitions = definitions_of(Place, BoundCall, steps)
+    arguments = ["call"]
     calls = {"call": request.case}
     for name, value in request.arguments.items():
-        calls |= {name: value} if isinstance(value, Case) else {}
-        arguments.append(f"{name}={name}" if isinstance(value, Case) else f"{name}={value!a}")
+        if isinstance(value, Case):
+            calls[name] = value
+            arguments.append(f"{name}={name}")
+        else:
+            arguments.append(f"{name}={value!a}")
     lines = []
     for name, case in calls.items():
         watched = failure.result if failure.kind == "mutated-input" and name == "call" else None
-        op, (function, more) = find_op(case.op), naming(find_op(case.op), case)
+        op = find_op(case.op)
+        function, more = naming(op, case)
         inputs = {operand.name: variable_name(operand.name) for operand in case.inputs}
         upstream = {output: operand.name for output, operand in case.upstreams.items()}
         called = call_text(op.implementation, function, case)
@@ -164,7 +182,8 @@ def _by_steps(
     elif raises:
         passes = [*_despite_an_error(passes), f"    if call.stage != {raises!a}:", "        raise"]
     lines += ["results = {}", *_on_target(passes, spec)]
-    case, result = request.case, f"results.get({failure.result!a})"
+    case = request.case
+    result = f"results.get({failure.result!a})"
     if failure.result == OUTPUT and case.options.get("inplace"):
         result = f"call.inputs[{case.inputs[0].name!a}]"
     return [*lines, *checks(case, failure, result)], definitions
@@ -178,7 +197,9 @@ def _despite_an_error(passes: list[str]) -> list[str]:
 def _on_target(passes: list[str], spec: TargetSpec) -> list[str]:
     if spec.kind == "decomp":
         return ["Decomposing.active = True", "with Decomposing():", *_indented(passes)]
-    return passes + (["torch.npu.synchronize()"] if spec.kind in ASCEND else [])
+    if spec.kind in ASCEND:
+        return [*passes, "torch.npu.synchronize()"]
+    return passes
 
 
 def _dict_text(variables: dict[str, str]) -> str:

@@ -31,23 +31,24 @@ def expect_no_lean(name, tensor, elements):
     if not abs(lean) <= 1:
         raise AssertionError(f"{name} leans {lean:.2f} times as far as rounding explains")
 """
-# By the text that shows that a script needs it.
+# Each is keyed by the text that shows that a script needs it.
 HELPERS = {"expect(": _EXPECT, "expect_no_lean(": _EXPECT_NO_LEAN}
 
 
-class Claim(NamedTuple):
+class Assertion(NamedTuple):
     """Two expressions, which a script and a test each assert in their own way."""
 
     condition: str
     message: str
 
 
-Line = str | Claim
+Line = str | Assertion
 
 
 def checks(case: Case, failure: Failure, result: str) -> list[Line]:
     """`result` is the text of what went wrong. What raises, crashes or hangs needs no check."""
-    name, kind = ascii(failure.result), failure.kind
+    name = ascii(failure.result)
+    kind = failure.kind
     if kind in NUMERIC:
         return [
             f"expect({name}, {result}, {e.index}, {', '.join(map(str, e.expected))})"
@@ -61,29 +62,33 @@ def checks(case: Case, failure: Failure, result: str) -> list[Line]:
     if kind == "accepts-invalid":
         return ['raise AssertionError("the invalid call was accepted")']
     if kind == "violation":
-        # Only this claim: the steps may also complain of a known issue.
-        claim = failure.result, failure.message.partition(":")[0]
+        # Only this complaint counts, since the steps may also complain of a known issue.
+        ours = failure.result, failure.message.partition(":")[0]
         return [
-            f"broken = [c for c in call.complaints if (c[0], c[1].partition(':')[0]) == {claim!a}]",
-            Claim("not broken", "broken"),
+            f"broken = [c for c in call.complaints if (c[0], c[1].partition(':')[0]) == {ours!a}]",
+            Assertion("not broken", "broken"),
         ]
     if kind in ("error", "leak", *FATAL):
         return []
     if failure.message == MORE_OUTPUTS:
-        return [Claim(f"{result} is None", ascii(MORE_OUTPUTS))]
-    lines: list[Line] = [Claim(f"{result} is not None", ascii(f"{failure.result} is missing"))]
+        return [Assertion(f"{result} is None", ascii(MORE_OUTPUTS))]
+    lines: list[Line] = [Assertion(f"{result} is not None", ascii(f"{failure.result} is missing"))]
     attribute = {"wrong-shape": "shape", "wrong-dtype": "dtype"}.get(kind)
     right = failure.message.partition(", expected ")[2]
     if attribute and right:
-        got, right = f"{result}.{attribute}", right if attribute == "shape" else f"torch.{right}"
-        lines.append(Claim(f"{got} == {right}", f"({name}, 'has {attribute}', {got})"))
+        got = f"{result}.{attribute}"
+        if attribute == "dtype":
+            right = f"torch.{right}"
+        lines.append(Assertion(f"{got} == {right}", f"({name}, 'has {attribute}', {got})"))
     return lines
 
 
 def _unchanged(case: Case, name: str) -> list[Line]:
     operand = next(operand for operand in case.operands if operand.name == name)
     lines: list[Line] = [
-        Claim(f"watched.shape == {operand.shape}", f"({name!a}, 'now has shape', watched.shape)"),
+        Assertion(
+            f"watched.shape == {operand.shape}", f"({name!a}, 'now has shape', watched.shape)"
+        ),
         "after = storage.cpu()",
     ]
     if name in find_op(case.op).overwritten(case.inputs[0].name, case.options):
@@ -92,4 +97,4 @@ def _unchanged(case: Case, name: str) -> list[Line]:
             f"{cut(operand, 'before')}.copy_({cut(operand, 'after')})",
         ]
     same = "torch.equal(after.nan_to_num(123), before.nan_to_num(123))"
-    return [*lines, Claim(same, ascii(f"{name} was modified"))]
+    return [*lines, Assertion(same, ascii(f"{name} was modified"))]

@@ -1,4 +1,4 @@
-"""How small an error a run would have caught, and the warning where that is not small."""
+"""How small an error a run would have detected, and the warning where that is not small."""
 
 import math
 
@@ -17,24 +17,24 @@ _REMEDY = (
 
 
 def is_loose(op: OpSummary, dtype: str) -> bool:
-    limit = _LOOSEST.get(dtype, math.inf) * (_LEEWAY_FOR_BUILT_INS if op.built_in else 1)
+    limit = _LOOSEST.get(dtype, math.inf)
+    if op.built_in:
+        limit *= _LEEWAY_FOR_BUILT_INS
     return op.detectable.get(dtype, 0.0) > limit
 
 
 def error_text(error: float) -> str:
-    """Rounded up to one digit, so as never to claim too much."""
+    """It is rounded up to one digit, so as never to overstate what a run can detect."""
     if not error < 1:
         return ">99%"
     if error <= 0:
         return "0"
     unit = 10.0 ** math.floor(math.log10(error))
-    # Rounded first, or 0.03 / 0.01 could come out a speck above 3.
+    # The quotient is rounded first, or 0.03 / 0.01 could come out a speck above 3.
     rounded = math.ceil(round(error / unit, 6)) * unit
-    return (
-        f"{rounded * 100:g}%"
-        if rounded > _LOOSEST["float32"]
-        else f"{rounded:.0e}".replace("e-0", "e-")
-    )
+    if rounded > _LOOSEST["float32"]:
+        return f"{rounded * 100:g}%"
+    return f"{rounded:.0e}".replace("e-0", "e-")
 
 
 def sensitivity_of(op: OpSummary) -> str:
@@ -43,14 +43,17 @@ def sensitivity_of(op: OpSummary) -> str:
 
 def loose_bounds(summary: Summary, *, brief: bool = False) -> list[str]:
     """A replay draws nothing, so it is no measure of an op's bound."""
+    if not summary.seeds:
+        return []
     entries = []
-    for op in summary.ops if summary.seeds else ():
+    for op in summary.ops:
         errors = [_in_dtype(d, error) for d, error in op.detectable.items() if is_loose(op, d)]
-        entries += [f"{op.op} ({', '.join(errors)})"] if errors else []
+        if errors:
+            entries.append(f"{op.op} ({', '.join(errors)})")
     if not entries:
         return []
     named = listed(entries, brief=brief)
-    return [f"warning: the smallest error caught in a gradient is large for {named}. {_REMEDY}"]
+    return [f"warning: the smallest detectable error is large for {named}. {_REMEDY}"]
 
 
 def _in_dtype(dtype: str, error: float) -> str:

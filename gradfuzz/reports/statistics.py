@@ -8,14 +8,17 @@ from gradfuzz.store.summary import Summary
 
 def statistics_lines(summary: Summary) -> list[str]:
     lines = []
-    for op in (op for op in summary.ops if op.generated):
-        by_property = {name: sum(outcomes.values()) for name, outcomes in op.properties.items()}
-        shares = ", ".join(
-            f"{name} {count:,}" for name, count in Counter(by_property).most_common()
+    for op in summary.ops:
+        if not op.generated:
+            continue
+        by_property = Counter(
+            {name: sum(counts.values()) for name, counts in op.properties.items()}
         )
-        lines += [f"{op.op}: {counted(op.cases, 'case')} from {counted(op.draws, 'draw')}"]
+        shares = ", ".join(f"{name} {count:,}" for name, count in by_property.most_common())
+        lines.append(f"{op.op}: {counted(op.cases, 'case')} from {counted(op.draws, 'draw')}")
         lines += [f"  - Properties: {shares}", "  - Events:"]
-        lines += [
-            f"    * {n / op.cases:6.2%}, {event}" for event, n in sorted(op.generated.items())
-        ]
+        # A case that ran out of memory has its events, but is not among the cases compared.
+        generated = max(op.cases, *op.generated.values())
+        for event, count in sorted(op.generated.items()):
+            lines.append(f"    * {count / generated:6.2%}, {event}")
     return lines

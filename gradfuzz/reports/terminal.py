@@ -36,7 +36,8 @@ def closing_lines(
         wording.busy(summary),
         f"reports in {folder} (open {HTML_FILE})",
     ]
-    place += ["-v shows more"] if held_back else []
+    if held_back:
+        place.append("-v shows more")
     paragraphs = [
         *_coverage(summary, by_family=brief),
         _section("Notes", notes),
@@ -50,7 +51,12 @@ def closing_lines(
         [line for error in summary.errors for line in printable(f"Error: {error}").splitlines()],
         [printable("; ".join(filter(None, place))), wording.headline(summary)],
     ]
-    return [line for paragraph in paragraphs if paragraph for line in ("", *paragraph)][1:]
+    lines: list[str] = []
+    for paragraph in filter(None, paragraphs):
+        if lines:
+            lines.append("")
+        lines += paragraph
+    return lines
 
 
 def _findings(summary: Summary, folder: Path, *, in_full: bool) -> list[list[str]]:
@@ -73,7 +79,8 @@ def _changes(changes: Changes) -> list[str]:
 
 def _coverage(summary: Summary, *, by_family: bool) -> list[list[str]]:
     totals = [line for total in wording.totals(summary) for line in _wrapped(total)]
-    if not (coverage := coverage_of(summary, by_family=by_family)):
+    coverage = coverage_of(summary, by_family=by_family)
+    if coverage is None:
         return [totals]
     legend = ["counts are cases compared"]
     legend += [f"{mark.sign} = {mark.meaning}" for mark in coverage.legend.values()]
@@ -81,7 +88,8 @@ def _coverage(summary: Summary, *, by_family: bool) -> list[list[str]]:
     if by_family:
         columns = [column for group in coverage.properties for column in group.columns]
         counts = [f"{c.heading} {c.squares[0].text}{c.squares[0].flag}" for c in columns]
-        below, coverage = _in_lines(counts) + below, replace(coverage, properties=[])
+        below = _in_lines(counts) + below
+        coverage = replace(coverage, properties=[])
     below += [line for remark in coverage.remarks for line in _wrapped(remark)]
     *first, last = grids(coverage, "family" if by_family else "op", _WIDTH)
     return [*first, last + below + totals]

@@ -12,8 +12,8 @@ from gradfuzz.model.calling import DTYPE_OPTIONS, by_argument, by_position, func
 from gradfuzz.model.case import GRADIENTS, Case, Operand, Option, Strides
 from gradfuzz.model.dtypes import Array, rounded
 from gradfuzz.model.failure import Failure
-from gradfuzz.model.giant import shortened
 from gradfuzz.model.op import Function
+from gradfuzz.model.operand import shortened
 from gradfuzz.model.recipes import Recipe
 from gradfuzz.model.values import array_of
 
@@ -36,7 +36,7 @@ _TITLES = {
     "leak": "memory leak",
     "biased": "biased {}",
     "accepts-invalid": "an invalid call is accepted",
-    "violation": "broken claim about {}",
+    "violation": "property violated in {}",
 }
 
 
@@ -47,14 +47,12 @@ def describe(case: Case, failure: Failure, target: str, lines: dict[str, str]) -
 
 def describe_call(case: Case) -> list[str]:
     width = max(len(operand.name) for operand in case.operands)
-    claim = {} if case.property_name == GRADIENTS else {"property": case.property_name}
-    extras = {name: _extra(extra, case) for name, extra in case.extras.items()}
-    return [
-        _call(case),
-        *(f"{operand.name:{width}}  {_operand(operand)}" for operand in case.operands),
-        *_labelled(claim),
-        *_labelled(extras),
-    ]
+    lines = [_call(case)]
+    lines += [f"{operand.name:{width}}  {_operand(operand)}" for operand in case.operands]
+    if case.property_name != GRADIENTS:
+        lines += _labelled({"property": case.property_name})
+    lines += _labelled({name: _extra(extra, case) for name, extra in case.extras.items()})
+    return lines
 
 
 def title(failure: Failure) -> str:
@@ -72,7 +70,7 @@ def _labelled(lines: dict[str, str]) -> list[str]:
 
 def _call(case: Case) -> str:
     op = find_op(case.op)
-    # Only the target can read the signature of a "module:function". Its reference's is the like.
+    # Only the target can read the signature of a "module:function", so the reference's stands in.
     is_unread = isinstance(op.implementation, str) and not op.built_in
     signed = op.reference if is_unread else op.implementation
     return call_text(signed, function_name(op.implementation), case)
@@ -88,14 +86,15 @@ def _extra(extra: Option | Case, case: Case) -> str:
         counterpart = ours.get(operand.name)
         if counterpart is None or _layout(operand) != _layout(counterpart):
             same_values = counterpart and _same_values(operand, counterpart)
-            differences.append(f"{operand.name} {(_layout if same_values else _operand)(operand)}")
+            difference = _layout(operand) if same_values else _operand(operand)
+            differences.append(f"{operand.name} {difference}")
         elif not operand.same_as and not _same_values(operand, counterpart):
             differences.append(f"{operand.name} {_values(operand)}")
     return f"{_call(extra)} with {'; '.join(differences) or 'the same operands'}"
 
 
 def _same_values(a: Operand, b: Operand) -> bool:
-    # By their text, in which NaN equals NaN.
+    # They are also compared by their text, in which NaN equals NaN.
     return a.shape == b.shape and (a.values == b.values or repr(a.values) == repr(b.values))
 
 
@@ -103,7 +102,8 @@ def function_name(function: Function | str) -> str:
     if isinstance(function, str):
         return function.replace(":", ".")
     name = getattr(function, "__name__", "")
-    if isinstance(owner := getattr(function, "__self__", None), type):
+    owner = getattr(function, "__self__", None)
+    if isinstance(owner, type):
         return f"{owner.__name__}.{name}"
     if public := functional_name(function):
         return f"F.{public}"
@@ -158,7 +158,10 @@ def _in_elements(strides: Strides, shape: tuple[int, ...]) -> tuple[int, ...]:
 def _values(operand: Operand) -> str:
     if repeat := operand.repeat:
         return f"{_values(shortened(operand))}; repeats every {repeat.period} on axis {repeat.axis}"
-    origin = operand.values.distribution if isinstance(operand.values, Recipe) else "values"
+    origin: str = operand.values.distribution if isinstance(operand.values, Recipe) else "values"
+    if origin == "whole":
+        # That is the stored name of a recipe of integers.
+        origin = "integers"
     if operand.elements > _MOST_ELEMENTS_READ:
         if origin == "pooled":
             return "indices from max pooling"
@@ -170,7 +173,8 @@ def _values(operand: Operand) -> str:
         text = literal(pattern, operand.dtype)
         return f"all {text[1:-1]}" if len(pattern) == 1 else f"{text} repeated"
     common = 0 if np.count_nonzero(array == 0) >= np.count_nonzero(array == 1) else 1
-    if len(others := np.flatnonzero(array != common)) <= _EXCEPTIONS_SHOWN:
+    others = np.flatnonzero(array != common)
+    if len(others) <= _EXCEPTIONS_SHOWN:
         return f"all {common} but " + ", ".join(
             f"{literal(array.flat[at], operand.dtype)} at {_index(at, array)}" for at in others
         )
@@ -188,11 +192,14 @@ def _spread(origin: str, array: Array, *, located: bool) -> str:
     """The range of the finite values, and then every kind of value that is not finite."""
     is_finite = np.isfinite(array)
     finite = array if is_finite.all() else array[is_finite]
-    parts = [f"{origin} from {finite.min():g} to {finite.max():g}"] if finite.size else []
+    parts = []
+    if finite.size:
+        parts.append(f"{origin} from {finite.min():g} to {finite.max():g}")
     if finite.size < array.size:
         masks = {"nan": np.isnan(array), "inf": np.isposinf(array), "-inf": np.isneginf(array)}
         for name, mask in masks.items():
-            if len(places := np.flatnonzero(mask)):
+            places = np.flatnonzero(mask)
+            if places.size:
                 parts.append(f"{name} at {_places(places, array)}" if located else f"some {name}")
     return ", ".join(parts)
 

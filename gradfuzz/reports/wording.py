@@ -79,10 +79,13 @@ def headline(summary: Summary) -> str:
 
 
 def verdict(summary: Summary) -> str:
-    new, status = len(summary.new_findings), exit_status_of(summary).status
-    parts = [counted(new, "new finding")] if new else []
+    status = exit_status_of(summary).status
+    parts = []
+    if summary.new_findings:
+        parts.append(counted(len(summary.new_findings), "new finding"))
     if summary.lost_cells:
-        parts.append(f"{counted(len(summary.lost_cells), 'cell')} no longer supported")
+        lost = counted(len(summary.lost_cells), "dtype and format pair")
+        parts.append(f"{lost} no longer supported")
     if status == GREEN:
         parts.append("Nothing new")
     elif status != FOUND:
@@ -91,8 +94,9 @@ def verdict(summary: Summary) -> str:
         parts.append(counted(len(summary.warnings), "imprecision warning"))
     if known := known_issues(summary):
         parts.append(counted(len(known), "known issue"))
-    if status <= FOUND and (untested := len(untested_ops(summary))):
-        parts.append(f"{counted(untested, 'op')} not compared")
+    untested = untested_ops(summary)
+    if untested and status <= FOUND:
+        parts.append(f"{counted(len(untested), 'op')} not compared")
     if summary.still_open:
         parts.append(f"{counted(len(summary.still_open), 'earlier finding')} not retested")
     return ", ".join(parts) + _ENDINGS[summary.ending]
@@ -138,27 +142,23 @@ def finding_text(finding: FindingSummary, folder: Path) -> str:
     if finding.case:
         lines.append(f"  replay   {replay_command(folder / finding.case, finding.replay_options)}")
     if finding.script:
-        path = str(folder / finding.script)
-        words = [f"./{path}" if path.startswith("-") else path]
+        words = []
         if finding.target_kind == "emulator":
-            chip = finding.replay_option("--chip")
-            words = ["gradfuzz", "emulate", *(["--chip", chip] if chip else []), *words]
+            words += ["gradfuzz", "emulate"]
+            if chip := finding.replay_option("--chip"):
+                words += ["--chip", chip]
+        words.append(_as_argument(folder / finding.script))
         lines.append(f"  script   {shlex.join(words)}")
     return printable("\n".join(lines))
 
 
 def replay_command(case: Path, options: list[str]) -> str:
-    path = f"./{case}" if str(case).startswith("-") else str(case)
-    return shlex.join(["gradfuzz", "replay", path, *options])
+    return shlex.join(["gradfuzz", "replay", _as_argument(case), *options])
 
 
-def finding_file(folder: Path, name: str) -> Path | None:
-    """A finding's case or script. Its name comes from a file, so it may not leave the folder."""
-    try:
-        path = (folder / name).resolve()
-        return path if path.is_relative_to(folder.resolve()) and path.is_file() else None
-    except (OSError, ValueError, RuntimeError):
-        return None
+def _as_argument(path: Path) -> str:
+    """A path that starts with a dash would be taken for an option."""
+    return f"./{path}" if str(path).startswith("-") else str(path)
 
 
 @dataclass(frozen=True)
@@ -207,7 +207,7 @@ def totals(summary: Summary) -> list[str]:
     others = [f"{n:,} {OUTCOME_WORDS.get(name, name)}" for name, n in outcomes.most_common()]
     statuses = Counter(map(_replay_status, summary.replayed))
     replays = [f'{n:,} "{status}"' for status, n in statuses.most_common()]
-    parts = {"Not passes": others, "Replayed": replays}
+    parts = {"Other outcomes": others, "Replayed": replays}
     return [f"{title}: {', '.join(counts)}" for title, counts in parts.items() if counts]
 
 
@@ -216,18 +216,23 @@ def replay_result(entry: Replayed) -> str:
 
 
 def _replay_status(entry: Replayed) -> str:
-    return entry.status + (" (known issue)" if entry.known and entry.status != "passes" else "")
+    if entry.known and entry.status != "passes":
+        return f"{entry.status} (known issue)"
+    return entry.status
 
 
 def notes(summary: Summary, *, brief: bool = False) -> list[str]:
     """`brief` leaves out the target's own words for what the gaps and the totals show already."""
-    # Where the run failed, why an op was not compared may be the cause.
     failed = exit_status_of(summary).status > FOUND
+
+    def is_shown(note: str, op: OpSummary) -> bool:
+        if not brief or not _EXPLANATION.fullmatch(note):
+            return True
+        # Where the run failed, why an op was not compared may be the cause.
+        return failed and not op.compared
+
     by_text = grouped(
-        (note, op.op)
-        for op in summary.ops
-        for note in op.notes
-        if not (brief and _EXPLANATION.fullmatch(note)) or (failed and not op.compared)
+        (note, op.op) for op in summary.ops for note in op.notes if is_shown(note, op)
     )
     names = OpNames(summary, brief=brief)
     return summary.notes + [f"{names.of(ops)}: {note}" for note, ops in by_text.items()]
@@ -275,7 +280,8 @@ class OpNames:
     """Names a set of a run's ops in few words."""
 
     def __init__(self, summary: Summary, *, brief: bool = False) -> None:
-        self.brief, self._all = brief, {op.op for op in summary.ops}
+        self.brief = brief
+        self._all = {op.op for op in summary.ops}
 
     def of(self, ops: Iterable[str]) -> str:
         names = list(dict.fromkeys(ops))

@@ -21,11 +21,15 @@ class BusyTime:
         for start, end in spans:
             for step in range(math.ceil(start / _STEP_SECONDS), math.ceil(end / _STEP_SECONDS)):
                 block, place = divmod(step, _STEPS_PER_BLOCK)
-                self._steps += not self._bits[card, block] >> place & 1
-                self._bits[card, block] |= 1 << place
+                bit = 1 << place
+                if not self._bits[card, block] & bit:
+                    self._bits[card, block] |= bit
+                    self._steps += 1
 
     def share_of(self, seconds: float) -> float | None:
         """The mean over the cards. None where nothing ran."""
         if not (seconds and self._cards):
             return None
-        return round(min(1.0, self._steps * _STEP_SECONDS / (seconds * len(self._cards))), 3)
+        busy_seconds = self._steps * _STEP_SECONDS
+        card_seconds = seconds * len(self._cards)
+        return round(min(1.0, busy_seconds / card_seconds), 3)

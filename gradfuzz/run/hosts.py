@@ -25,8 +25,10 @@ from gradfuzz.store.corpus import OLDER_RELEASES, SHIPPED, is_shipped, known_fil
 from gradfuzz.store.known import read_known
 from gradfuzz.store.update import Update
 
-_STOP, _ENDED = "stop", None
-_POLL_SECONDS, _GOODBYE_SECONDS = 0.1, 5.0
+_STOP = "stop"
+_ENDED = None
+_POLL_SECONDS = 0.1
+_GOODBYE_SECONDS = 5.0
 _SERVE = "from gradfuzz.run.hosts import serve; serve(channel)"
 
 
@@ -37,8 +39,12 @@ def distribute(
 
     specs = [execnet.XSpec(spec) for gateway in gateways for spec in _repeated(gateway)]
     orders = pickle.dumps((replace(plan, against=None, inherited=[]), _files(plan), SHIPPED))
-    group, places, links = execnet.Group(), Counter[str](), []
-    peers, run = Counter(map(_remote_host, specs)), secrets.token_hex(8)
+    group = execnet.Group()
+    links = []
+    # By host: how many workers it is to have, and how many it has so far.
+    peers = Counter(map(_remote_host, specs))
+    places = Counter[str]()
+    run = secrets.token_hex(8)
     try:
         for worker, spec in enumerate(specs):
             host = _remote_host(spec)
@@ -64,8 +70,9 @@ def _wait(links: list[Any], recorder: Recorder, stop_requested: Callable[[], boo
     for worker, channel, ended in links:
         while not ended.wait(_POLL_SECONDS):
             while stop_requested() and unstopped:
+                to_stop = unstopped.pop()
                 with contextlib.suppress(OSError):
-                    unstopped.pop().send(_STOP)
+                    to_stop.send(_STOP)
         try:
             channel.waitclose()
         except Exception as error:
@@ -84,15 +91,17 @@ def _hear(recorder: Recorder, worker: int, host: str, ended: threading.Event, da
     except ValueError:
         update = Update(error=f"worker {worker} was not understood: has it another gradfuzz?")
     # Every host has a card 0, so the target alone does not say where to replay.
-    for finding in update.findings if host else ():
-        finding.report = f"{finding.report.rstrip()}\n  host     {host}"
+    if host:
+        for finding in update.findings:
+            finding.report = f"{finding.report.rstrip()}\n  host     {host}"
     recorder.absorb(update, worker)
 
 
 def serve(channel: Any) -> None:
     """The other end: runs the loop for a controller, which may be on another host."""
     orders, *seat = channel.receive()
-    (plan, files, their_corpus), clock = pickle.loads(orders), Clock()
+    plan, files, their_corpus = pickle.loads(orders)
+    clock = Clock()
     # The end of the channel is a request to stop too: the controller has died.
     channel.setcallback(lambda message: clock.request_stop(), endmarker=_STOP)
 
@@ -137,9 +146,12 @@ def _placed(files: dict[Path, tuple[Path, bytes]], root: Path) -> dict[Path, Pat
 def _repeated(gateway: str) -> list[str]:
     """ "8*popen" stands for eight."""
     repeated = re.fullmatch(r"(\d{1,9})\*(.*)", gateway)
-    if repeated and not 0 < int(repeated[1]) <= MOST_WORKERS:
+    if repeated is None:
+        return [gateway]
+    count = int(repeated[1])
+    if not 0 < count <= MOST_WORKERS:
         raise UsageError(f"--tx {gateway!r}: expected from 1 to {MOST_WORKERS} workers")
-    return [repeated[2]] * int(repeated[1]) if repeated else [gateway]
+    return [repeated[2]] * count
 
 
 def _remote_host(spec: Any) -> str:

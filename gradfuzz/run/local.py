@@ -43,9 +43,12 @@ def launcher(
 
         def launch(spec: TargetSpec) -> Target:
             nonlocal nursery
-            nursery = nursery or stack.enter_context(contextlib.closing(Nursery(spec)))
-            targets.append(Target(spec, nursery, clock.pulse, spare=spare and not targets))
-            stack.callback(targets[-1].close)
-            return targets[-1]
+            if nursery is None:
+                nursery = stack.enter_context(contextlib.closing(Nursery(spec)))
+            is_under_test = not targets
+            target = Target(spec, nursery, clock.pulse, spare=spare and is_under_test)
+            targets.append(target)
+            stack.callback(target.close)
+            return target
 
         yield launch

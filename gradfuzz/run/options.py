@@ -25,7 +25,7 @@ COMMON: OptionTable = {
         False,
         "what an imprecise result is; default: warn on npu, else fail",
     ),
-    "no-known": (None, False, "ignore all known issues, and report those bugs as new"),
+    "no-known": (None, False, "ignore all known issues, and report their failures as new"),
     "risky": (None, False, "on hardware, also run what could fault a card, such as bad labels"),
 }
 SEARCH: OptionTable = {

@@ -1,6 +1,6 @@
 """What a run is to do. It is plain data, so that it can be sent to another host."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,7 +13,11 @@ from gradfuzz.run.settings import Settings
 from gradfuzz.store.casefile import CaseFile
 from gradfuzz.store.corpus import corpus_folders, is_shipped, known_files
 from gradfuzz.store.known import read_known
-from gradfuzz.store.summary import SUMMARY_FILE, FindingSummary, Summary
+from gradfuzz.store.retest import open_findings, summary_to_replace
+from gradfuzz.store.summary import FindingSummary, Summary, folder_of, summary_path
+
+# The engine comes upon these by itself, whatever it was asked to check.
+_ALWAYS_CHECKED = (GRADIENTS, REPEATABLE, FREES_MEMORY)
 
 
 @dataclass
@@ -38,25 +42,27 @@ class Plan:
     def of(cls, settings: Settings) -> "Plan":
         """Reads the user's files, so that a mistake in one shows before any target starts."""
         load_op_files(settings.target.op_files)
-        plan = cls(settings, inherited=_open_findings(settings.out))
+        plan = cls(settings)
+        if replaced := summary_to_replace(settings.out):
+            plan.inherited = open_findings(replaced, settings.out)
         if not settings.no_known:
             plan.known_files = [*known_files(corpus_folders(settings.corpus)), *settings.known]
             read_known(plan.known_files)
         if settings.against is not None:
             plan.against = Summary.read(summary_path(settings.against))
         if settings.like is not None:
-            recording = read_calls(settings.like)
-            for number, case in enumerate(recording.cases, 1):
-                plan.recorded.setdefault(case.op, {})[f"recorded call {number} ({case.op})"] = (
-                    repeating(find_op(case.op), case)
-                )
-            plan.notes += recording.lines()
-            if settings.cases and any(is_giant(case.elements) for case in recording.cases):
-                most = GIANT_CASES - 1
-                plan.notes.append(
-                    f"each op got at most {most} giant neighbours; --time allows more"
-                )
+            plan._add_recorded_calls(settings.like)
         return plan
+
+    def _add_recorded_calls(self, path: Path) -> None:
+        recording = read_calls(path)
+        for number, case in enumerate(recording.cases, 1):
+            calls = self.recorded.setdefault(case.op, {})
+            calls[f"recorded call {number} ({case.op})"] = repeating(find_op(case.op), case)
+        self.notes += recording.lines()
+        if self.settings.cases and any(is_giant(case.elements) for case in recording.cases):
+            most = GIANT_CASES - 1
+            self.notes.append(f"each op got at most {most} giant neighbours; --time allows more")
 
     @property
     def owed(self) -> list[str]:
@@ -68,84 +74,73 @@ class Plan:
         ops = [op.name for op in select_ops(settings.ops, settings.target.op_files)]
         if settings.like is None:
             return ops
-        if ops := [op for op in self.recorded if op in ops or not settings.ops]:
-            return ops
-        raise UsageError(f"--like {settings.like} has no call to run. {' '.join(self.notes)}")
+        recorded = [op for op in self.recorded if op in ops or not settings.ops]
+        if not recorded:
+            raise UsageError(f"--like {settings.like} has no call to run. {' '.join(self.notes)}")
+        return recorded
 
     def search(self, searches: dict[str, list[str]]) -> None:
         """Also takes up the open findings of those ops and properties, on this kind of target."""
-        self.searches, settings = searches, self.settings
-        earlier = [(settings.out, finding) for finding in self.inherited]
-        if self.against is not None and settings.against is not None:
-            folder = summary_path(settings.against).parent
-            earlier += [(folder, f) for f in self.against.findings + self.against.still_open]
-        kind, paths = _kind_of_target(settings), {}
-        for folder, finding in earlier:
-            properties = searches.get(finding.op, ())
-            # The engine comes upon these two by itself, whatever it was asked to check.
-            wanted = properties and finding.property_name in (
-                *properties,
-                GRADIENTS,
-                REPEATABLE,
-                FREES_MEMORY,
-            )
-            path = folder / Path(finding.case).name
-            if (
-                wanted
-                and finding.status == "new"
-                and finding.target_kind == kind
-                and path.is_file()
-            ):
-                paths[path.name] = path, finding.warning
-        self.open_cases = [path for path, is_warning in paths.values() if not is_warning]
-        self.optional_cases += [path for path, is_warning in paths.values() if is_warning]
+        self.searches = searches
+        kind = _kind_of_target(self.settings)
+        # Both folders may hold the same case, and running it once retests both findings.
+        to_retest = {
+            (finding.digest or path, finding.tries, finding.warning): (path, finding)
+            for path, finding in self._earlier_findings()
+            if finding.target_kind == kind and self._searches_for(finding)
+        }
+        self.open_cases = []
+        for path, finding in to_retest.values():
+            if finding.warning:
+                self.optional_cases.append(path)
+            else:
+                self.open_cases.append(path)
+
+    def _earlier_findings(self) -> Iterator[tuple[Path, FindingSummary]]:
+        """The open ones of the output folder and of --against, each with its case file."""
+        for finding in self.inherited:
+            yield self.settings.out / finding.case, finding
+        if self.against is not None and self.settings.against is not None:
+            folder = folder_of(summary_path(self.settings.against))
+            for finding in open_findings(self.against, folder):
+                yield folder / finding.case, finding
+
+    def _searches_for(self, finding: FindingSummary) -> bool:
+        properties = self.searches.get(finding.op)
+        if not properties:
+            return False
+        return finding.property_name in (*properties, *_ALWAYS_CHECKED)
 
     def replay(self, paths: Iterable[Path]) -> None:
         """A timed search may leave out shipped cases, but never the user's own."""
+        is_timed_search = bool(self.searches and self.settings.seconds)
         for path in paths:
-            optional = is_shipped(path) and self.searches and self.settings.seconds
-            (self.optional_cases if optional else self.owed_cases).append(path)
+            if is_timed_search and is_shipped(path):
+                self.optional_cases.append(path)
+            else:
+                self.owed_cases.append(path)
 
 
 def why_left_out(path: Path, file: CaseFile, settings: Settings, flag: str = "--") -> str | None:
     """Why a corpus case is not for this run. `flag` is how its options begin."""
-    if file.op not in all_ops() or file.property_name not in all_properties():
-        unknown = (
-            f"op {file.op!r}" if file.op not in all_ops() else f"property {file.property_name!r}"
-        )
-        return f"{unknown} needs its {flag}op-file"
+    if file.op not in all_ops():
+        return f"op {file.op!r} needs its {flag}op-file"
+    if file.property_name not in all_properties():
+        return f"property {file.property_name!r} needs its {flag}op-file"
     if is_shipped(path) and not all_ops()[file.op].built_in:
         return f"it is for the built-in {file.op}, which an op file has replaced"
     if file.large and not settings.large:
         return f"it is marked large; name it, or give {flag}large"
-    if file.case.elements > (settings.max_elements or file.case.elements):
+    if settings.max_elements and file.case.elements > settings.max_elements:
         return f"it is larger than {flag}max-elements"
     if not settings.allows(file.case):
         return f"it is outside {flag}dtypes, {flag}formats or {flag}shape"
     return None
 
 
-def summary_path(run: Path) -> Path:
-    return run / SUMMARY_FILE if run.is_dir() else run
-
-
-def _open_findings(folder: Path) -> list[FindingSummary]:
-    if not (folder / SUMMARY_FILE).is_file():
-        return []
-    try:
-        earlier = Summary.read(folder / SUMMARY_FILE)
-    except UsageError as error:
-        raise UsageError(
-            f"{error}. It may list open findings: remove it, or use another --out"
-        ) from None
-    findings = [f for f in earlier.findings + earlier.still_open if f.status == "new"]
-    # To delete a finding's case is to drop the finding.
-    return [finding for finding in findings if (folder / Path(finding.case).name).is_file()]
-
-
 def _kind_of_target(settings: Settings) -> str:
     try:
         return settings.target.resolved().kind
     except TargetError:
-        # Starting it reports the cause.
+        # The run reports the cause when it tries to start the target.
         return settings.target.kind

@@ -14,8 +14,10 @@ from gradfuzz.reports.wording import counted
 from gradfuzz.run.recorder import Recorder
 
 _TICK_SECONDS = 0.5
-# In a log: how many lines a timed run prints, and the time between two.
-_LINES_PER_RUN, _LEAST_SECONDS, _MOST_SECONDS = 20, 10, 300
+# In a log, a timed run prints about this many lines, with this much time between two.
+_LINES_PER_RUN = 20
+_LEAST_SECONDS = 10
+_MOST_SECONDS = 300
 
 
 @contextlib.contextmanager
@@ -26,12 +28,15 @@ def stop_on_signals(stop: Callable[[], None]) -> Iterator[None]:
         return
     numbers = [signal.SIGINT, signal.SIGTERM]
     # Under nohup, a hang-up is to be ignored.
-    numbers += [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]
-    previous = [signal.signal(number, lambda *_: stop()) for number in numbers]
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)
+    previous = {}
+    for number in numbers:
+        previous[number] = signal.signal(number, lambda *_: stop())
     try:
         yield
     finally:
-        for number, handler in zip(numbers, previous, strict=True):
+        for number, handler in previous.items():
             signal.signal(number, handler)
 
 
@@ -44,7 +49,8 @@ def watching(recorder: Recorder, budget: float | None, stream: TextIO | None) ->
     interval = min(max((budget or 0) / _LINES_PER_RUN, _LEAST_SECONDS), _MOST_SECONDS)
 
     def watch() -> None:
-        due, errors_shown = interval, 0
+        due = interval
+        errors_shown = 0
         while not done.wait(_TICK_SECONDS):
             recorder.checkpoint()
             if stream is not None and (recorder.elapsed or 0) >= _LEAST_SECONDS:
@@ -71,7 +77,8 @@ def watching(recorder: Recorder, budget: float | None, stream: TextIO | None) ->
 
 
 def _progress(recorder: Recorder, budget: float | None) -> str:
-    if (elapsed := recorder.elapsed) is None:
+    elapsed = recorder.elapsed
+    if elapsed is None:
         return "starting the target"
     summary = recorder.summary()
     time = f"{_clock(max(0, budget - elapsed))} left" if budget else f"{_clock(elapsed)} elapsed"

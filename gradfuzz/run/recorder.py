@@ -15,16 +15,9 @@ from gradfuzz.reports.publish import publish
 from gradfuzz.run.busy import BusyTime
 from gradfuzz.run.plan import Plan
 from gradfuzz.store.files import write_atomically
-from gradfuzz.store.summary import (
-    SUMMARY_FILE,
-    FindingSummary,
-    OpSummary,
-    Summary,
-    TargetSummary,
-    merge_findings,
-    merge_ops,
-    merge_targets,
-)
+from gradfuzz.store.merging import merge_findings, merge_ops, merge_targets
+from gradfuzz.store.retest import still_open
+from gradfuzz.store.summary import SUMMARY_FILE, FindingSummary, OpSummary, Summary, TargetSummary
 from gradfuzz.store.update import Update
 
 _CHECKPOINT_SECONDS = 60
@@ -34,8 +27,11 @@ class Recorder:
     """Updates arrive on other threads too, so every method takes the lock."""
 
     def __init__(self, plan: Plan, on_update: Callable[[Update], None] = lambda _: None) -> None:
-        settings, self._plan, self._on_update = plan.settings, plan, on_update
-        self.folder = folder = settings.out
+        self._plan = plan
+        self._on_update = on_update
+        settings = plan.settings
+        folder = settings.out
+        self.folder = folder
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -56,7 +52,8 @@ class Recorder:
             ops=[OpSummary(op=op, family=find_op(op).family) for op in plan.searches],
             unreached=plan.owed,
         )
-        self._targets: list[TargetSummary] = []
+        # By worker, since the hosts of one run may have different chips.
+        self._targets: dict[int, TargetSummary] = {}
         self._latest: dict[tuple[int, str], Update] = {}
         self._unsaved: dict[str, str] = {}
         # The files that this run made, and those that the reports on disk name.
@@ -80,15 +77,19 @@ class Recorder:
 
     def absorb(self, update: Update, worker: int = 0) -> None:
         with self._lock:
-            now, base = time.monotonic(), self._base
+            now = time.monotonic()
+            base = self._base
             if update.target is not None:
-                self._targets.append(update.target)
+                self._targets[worker] = update.target
                 self._first_case = self._first_case or now
+            if worker in self._targets:
+                update = _seen_on(self._targets[worker], update)
             if update.op is not None:
                 self._latest[worker, update.op.op] = update.model_copy(update={"files": {}})
                 self._last_case = now
                 self._busy.note(update.card, update.busy_spans)
-            base.replayed += [update.replayed] if update.replayed else []
+            if update.replayed is not None:
+                base.replayed.append(update.replayed)
             if update.settled:
                 settled = set(update.settled)
                 base.unreached = [name for name in base.unreached if name not in settled]
@@ -109,29 +110,27 @@ class Recorder:
         with self._lock:
             base = self._base
             ops = merge_ops([*base.ops, *(part.op for part in self._latest.values() if part.op)])
-            retested = {Path(e.path).name for e in base.replayed if e.status != "cannot run"}
-            findings = merge_findings(self._findings)
-            dealt_with = retested | {finding.case for finding in findings}
-            inherited = [finding for finding in self._plan.inherited if finding.fails_the_run]
+            targets = list(self._targets.values())
             seconds = round(max(0, self._last_case - (self._first_case or 0)), 3)
             update = {
-                "target": merge_targets(self._targets) if self._targets else base.target,
+                "target": merge_targets(targets) if targets else base.target,
                 "cases": sum(op.cases for op in ops),
                 "seconds": seconds,
                 "busy": self._busy.share_of(seconds),
-                "findings": findings,
+                "findings": merge_findings(self._findings),
                 "finished": time.time(),
                 "ops": ops,
-                "still_open": [finding for finding in inherited if finding.case not in dealt_with],
             }
             summary = base.model_copy(update=update)
+            summary.still_open = still_open(self._plan.inherited, [summary])
             if self._plan.against is not None:
                 summary.lost_cells = lost_cells([self._plan.against], [summary])
             return summary
 
     def changes(self, summary: Summary) -> Changes | None:
-        earlier, name = self._plan.against, str(self._plan.settings.against)
-        return changes_between([earlier], [summary], name) if earlier else None
+        if self._plan.against is None:
+            return None
+        return changes_between([self._plan.against], [summary], str(self._plan.settings.against))
 
     def checkpoint(self) -> None:
         """Writes the reports if they are due, so that even a killed run leaves recent ones."""
@@ -142,7 +141,8 @@ class Recorder:
     def finish(self, *, interrupted: bool) -> Summary:
         with self._lock:
             self._base.ending = "interrupted" if interrupted else "complete"
-            if error := self._publish():
+            error = self._publish()
+            if error is not None:
                 cause = error.strerror or error
                 self._base.errors.append(f"cannot write to {self.folder}: {cause}")
             summary = self.summary()
@@ -156,7 +156,8 @@ class Recorder:
     def _publish(self) -> OSError | None:
         with self._lock:
             # A summary must not name a case that is not there.
-            if error := self._save_files():
+            error = self._save_files()
+            if error is not None:
                 return error
             summary = self.summary()
         try:
@@ -176,7 +177,8 @@ class Recorder:
                 write_atomically(self.folder / name, self._unsaved[name])
             except OSError as error:
                 return error
-            self._made |= {name} if is_new else set()
+            if is_new:
+                self._made.add(name)
             del self._unsaved[name]
         return None
 
@@ -185,6 +187,14 @@ class Recorder:
         for name in self._made - kept:
             with contextlib.suppress(OSError):
                 (self.folder / name).unlink()
+
+
+def _seen_on(target: TargetSummary, update: Update) -> Update:
+    """The update, with its findings and its replay marked with the platform that they ran on."""
+    mark = {"platform": target.platform}
+    findings = [finding.model_copy(update=mark) for finding in update.findings]
+    replayed = update.replayed.model_copy(update=mark) if update.replayed else None
+    return update.model_copy(update={"findings": findings, "replayed": replayed})
 
 
 def _files_of(findings: list[FindingSummary]) -> set[str]:

@@ -1,8 +1,6 @@
 """How many workers a host bears, and which of them share a card."""
 
-import contextlib
 import glob
-import os
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,9 +9,9 @@ from pathlib import Path
 from gradfuzz.model.memory import available_bytes
 from gradfuzz.targets.spec import EMULATED_CARDS, TargetInfo, TargetSpec, visible_cards
 
-# One for the loop, which draws and judges, and one for the process that drives the card.
+# The loop, which draws and judges, takes one, and the process that drives the card another.
 _CORES_PER_WORKER = 2
-# Both processes with torch loaded, and the reference of a large case.
+# This holds both processes with torch loaded, and the reference of a large case.
 _BYTES_PER_WORKER = 3 * 2**30
 # Each worker has up to three processes on its card, and every crash makes the others restart.
 _MOST_PER_CARD = 4
@@ -49,30 +47,23 @@ def workers_for(cores: int, memory: int, cards: int | None) -> int:
     workers = max(1, min(cores // _CORES_PER_WORKER, memory // _BYTES_PER_WORKER))
     if cards is None or workers <= cards:
         return workers
-    # The same number on each, so that no card is tested less.
+    # Each card gets the same number, so that no card is tested less.
     return cards * min(workers // cards, _MOST_PER_CARD)
 
 
 def automatic_workers(spec: TargetSpec) -> int:
-    cards = max(1, _cards(spec) - (spec.index or 0)) if spec.has_cards else None
-    return workers_for(usable_cores(), available_bytes(), cards)
+    # joblib is slow to import, and only this needs it. It heeds a container's quota of cores.
+    import joblib
 
-
-def usable_cores(root: Path = Path("/")) -> int:
-    """A container may see every core of its host, and be allowed the time of a few."""
-    has_affinity = hasattr(os, "sched_getaffinity")
-    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
-    # Cgroups 2 has both numbers in one file. No limit is "max" there, and -1 in version 1.
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with contextlib.suppress(OSError, ValueError):
-            text = " ".join((root / "sys/fs/cgroup" / name).read_text() for name in names)
-            quota, period = map(int, text.split())
-            cores = min(cores, max(1, quota // period)) if quota > 0 else cores
-    return cores
+    cards = None
+    if spec.has_cards:
+        # The cards before the one that the target names are left alone.
+        cards = max(1, _cards(spec) - (spec.index or 0))
+    return workers_for(joblib.cpu_count(), available_bytes(), cards)
 
 
 def _cards(spec: TargetSpec) -> int:
-    """Counted without loading Ascend's driver, which this process must stay clear of."""
+    """It counts without loading Ascend's driver, which this process must stay clear of."""
     if spec.kind == "emulator":
         return visible_cards() or EMULATED_CARDS
     if spec.kind == "npu":

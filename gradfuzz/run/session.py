@@ -26,8 +26,10 @@ def conduct(
     progress: TextIO | None = None,
 ) -> Summary:
     """Whatever happens in between, the reports are written and say what happened."""
-    clock, settings = Clock(), plan.settings
-    gateways = gateways or (["popen"] * settings.workers if settings.workers > 1 else [])
+    clock = Clock()
+    settings = plan.settings
+    if not gateways and settings.workers > 1:
+        gateways = ["popen"] * settings.workers
     with stop_on_signals(clock.request_stop):
         with _recording_errors(recorder.absorb), watching(recorder, settings.seconds, progress):
             if gateways:

@@ -20,11 +20,12 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 DEFAULT_OUT = Path("findings")
-# Far more than any host has cards or cores.
+# This is far more than any host has cards or cores.
 MOST_WORKERS = 1024
-# Enough for a seed of 256 bits, and a time longer than any run.
-_MOST_DIGITS, _MOST_SECONDS = 80, 10**9
-# Building, both passes and reading, of a softmax in 16 bits.
+# These allow a seed of 256 bits, and a time longer than any run.
+_MOST_DIGITS = 80
+_MOST_SECONDS = 10**9
+# This was measured on a softmax in 16 bits, with building, both passes and reading.
 _GIANT_ELEMENTS_PER_SECOND = 40e6
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "": 1}
 _NUMBER = r"(\d+\.?\d*|\.\d+)"
@@ -58,57 +59,59 @@ class Settings:
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], *, default_seconds: float | None = None) -> "Settings":
-        """`given` holds the text of the options in `gradfuzz.options`, named with underscores."""
-        cases, seconds = _count(given, "cases"), _duration(given, "time")
+        """`given` holds the text of the options in options.py, named with underscores."""
+        cases = _count(given, "cases")
+        seconds = _duration(given, "time")
         if cases and seconds:
             raise UsageError("--cases and --time cannot be combined: give one of them")
         shapes = tuple(map(_shape, given.get("shape") or ()))
         if not cases and not seconds:
-            cases, seconds = (
-                (None, default_seconds) if default_seconds else (_usual_cases(shapes), None)
-            )
+            if default_seconds:
+                seconds = default_seconds
+            else:
+                cases = _usual_cases(shapes)
         if given.get("imprecise") not in (None, "warn", "fail"):
             raise UsageError(f"--imprecise {given['imprecise']!r}: expected warn or fail")
-        if given.get("jit") and given.get("no_jit"):
-            raise UsageError("--jit and --no-jit cannot be combined: give one of them")
         if given.get("like") and given.get("shape"):
             raise UsageError("--like has shapes of its own: leave out --shape")
         seed = _count(given, "seed", least=0)
+        if seed is None:
+            seed = secrets.randbelow(10**9)
         target = TargetSpec(
-            given.get("target") or "auto",
-            given.get("chip"),
-            False if given.get("no_jit") else given.get("jit") or None,
-            _paths(given, "preload"),
-            _paths(given, "op_file"),
+            name=given.get("target") or "auto",
+            chip=given.get("chip"),
+            jit=_jit(given),
+            preload=_paths(given, "preload"),
+            op_files=_paths(given, "op_file"),
         )
         return cls(
-            target,
-            _duration(given, "timeout"),
-            Path(given.get("out") or DEFAULT_OUT),
-            _paths(given, "corpus", folder=True),
-            _paths(given, "known"),
-            bool(given.get("no_known")),
-            given.get("imprecise"),
-            given.get("ops"),
-            cases,
-            seconds,
-            secrets.randbelow(10**9) if seed is None else seed,
-            _count(given, "max_elements"),
-            _workers(given, target),
-            bool(given.get("large")),
-            bool(given.get("risky")),
-            given.get("properties"),
-            _each(given, "dtypes", _float_dtype),
-            _each(given, "formats", parse_format),
-            shapes or None,
-            Path(given["like"]) if given.get("like") else None,
-            Path(given["against"]) if given.get("against") else None,
+            target=target,
+            timeout=_duration(given, "timeout"),
+            out=Path(given.get("out") or DEFAULT_OUT),
+            corpus=_paths(given, "corpus", folder=True),
+            known=_paths(given, "known"),
+            no_known=bool(given.get("no_known")),
+            imprecise=given.get("imprecise"),
+            ops=given.get("ops"),
+            cases=cases,
+            seconds=seconds,
+            seed=seed,
+            max_elements=_count(given, "max_elements"),
+            workers=_workers(given, target),
+            large=bool(given.get("large")),
+            risky=bool(given.get("risky")),
+            properties=given.get("properties"),
+            dtypes=_each(given, "dtypes", _float_dtype),
+            formats=_each(given, "formats", parse_format),
+            shapes=shapes or None,
+            like=Path(given["like"]) if given.get("like") else None,
+            against=Path(given["against"]) if given.get("against") else None,
         )
 
     def allows(self, case: "Case") -> bool:
         """Whether a stored case is within the limits that were set for generated ones."""
         return (
-            case.elements <= (self.max_elements or case.elements)
+            (not self.max_elements or case.elements <= self.max_elements)
             and (not self.dtypes or case.dtype in self.dtypes)
             and (not self.formats or (case.private_formats or {BASE}) <= set(self.formats))
             and (not self.shapes or case.inputs[0].shape in self.shapes)
@@ -118,12 +121,13 @@ class Settings:
         try:
             target = self.target.resolved()
         except TargetError:
-            # Starting it reports the cause.
+            # The run reports the cause when it tries to start the target.
             target = self.target
         name = target.name if target.kind == "npu" else f"{target.name} (not NPU hardware)"
         budget = f"{self.cases} cases per op" if self.cases else f"{self.seconds:g} seconds"
         plan = f", seed {self.seed}, {budget}" if generating else ""
-        plan += f", {self.workers} workers" if self.workers > 1 else ""
+        if self.workers > 1:
+            plan += f", {self.workers} workers"
         return "\n".join(filter(None, [f"target {name}{plan}", target.remark, self._expectation]))
 
     @property
@@ -151,13 +155,24 @@ def _usual_cases(shapes: tuple[tuple[int, ...], ...]) -> int:
     return GIANT_CASES * len(shapes) if has_giant else QUICK_CASES
 
 
+def _jit(given: Mapping[str, Any]) -> bool | None:
+    """None stands for neither option, which leaves the chip's default."""
+    if given.get("jit") and given.get("no_jit"):
+        raise UsageError("--jit and --no-jit cannot be combined: give one of them")
+    if given.get("jit"):
+        return True
+    if given.get("no_jit"):
+        return False
+    return None
+
+
 def _workers(given: Mapping[str, Any], target: TargetSpec) -> int:
     if given.get("workers") != "auto":
         return _count(given, "workers", most=MOST_WORKERS) or 1
     try:
         return automatic_workers(target.resolved())
     except TargetError:
-        # Starting it reports the cause.
+        # The run reports the cause when it tries to start the target.
         return 1
 
 
@@ -168,10 +183,11 @@ def _flag(name: str) -> str:
 def _count(
     given: Mapping[str, Any], name: str, *, least: int = 1, most: int | None = None
 ) -> int | None:
-    if (text := given.get(name)) is None:
+    text = given.get(name)
+    if text is None:
         return None
     is_number = re.fullmatch(r"\d+(_\d+)*", str(text), re.ASCII) and len(str(text)) <= _MOST_DIGITS
-    if not is_number or not least <= int(text) <= (most or int(text)):
+    if not is_number or not least <= int(text) <= (most or math.inf):
         limit = f"to {most}" if most else "up"
         raise UsageError(
             f"{_flag(name)} {text!r:.90}: expected a whole number from {least} {limit}"
@@ -180,7 +196,8 @@ def _count(
 
 
 def _each(given: Mapping[str, Any], name: str, parse: Callable[[str], T]) -> tuple[T, ...] | None:
-    if (text := given.get(name)) is None:
+    text = given.get(name)
+    if text is None:
         return None
     try:
         return tuple(dict.fromkeys(parse(word.strip()) for word in text.split(",")))
@@ -191,20 +208,24 @@ def _each(given: Mapping[str, Any], name: str, parse: Callable[[str], T]) -> tup
 def _float_dtype(word: str) -> str:
     from gradfuzz.model.dtypes import FLOATS, parse_dtype
 
-    if (dtype := parse_dtype(word)) not in FLOATS:
+    dtype = parse_dtype(word)
+    if dtype not in FLOATS:
         raise UsageError(f"{word!r} is not a float dtype: choose from {', '.join(FLOATS)}")
     return dtype
 
 
 def _shape(text: str) -> tuple[int, ...]:
-    sizes = re.split(r"\s*[xX×*,]\s*", text.strip("()[], ")) if text.strip("()[] ") else []  # noqa: RUF001
+    sizes = []
+    if text.strip("()[] "):
+        sizes = re.split(r"\s*[xX×*,]\s*", text.strip("()[], "))  # noqa: RUF001
     if not text or not all(re.fullmatch(r"\d{1,18}", size, re.ASCII) for size in sizes):
         raise UsageError(f"--shape {text!r}: expected sizes such as 4096x1024, or () for a scalar")
     return tuple(map(int, sizes))
 
 
 def _duration(given: Mapping[str, Any], name: str) -> float | None:
-    if (text := given.get(name)) is None:
+    text = given.get(name)
+    if text is None:
         return None
     parts = re.findall(f"{_NUMBER}([dhms]?)", text)
     seconds = sum(float(number) * _UNITS[unit] for number, unit in parts)
@@ -217,6 +238,7 @@ def _duration(given: Mapping[str, Any], name: str) -> float | None:
 def _paths(given: Mapping[str, Any], name: str, *, folder: bool = False) -> tuple[Path, ...]:
     paths = tuple(map(Path, given.get(name) or ()))
     for path in paths:
-        if not (path.is_dir() if folder else path.is_file()):
+        exists = path.is_dir() if folder else path.is_file()
+        if not exists:
             raise UsageError(f"{_flag(name)} {path}: no such {'folder' if folder else 'file'}")
     return paths

@@ -19,8 +19,8 @@ from gradfuzz.model.formats import parse_format
 from gradfuzz.model.giant import period_of
 from gradfuzz.model.recipes import Recipe
 from gradfuzz.model.values import EXACT_ELEMENTS, arrays_of, checksum, with_exact_values
-from gradfuzz.store import format1
-from gradfuzz.store.files import NEWEST_FORMAT, OLDEST_FORMAT, read_json
+from gradfuzz.store.digest import digest_of
+from gradfuzz.store.files import NEWEST_FORMAT, read_json
 from gradfuzz.store.needs import Needs
 from gradfuzz.store.structure import (
     MOST_ELEMENTS,
@@ -32,7 +32,7 @@ from gradfuzz.store.structure import (
 # Above this a case stays out of a default replay.
 LARGE_ELEMENTS = 5_000_000
 # A case with a larger tensor is stored as it is: building it takes gigabytes.
-MOST_ELEMENTS_BUILT = format1.MOST_STORED_ELEMENTS
+MOST_ELEMENTS_BUILT = 2**27
 _MOST_TRIES = 100_000
 _KEY_ORDER = ("format", "op", "property", "note", "large", "options", "operands", "given")
 
@@ -82,7 +82,7 @@ class StoredCase(BaseModel):
     @classmethod
     def _read_non_finite_options(cls, options: dict[str, Any]) -> dict[str, Any]:
         spelt = ("Infinity", "-Infinity", "NaN")
-        return {k: float(v) if isinstance(v, str) and v in spelt else v for k, v in options.items()}
+        return {name: float(value) if value in spelt else value for name, value in options.items()}
 
     @field_validator("operands", mode="before")
     @classmethod
@@ -101,32 +101,31 @@ class StoredCase(BaseModel):
 
 
 class CaseFile(StoredCase):
-    format: int = OLDEST_FORMAT
+    format: int = NEWEST_FORMAT
     note: str | None = None
     large: bool = False
-    # Of the values, where some come from a recipe.
+    # It covers all the values, and is there only if some come from a recipe.
     checksum: str | None = None
     finding: Recorded | None = None
 
     @classmethod
     def of(cls, case: Case, **fields: Any) -> "CaseFile":
-        op, digest = find_op(case.op), None
+        op = find_op(case.op)
+        of_values = None
         if case.repeats:
-            digest = checksum(arrays_of(op, period_of(case)))
+            of_values = checksum(arrays_of(op, period_of(case)))
         elif case.elements <= MOST_ELEMENTS_BUILT:
             if any(operand.elements <= EXACT_ELEMENTS for operand in case.operands):
                 case = with_exact_values(op, case)
             if any(isinstance(operand.values, Recipe) for operand in case.operands):
-                digest = checksum(arrays_of(op, case))
-        return cls.as_it_is(case, checksum=digest, **fields)
+                of_values = checksum(arrays_of(op, case))
+        return cls.as_it_is(case, checksum=of_values, **fields)
 
     @classmethod
     def as_it_is(cls, case: Case, **fields: Any) -> "CaseFile":
-        """Without building the values, so with its recipes and with no checksum."""
+        """The values are not built, so the file keeps its recipes and has no checksum."""
         large = case.elements > LARGE_ELEMENTS or total_elements(case) > MOST_ELEMENTS
-        file = cls(**_fields_of(case), large=large, **fields)
-        file.format = file._data()["format"]
-        return file
+        return cls(**_fields_of(case), large=large, **fields)
 
     @classmethod
     def read(cls, path: Path) -> "CaseFile":
@@ -134,13 +133,18 @@ class CaseFile(StoredCase):
         return read_json(path, cls)
 
     @property
+    def digest(self) -> str:
+        """The same for two files only if they hold the same call, property and `given`."""
+        return digest_of(self._data())
+
+    @property
     def stem(self) -> str:
-        """A name that two runs share only if they saved the same case failing in the same way."""
-        failure = self.finding and (self.finding.kind, self.finding.result)
-        identity = repr((self.operands, self.options, failure))
-        if not format1.holds_call(data := self._data(), self.operands):
-            identity += json.dumps([data.get(key) for key in ("property", "operands", "given")])
-        return f"{self.op}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
+        """Two runs share it only if the same case failed in the same way on one kind of target."""
+        parts = [self.digest]
+        if self.finding is not None:
+            parts += [self.finding.kind, self.finding.result, self.finding.target]
+        identity = hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+        return f"{self.op}-{identity[:8]}"
 
     def text(self) -> str:
         """One line for each operand, and for each thing given."""
@@ -154,10 +158,9 @@ class CaseFile(StoredCase):
         return "{\n" + ",\n".join(f'  "{key}": {text}' for key, text in texts.items()) + "\n}\n"
 
     def _data(self) -> dict[str, Any]:
-        """What is written, under the oldest format that holds it."""
-        data = _shortened(json.loads(self.model_dump_json(exclude_defaults=True, by_alias=True)))
-        old = format1.holds_call(data, self.operands) and format1.holds_finding(data.get("finding"))
-        data["format"] = OLDEST_FORMAT if old else NEWEST_FORMAT
+        """What is written."""
+        data = json.loads(self.model_dump_json(exclude_defaults=True, by_alias=True))
+        data = _shortened(data) | {"format": NEWEST_FORMAT}
         return {key: data[key] for key in _KEY_ORDER if key in data} | data
 
     @model_validator(mode="after")
@@ -179,8 +182,13 @@ def _fields_of(case: Case) -> dict[str, Any]:
         if operand.same_as in operands:
             operands[name] = replace(operands[operand.same_as], name=name, same_as=operand.same_as)
     given = {k: _given(v) if isinstance(v, Case) else v for k, v in case.extras.items()}
-    call = {"op": case.op, "options": case.options, "operands": tuple(operands.values())}
-    return {**call, "property": case.property_name, "given": given}
+    return {
+        "op": case.op,
+        "options": case.options,
+        "operands": tuple(operands.values()),
+        "property": case.property_name,
+        "given": given,
+    }
 
 
 def _given(case: Case) -> StoredCase:
@@ -204,10 +212,11 @@ def _shortened(data: dict[str, Any]) -> dict[str, Any]:
 
 
 def _spelt_out(operand: dict[str, Any], earlier: list[Any]) -> dict[str, Any]:
-    """With the usual names for its dtype and format, and all that `same_as` stands for."""
+    """Gives it the usual names for its dtype and format, and all that `same_as` stands for."""
     if (first_name := operand.get("same_as")) is not None:
         named = (o for o in earlier if isinstance(o, dict) and o.get("name") == first_name)
-        if (first := next(named, None)) is None:
+        first = next(named, None)
+        if first is None:
             raise ValueError(f"same_as must name an earlier input, not {first_name!r:.80}")
         operand = {**first, **operand}
     spellings: dict[str, Callable[[str], object]] = {"dtype": parse_dtype, "format": parse_format}

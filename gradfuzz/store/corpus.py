@@ -5,6 +5,7 @@ from pathlib import Path
 
 from gradfuzz.model.errors import UsageError
 from gradfuzz.store.known import KNOWN_FILE
+from gradfuzz.store.summary import RUNS_FOLDER, SUMMARY_FILE
 
 SHIPPED = (Path(__file__).parent.parent / "corpus").resolve()
 # The bugs that only older releases of torch_npu have.
@@ -33,15 +34,18 @@ def case_paths(paths: Iterable[Path]) -> list[Path]:
     for path in paths:
         if not path.exists():
             raise UsageError(f"{path}: no such file or folder")
-        for file in sorted(_cases_under(path)) if path.is_dir() else [path]:
+        files = sorted(_cases_under(path)) if path.is_dir() else [path]
+        for file in files:
             found.setdefault(file.resolve(), file)
     return list(found.values())
 
 
 def _cases_under(folder: Path) -> Iterable[Path]:
+    is_output_folder = (folder / SUMMARY_FILE).exists()
     for file in folder.rglob("*.json"):
         # An output folder also holds summaries, and the reports of a replay.
         parts = file.relative_to(folder).parts
-        reports = parts[0] in ("runs", "replay") and (folder / "summary.json").exists()
-        if not (reports or file.name == "summary.json" or any(p.startswith(".") for p in parts)):
+        is_in_reports = is_output_folder and parts[0] in (RUNS_FOLDER, "replay")
+        is_hidden = any(part.startswith(".") for part in parts)
+        if not (is_in_reports or is_hidden or file.name == SUMMARY_FILE):
             yield file

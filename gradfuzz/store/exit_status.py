@@ -1,6 +1,6 @@
 """What a run's status means. Every front end and report asks here, and nothing else decides it.
 
-0 needs evidence: a run is green only if nothing below can be said against it.
+Status 0 needs evidence: a run is green only if nothing below can be said against it.
 """
 
 from typing import NamedTuple
@@ -25,8 +25,6 @@ def exit_status_of(summary: Summary) -> ExitStatus:
         return ExitStatus(MISUSED if summary.misused else INCOMPLETE, summary.errors[0])
     if summary.new_findings or summary.lost_cells:
         return ExitStatus(FOUND)
-    if any(op.unattributed for op in summary.ops):
-        return ExitStatus(INCOMPLETE, "the device went bad")
     # A replayed case is asked for by name, so its pass counts even where it proves little.
     replayed = any(entry.status != "cannot run" for entry in summary.replayed)
     if not (replayed or any(op.compared for op in summary.ops)):
@@ -34,7 +32,9 @@ def exit_status_of(summary: Summary) -> ExitStatus:
     if formats := summary.formats_never_obtained:
         named = "formats" if len(formats) > 1 else "format"
         return ExitStatus(INCOMPLETE, f"{named} {', '.join(map(str, formats))} never obtained")
-    if missed := [op.op for op in summary.ops if summary.seeds and is_unaccounted_for(op)]:
+    # A run that only replays has no seed, and owes no op a comparison.
+    missed = [op.op for op in summary.ops if is_unaccounted_for(op)]
+    if summary.seeds and missed:
         return ExitStatus(INCOMPLETE, f"not compared: {', '.join(missed)}")
     if summary.unreached:
         return ExitStatus(INCOMPLETE, f"not run: {', '.join(summary.unreached)}")
@@ -46,4 +46,5 @@ def is_unaccounted_for(op: OpSummary) -> bool:
     if op.compared or any(op.outcomes.get(outcome) for outcome in _EXCUSES_FOR_ALL_DTYPES):
         return False
     excused = {cell.dtype for cell in op.cells if any(map(cell.outcomes.get, _EXCUSES))}
-    return not (excused and excused >= set(op.dtypes))
+    is_excused = bool(excused) and excused >= set(op.dtypes)
+    return not is_excused

@@ -1,22 +1,38 @@
 """Reading and writing the user's files: any editor's encoding, clear errors, atomic writes."""
 
-import codecs
+import contextlib
 import json
 import os
 import secrets
 from pathlib import Path
 from typing import Any, TypeVar
 
+import charset_normalizer
 from pydantic import BaseModel, ValidationError
 
 from gradfuzz.model.errors import UsageError
 
 Model = TypeVar("Model", bound=BaseModel)
 
-# A file is written in the oldest format that holds it, so that earlier releases can read it too.
+# Files are written in the newest format, and read in any.
 OLDEST_FORMAT = 1
 NEWEST_FORMAT = 2
 _LARGEST_FILE = 2**26
+# What editors save, on Chinese and Western Windows too. Among all encodings, a short text is
+# often taken for a rare one.
+_ENCODINGS = ["utf_8", "utf_16", "gb18030", "cp1252"]
+
+
+def encoding_of(path: Path, raw: bytes) -> str:
+    """`raw` is the file's content, or its start."""
+    # The library judges by how natural a text looks, and takes some valid UTF-8 for Chinese.
+    with contextlib.suppress(UnicodeDecodeError):
+        raw.decode("utf-8")
+        return "utf-8-sig"
+    match = charset_normalizer.from_bytes(raw, cp_isolation=_ENCODINGS).best()
+    if match is None:
+        raise UsageError(f"{path}: not a text file; save it as UTF-8")
+    return match.encoding
 
 
 def read_text(path: Path) -> str:
@@ -28,22 +44,21 @@ def read_text(path: Path) -> str:
         raw = path.read_bytes()
     except OSError as error:
         raise UsageError(f"{path}: {error.strerror}") from None
-    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ("utf-16",) if utf16 else ("utf-8-sig", "cp1252"):
-        try:
-            return raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
-        except UnicodeDecodeError:
-            continue
-    raise UsageError(f"{path}: not a text file; save it as UTF-8")
+    text = raw.decode(encoding_of(path, raw))
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json(path: Path, model: type[Model]) -> Model:
+    return validate(str(path), read_json_data(path), model)
+
+
+def read_json_data(path: Path) -> dict[str, Any]:
     try:
-        data = json.loads(read_text(path))
+        data: dict[str, Any] = json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path}: not valid JSON: {error}") from None
     check_format(path, data)
-    return validate(str(path), data, model)
+    return data
 
 
 def check_format(path: Path, data: Any) -> None:
@@ -73,7 +88,18 @@ def validate(place: str, data: Any, model: type[Model]) -> Model:
         cause = first["msg"].removeprefix("Value error, ")
         if isinstance(first["input"], str | int | float):
             cause += f", not {first['input']!r:.60}"
-        raise UsageError(f"{place}: {where + ': ' if where else ''}{cause}") from None
+        if where:
+            cause = f"{where}: {cause}"
+        raise UsageError(f"{place}: {cause}") from None
+
+
+def file_within(folder: Path, name: str) -> Path | None:
+    """The name comes from a stored file, so it may not lead out of the folder."""
+    try:
+        path = (folder / name).resolve()
+        return path if path.is_relative_to(folder.resolve()) and path.is_file() else None
+    except (OSError, ValueError, RuntimeError):
+        return None
 
 
 def write_atomically(path: Path, text: str) -> None:

@@ -1,14 +1,12 @@
 """Known issues: accepted bugs, each a narrow condition on the case and on how it fails."""
 
-import contextlib
 import difflib
 import inspect
-import sys
 from collections.abc import Iterable
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
+import tomli
 import tomlkit
 from packaging.version import InvalidVersion, Version
 from pydantic import Field, field_validator
@@ -19,10 +17,8 @@ from gradfuzz.model.case import GRADIENTS, OUTPUT, UPSTREAM, gradient_of, is_out
 from gradfuzz.model.errors import UsageError
 from gradfuzz.model.failure import Failure, Kind
 from gradfuzz.model.op import BUILT_IN
-from gradfuzz.store import format1
 from gradfuzz.store.files import (
     NEWEST_FORMAT,
-    OLDEST_FORMAT,
     check_format,
     read_text,
     validate,
@@ -73,7 +69,8 @@ class KnownIssue(Needs):
     @classmethod
     def _check_versions(cls, versions: dict[Any, str]) -> dict[Any, str]:
         for version in versions.values():
-            Version(version)
+            if not _is_version(version):
+                raise ValueError(f'{version!r} is not a version, such as "2.13.0"')
         return versions
 
     def applies_to(self, target: TargetInfo) -> bool:
@@ -104,7 +101,8 @@ class KnownIssue(Needs):
     def newer_release(self, target: TargetInfo) -> str | None:
         """The target's version, where that is past the last one on which the issue was seen."""
         for package, newest in self.until.items():
-            if not _at_most(version := target.versions.get(package), newest):
+            version = target.versions.get(package)
+            if not _at_most(version, newest):
                 return f"{package} {version or 'unknown'}"
         return None
 
@@ -119,6 +117,14 @@ class KnownIssue(Needs):
         )
 
 
+def _is_version(text: str) -> bool:
+    try:
+        Version(text)
+    except InvalidVersion:
+        return False
+    return True
+
+
 def _at_most(version: str | None, newest: str | None) -> bool:
     """False where either is unknown."""
     try:
@@ -130,7 +136,7 @@ def _at_most(version: str | None, newest: str | None) -> bool:
 def read_known(paths: Iterable[Path]) -> list[KnownIssue]:
     issues: dict[str, KnownIssue] = {}
     for path in {path.resolve(): path for path in paths}.values():
-        data = _unwrapped(path, read_text(path))
+        data = _read_toml(path)
         check_format(path, data)
         entries = data.get("issue", [])
         if unknown := sorted(data.keys() - {"format", "issue"}):
@@ -141,21 +147,24 @@ def read_known(paths: Iterable[Path]) -> list[KnownIssue]:
             raise UsageError(f"{path}: each entry starts with [[issue]], in double brackets")
         for number, entry in enumerate(entries, 1):
             place = f"{path}: issue {entry.get('id', number)!r}"
-            issue = _issue(place, entry)
+            _check_entry(place, entry)
+            issue = KnownIssue.model_validate(entry)
             if issue.id in issues:
                 raise UsageError(f"{place}: that id is in use already")
-            issue.case = issue.case and path.parent / issue.case
+            if issue.case is not None:
+                issue.case = path.parent / issue.case
             issues[issue.id] = issue
     return list(issues.values())
 
 
-def _issue(place: str, entry: dict[str, Any]) -> KnownIssue:
-    for key in entry.keys() - KnownIssue.model_fields.keys():
-        raise UsageError(f"{place}: unknown key {key!r}{_hint(key, KnownIssue.model_fields)}")
+def _check_entry(place: str, entry: dict[str, Any]) -> None:
+    for key in entry:
+        if key not in KnownIssue.model_fields:
+            raise UsageError(f"{place}: unknown key {key!r}{_hint(key, KnownIssue.model_fields)}")
     issue = validate(place, entry, KnownIssue)
-    # An entry for an op from an op file must not spoil the runs that do not load that file.
-    for op in () if issue.own_op else issue.ops:
-        if op not in all_ops():
+    for op in issue.ops:
+        # An entry for an op from an op file must not spoil the runs that do not load that file.
+        if op not in all_ops() and not issue.own_op:
             hint = _hint(op, all_ops()) or "; for an op from an op file, add own_op = true"
             raise UsageError(f"{place}: unknown op {op!r}{hint}")
     for name in set(issue.properties) - all_properties().keys():
@@ -165,23 +174,23 @@ def _issue(place: str, entry: dict[str, Any]) -> KnownIssue:
     for target in issue.targets or ():
         # Any torch device is a target, so only a near miss is taken for a mistake.
         kind = target.partition(":")[0]
-        if kind not in (*_TARGETS, "xpu", "hpu") and (hint := _hint(kind, _TARGETS)):
+        hint = _hint(kind, _TARGETS)
+        if hint and kind not in (*_TARGETS, "xpu", "hpu"):
             raise UsageError(f"{place}: unknown target {target!r}{hint}")
     # Other properties have results, stages and arguments of their own.
     if not issue.own_op and issue.properties == [GRADIENTS]:
         _check_names(place, issue)
-    return issue
 
 
 def _check_names(place: str, issue: KnownIssue) -> None:
     """A misspelt argument would make the entry match nothing, or too much."""
     arguments = {UPSTREAM}
     for op in issue.ops:
+        reference = BUILT_IN.get(op, all_ops()[op]).reference
         try:
-            arguments |= set(
-                inspect.signature(BUILT_IN.get(op, all_ops()[op]).reference).parameters
-            )
+            arguments.update(inspect.signature(reference).parameters)
         except ValueError:
+            # A function written in C does not tell its arguments, so any name may be right.
             return
     outputs = {name for name in issue.results or () if is_output(name)}
     results = {OUTPUT, *outputs, *_STAGES, *arguments, *map(gradient_of, arguments)}
@@ -192,8 +201,10 @@ def _check_names(place: str, issue: KnownIssue) -> None:
         ("operand", operands, arguments),
         ("result", issue.results or [], results),
     ):
-        for name in set(names) - valid:
-            raise UsageError(f"{place}: {issue.ops[0]} has no {what} {name!r}{_hint(name, valid)}")
+        for name in names:
+            if name not in valid:
+                hint = _hint(name, valid)
+                raise UsageError(f"{place}: {issue.ops[0]} has no {what} {name!r}{hint}")
 
 
 def _hint(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
@@ -201,22 +212,10 @@ def _hint(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
     return f"; did you mean {close[0]!r}?" if close else ""
 
 
-@lru_cache(maxsize=16)
-def _unwrapped(path: Path, text: str) -> dict[str, Any]:
-    """A run reads each file several times, and tomlkit takes half a second for the shipped one."""
-    if sys.version_info >= (3, 11):
-        import tomllib
-
-        # What it refuses is left to tomlkit, so that every Python gives the same answer.
-        with contextlib.suppress(ValueError, RecursionError):
-            return tomllib.loads(text)
-    return _parse(path, text).unwrap()
-
-
-def _parse(path: Path, text: str) -> tomlkit.TOMLDocument:
+def _read_toml(path: Path) -> dict[str, Any]:
     try:
-        return tomlkit.parse(text)
-    except TOMLKitError as error:
+        return tomli.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
         raise UsageError(f"{path}: not valid TOML: {error}") from None
 
 
@@ -224,14 +223,10 @@ def add_known(path: Path, entries: list[dict[str, Any]]) -> None:
     """Creates the file if need be, and adds each entry in place of any with its id."""
     if path.exists() and not entries:
         return
-    if path.exists():
-        # Nothing is added to a file that no run could read.
-        read_known([path])
-    document = _parse(path, read_text(path) if path.exists() else f"format = {OLDEST_FORMAT}\n")
+    document = _to_edit(path) if path.exists() else tomlkit.document()
+    document["format"] = NEWEST_FORMAT
     for entry in entries:
-        _issue(str(path), dict(entry))
-        if not format1.holds_issue(entry):
-            document["format"] = NEWEST_FORMAT
+        _check_entry(str(path), entry)
         issues = document.setdefault("issue", tomlkit.aot())
         for index in reversed(range(len(issues))):
             if issues[index].get("id") == entry["id"]:
@@ -239,3 +234,13 @@ def add_known(path: Path, entries: list[dict[str, Any]]) -> None:
         issues.append(entry)
         issues[-1].trivia.indent = "\n"
     write_atomically(path, tomlkit.dumps(document))
+
+
+def _to_edit(path: Path) -> tomlkit.TOMLDocument:
+    """The file with its comments and layout, which only tomlkit keeps."""
+    # Nothing is added to a file that no run could read.
+    read_known([path])
+    try:
+        return tomlkit.parse(read_text(path))
+    except TOMLKitError as error:
+        raise UsageError(f"{path}: it cannot be edited: {error}") from None

@@ -70,10 +70,12 @@ class Needs(BaseModel):
         """The keys that do not hold, those that look at values last."""
         dtypes = {operand.dtype for operand in case.inputs if operand.is_float}
         chosen = [o for o in case.operands if self.operands is None or o.name in self.operands]
-        formats = {o.format for o in chosen} & set(storage_formats.PRIVATE) or {0}
+        private = {operand.format for operand in chosen} & set(storage_formats.PRIVATE)
+        formats = private or {storage_formats.BASE}
         strides = {kind for operand in chosen for kind in operand.stride_kinds}
         shapes = {operand.shape for operand in case.inputs[:2] if operand.is_float}
-        width = (1, *case.operands[0].shape)[-1]
+        first_shape = case.operands[0].shape
+        width = first_shape[-1] if first_shape else 1
         tests: dict[str, Callable[[], bool]] = {
             "dtypes": lambda: not dtypes.isdisjoint(self.dtypes or ()),
             "mixed_dtypes": lambda: (len(dtypes) > 1) == self.mixed_dtypes,
@@ -108,17 +110,21 @@ class Needs(BaseModel):
             "formats": sorted(case.private_formats) or [0],
             "strides": [kind for operand in case.operands for kind in operand.stride_kinds],
         }
-        update: dict[str, Any] = {
-            key: sorted({*getattr(self, key), *traits[key]}) if traits.get(key) else None
-            for key in self.unmet(case, extremes)
-        }
+        update: dict[str, Any] = {}
+        for key in self.unmet(case, extremes):
+            if traits.get(key):
+                update[key] = sorted({*getattr(self, key), *traits[key]})
+            else:
+                # This key cannot be widened to take the case in, so it is dropped.
+                update[key] = None
         own = _options_of(case)
         if "options" in update:
-            update["options"] = {
+            options = {
                 name: values if own[name] in values else [*values, own[name]]
                 for name, values in (self.options or {}).items()
                 if name in own
-            } or None
+            }
+            update["options"] = options or None
         return self.model_copy(update=update)
 
 

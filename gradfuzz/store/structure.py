@@ -29,7 +29,8 @@ def check_structure(case: Case) -> None:
             _check_layout(operand)
             _check_repeat(operand)
             _check_values(operand)
-            _check_sharing(operand, case.inputs[:index] if index < len(case.inputs) else ())
+            is_input = index < len(case.inputs)
+            _check_sharing(operand, earlier=case.inputs[:index] if is_input else ())
         except ValueError as error:
             raise ValueError(f"operand {operand.name!r}: {error}") from None
 
@@ -64,11 +65,10 @@ def _check_names(case: Case) -> None:
         if name in lists and members != [f"{name}[{index}]" for index in range(len(members))]:
             raise ValueError(f"the members of {name!r} must be {name}[0], {name}[1]... in order")
     upstreams = tuple(case.upstreams.values())
-    if not (
-        0 < len(upstreams) < len(names)
-        and [operand.name for operand in upstreams] == names[-len(upstreams) :]
-        and all(operand.is_float for operand in upstreams)
-    ):
+    has_both = 0 < len(upstreams) < len(names)
+    upstreams_are_last = [operand.name for operand in upstreams] == names[-len(upstreams) :]
+    upstreams_are_floats = all(operand.is_float for operand in upstreams)
+    if not (has_both and upstreams_are_last and upstreams_are_floats):
         raise ValueError(
             f"the operands must be the inputs, then a float one named {UPSTREAM!r} "
             f"(and '{UPSTREAM}1'... for later outputs)"
@@ -76,7 +76,9 @@ def _check_names(case: Case) -> None:
 
 
 def _check_layout(operand: Operand) -> None:
-    shape, rank, strides = operand.shape, len(operand.shape), operand.strides
+    shape = operand.shape
+    rank = len(shape)
+    strides = operand.strides
     if operand.dtype not in (*FLOATS, *INTEGERS):
         raise ValueError(f"unknown dtype {operand.dtype!r:.40}")
     if operand.requires_grad and not operand.is_float:
@@ -94,7 +96,8 @@ def _check_layout(operand: Operand) -> None:
     ):
         raise ValueError(f"its strides do not describe a view of rank {rank}")
     # The other axes of an empty tensor still have to be counted without overflow.
-    for sizes in (shape, strides.storage_shape(shape) if strides else ()):
+    storage_shape = strides.storage_shape(shape) if strides else shape
+    for sizes in (shape, storage_shape):
         if math.prod(max(size, 1) for size in sizes) > MOST_ELEMENTS_IF_LARGE:
             raise ValueError(
                 f"shape {list(sizes)!s:.80} is too large: the limit is "
@@ -103,7 +106,8 @@ def _check_layout(operand: Operand) -> None:
 
 
 def _check_repeat(operand: Operand) -> None:
-    if (repeat := operand.repeat) is None:
+    repeat = operand.repeat
+    if repeat is None:
         return
     has_axis = 0 <= repeat.axis < len(operand.shape)
     if not (has_axis and 2 <= repeat.period <= operand.shape[repeat.axis] // 2):
@@ -120,7 +124,8 @@ def _check_values(operand: Operand) -> None:
     elif len(values) != operand.elements and not 0 < len(values) < operand.elements:
         raise ValueError(f"{len(values)} values do not fit shape {list(operand.shape)}")
     if not operand.is_float:
-        _check_integers(_extremes(values) if isinstance(values, Recipe) else values, operand.dtype)
+        to_check = _extremes(values) if isinstance(values, Recipe) else values
+        _check_integers(to_check, operand.dtype)
 
 
 def _check_integers(values: tuple[float, ...], dtype: str) -> None:
@@ -145,7 +150,7 @@ def _extremes(recipe: Recipe) -> tuple[float, ...]:
 
 
 def _check_recipe(recipe: Recipe, operand: Operand) -> None:
-    # With room for the noise, which is below 4.
+    # The scale is multiplied by noise, which stays below 4.
     if not math.isfinite(4 * abs(recipe.scale) + abs(recipe.offset)):
         raise ValueError(f"its recipe has scale {recipe.scale} and offset {recipe.offset}")
     low = -math.inf if recipe.low is None else recipe.low
@@ -154,8 +159,9 @@ def _check_recipe(recipe: Recipe, operand: Operand) -> None:
         raise ValueError(f"its recipe has no values from low {low} to high {high}")
     if not 0 <= recipe.rate <= 1:
         raise ValueError(f"its recipe's rate must be from 0 to 1, not {recipe.rate}")
-    needs = {"choice": recipe.specials, "pooled": recipe.pooling}
-    if not needs.get(recipe.distribution, True):
+    lacks_specials = recipe.distribution == "choice" and not recipe.specials
+    lacks_pooling = recipe.distribution == "pooled" and not recipe.pooling
+    if lacks_specials or lacks_pooling:
         raise ValueError("its recipe has nothing to choose from")
     if recipe.pooling and not pools_to(recipe.pooling, operand.shape):
         raise ValueError(f"its recipe's pooling does not give shape {list(operand.shape)}")
@@ -167,6 +173,6 @@ def _check_sharing(operand: Operand, earlier: tuple[Operand, ...]) -> None:
     first = next((o for o in earlier if o.name == operand.same_as and not o.same_as), None)
     if first is None:
         raise ValueError(f"same_as must name an earlier input, not {operand.same_as!r:.80}")
-    # By their text, in which NaN equals NaN.
-    if repr(replace(operand, name=first.name)) != repr(first):
+    # They are compared by their text, in which NaN equals NaN.
+    if repr(replace(operand, name=first.name, same_as=None)) != repr(first):
         raise ValueError(f"it is the same tensor as {first.name!r}, so it needs no other keys")

@@ -1,18 +1,19 @@
 """summary.json: everything that a run established. Every report is made from this alone."""
 
-from collections import Counter
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from gradfuzz.model.case import GRADIENTS
 from gradfuzz.model.failure import Kind
-from gradfuzz.store.files import NEWEST_FORMAT, read_json
+from gradfuzz.store import migration
+from gradfuzz.store.files import NEWEST_FORMAT, file_within, read_json
 from gradfuzz.store.symptom import Symptom
 
 SUMMARY_FILE = "summary.json"
+# In an output folder, this one keeps the summary of each run that has written there.
+RUNS_FOLDER = "runs"
 
 # What became of a case. Only "passed" is evidence that a kernel is right.
 Outcome = Literal[
@@ -35,6 +36,18 @@ COMPARED: tuple[Outcome, ...] = ("passed", "failed", "known")
 ReplayStatus = Literal["passes", "fails", "still fails", "fails differently", "cannot run"]
 
 
+class Platform(BaseModel, frozen=True):
+    """What decides which kernel a case reaches, so that a pass elsewhere says nothing of it.
+
+    Versions and --preload files are not part of it, since changing those is how a bug is fixed.
+    """
+
+    # Such as "npu", for any card.
+    kind: str
+    chip: str | None = None
+    jit: bool = False
+
+
 class TargetSummary(BaseModel):
     name: str
     hardware: bool
@@ -50,6 +63,14 @@ class TargetSummary(BaseModel):
     # Whether base formats take the aclop route too: for every op with JIT on, else for these.
     jit: bool = False
     always_aclop: list[str] = []
+
+    @property
+    def kind(self) -> str:
+        return self.name.partition(":")[0]
+
+    @property
+    def platform(self) -> Platform:
+        return Platform(kind=self.kind, chip=self.chip, jit=self.jit)
 
 
 class Cell(BaseModel):
@@ -88,8 +109,6 @@ class OpSummary(BaseModel):
     # By private format: how many casts asked for it, and how many got it.
     asked: dict[int, int] = {}
     obtained: dict[int, int] = {}
-    # Format 1 only: failures on a device that had gone bad, which are now findings too.
-    unattributed: int = 0
     notes: list[str] = []
 
     @property
@@ -129,9 +148,12 @@ class FindingSummary(BaseModel, populate_by_name=True, serialize_by_alias=True):
     report: str = ""
     # The options, besides the case, that replaying it takes.
     replay_options: list[str] = []
-    # What tells this bug from others. Format 1 has only a hash of that, the signature.
+    # What tells this finding from others of its op. A known one has its issue instead.
     symptom: Symptom | None = None
-    signature: str = ""
+    # It is fixed once the case of this `CaseFile.digest` passes `tries` times on this platform.
+    digest: str = ""
+    tries: int = 1
+    platform: Platform | None = None
     # How many cases ran into it, and how far into the op's search the first did.
     hits: int = 1
     after_cases: int = 0
@@ -149,17 +171,21 @@ class FindingSummary(BaseModel, populate_by_name=True, serialize_by_alias=True):
     def fails_the_run(self) -> bool:
         return self.status == "new" and not self.warning
 
-    def is_same_bug(self, other: "FindingSummary") -> bool:
+    def is_same_failure(self, other: "FindingSummary") -> bool:
+        """Whether the very same case failed in the same way."""
+        same_case = bool(self.digest) and self.digest == other.digest
+        return same_case and (self.kind, self.result) == (other.kind, other.result)
+
+    def is_same_finding(self, other: "FindingSummary") -> bool:
         if self.issue != other.issue:
             return False
-        if self.issue is not None or self.case == other.case:
+        if self.issue is not None:
             return self.op == other.op
-        if self.symptom and other.symptom:
-            return self.symptom.is_same_bug(other.symptom)
-        small, large = sorted((max(self.elements, 1), max(other.elements, 1)))
-        comparable = large <= 8 * small or not (self.shrunk and other.shrunk)
-        alike = self.op == other.op and self.signature == other.signature
-        return bool(self.signature) and alike and comparable
+        if self.is_same_failure(other):
+            return True
+        if self.symptom is None or other.symptom is None:
+            return False
+        return self.symptom.is_same_bug(other.symptom)
 
     @property
     def target_kind(self) -> str:
@@ -179,6 +205,10 @@ class Replayed(BaseModel):
     known: bool = False
     # Whether every other one was lost precision, under --imprecise warn.
     warning: bool = False
+    # The case's `CaseFile.digest`, how many times it passed, and where it ran.
+    digest: str = ""
+    passes: int = 0
+    platform: Platform | None = None
 
 
 class Summary(BaseModel):
@@ -206,14 +236,29 @@ class Summary(BaseModel):
     replayed: list[Replayed] = []
     # The stored or recorded cases that the run had to try, and did not reach.
     unreached: list[str] = []
-    # The cells that the run given as --against compared, and that are now refused or fall back.
+    # The dtype and format pairs that the --against run compared, and that no longer run.
     lost_cells: list[str] = []
     # Earlier runs' findings in this folder that were not retested, kept for a run that can.
     still_open: list[FindingSummary] = []
 
     @classmethod
     def read(cls, path: Path) -> "Summary":
-        return read_json(path, cls)
+        summary = read_json(path, cls)
+        summary.complete_older_findings(folder_of(path))
+        return summary
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_older_errors(cls, data: Any) -> Any:
+        return migration.with_bad_device_as_error(data)
+
+    def complete_older_findings(self, folder: Path) -> None:
+        """Gives the findings of earlier releases what it takes to close them."""
+        for finding in self.findings + self.still_open:
+            if not finding.digest and (case := file_within(folder, finding.case)):
+                finding.digest, finding.tries = migration.digest_and_tries(case)
+            if finding.platform is None:
+                finding.platform = _platform_of(finding, self.target)
 
     @property
     def new_findings(self) -> list[FindingSummary]:
@@ -229,111 +274,21 @@ class Summary(BaseModel):
         return sorted(f for f in asked if not any(op.obtained.get(f) for op in self.ops))
 
 
-def merge_findings(findings: Iterable[FindingSummary]) -> list[FindingSummary]:
-    """Each bug once, in its smallest case, the new ones first."""
-    merged: list[FindingSummary] = []
-    for finding in sorted(findings, key=_preference):
-        if same := next((kept for kept in merged if kept.is_same_bug(finding)), None):
-            same.hits += finding.hits
-        else:
-            merged.append(finding.model_copy())
-    return sorted(
-        merged, key=lambda f: (f.status != "new", not f.shrunk, f.op, f.issue or "", f.case)
-    )
+def summary_path(run: Path) -> Path:
+    """Users name a run by its output folder, or by its summary."""
+    return run / SUMMARY_FILE if run.is_dir() else run
 
 
-def _preference(finding: FindingSummary) -> tuple[object, ...]:
-    """A failing finding never gives way to a warning."""
-    rank = finding.symptom.rank if finding.symptom else (False, not finding.shrunk)
-    return finding.status != "new", finding.warning, rank, finding.elements
+def folder_of(summary: Path) -> Path:
+    """The output folder that holds a summary's cases and scripts."""
+    parent = summary.resolve().parent
+    if summary.name != SUMMARY_FILE and parent.name == RUNS_FOLDER:
+        return parent.parent
+    return summary.parent
 
 
-def merge_ops(parts: Iterable[OpSummary]) -> list[OpSummary]:
-    merged: dict[str, OpSummary] = {}
-    for part in parts:
-        total = merged.setdefault(part.op, OpSummary(op=part.op))
-        total.family = total.family or part.family
-        total.built_in |= part.built_in
-        total.cases += part.cases
-        total.unattributed += part.unattributed
-        total.draws += part.draws
-        total.seconds += part.seconds
-        total.largest, total.worst = max(total.largest, part.largest), max(total.worst, part.worst)
-        total.outcomes = dict(Counter(total.outcomes) + Counter(part.outcomes))
-        total.asked = dict(Counter(total.asked) + Counter(part.asked))
-        total.obtained = dict(Counter(total.obtained) + Counter(part.obtained))
-        total.generated = dict(Counter(total.generated) + Counter(part.generated))
-        for name, outcomes in part.properties.items():
-            total.properties[name] = dict(Counter(total.properties.get(name)) + Counter(outcomes))
-        for dtype, error in part.detectable.items():
-            # A part may have met fewer of the gradients, so only the larger figure is safe.
-            total.detectable[dtype] = max(error, total.detectable.get(dtype, error))
-        total.dtypes = list(dict.fromkeys(total.dtypes + part.dtypes))
-        total.formats = sorted({*total.formats, *part.formats})
-        total.notes = list(dict.fromkeys(total.notes + part.notes))
-        for cell in part.cells:
-            if same := total.cell(cell.dtype, cell.format):
-                same.outcomes = dict(Counter(same.outcomes) + Counter(cell.outcomes))
-            else:
-                total.cells.append(cell.model_copy())
-    return list(merged.values())
-
-
-def merge_targets(targets: list[TargetSummary]) -> TargetSummary:
-    """The whole counts as hardware only if every part does."""
-
-    def joined(texts: Iterable[str | None]) -> str:
-        return " + ".join(dict.fromkeys(filter(None, texts)))
-
-    kinds = {target.name.partition(":")[0] for target in targets}
-    names = {target.name for target in targets}
-    packages = dict.fromkeys(package for target in targets for package in target.versions)
-    return TargetSummary(
-        name=joined(sorted(names if len(names) == 1 else kinds)),
-        hardware=all(target.hardware for target in targets),
-        interpreted=any(target.interpreted for target in targets),
-        label=_joined_labels([target.label or target.name for target in targets]),
-        chip=joined(target.chip for target in targets) or None,
-        versions={p: joined(target.versions.get(p) for target in targets) for p in packages},
-        dtypes=list(dict.fromkeys(dtype for target in targets for dtype in target.dtypes)),
-        formats=sorted({format for target in targets for format in target.formats}),
-        jit=all(target.jit for target in targets),
-        always_aclop=sorted({op for target in targets for op in target.always_aclop}),
-    )
-
-
-def _joined_labels(labels: list[str]) -> str:
-    """ "npu:0 (chip)" and "npu:1 (chip)" give "npu:0, npu:1 (chip)"."""
-    names_by_details: dict[str, list[str]] = {}
-    for label in sorted(set(labels)):
-        name, bracket, details = label.partition(" (")
-        names_by_details.setdefault(bracket + details, []).append(name)
-    return " + ".join(", ".join(names) + details for details, names in names_by_details.items())
-
-
-def merge_summaries(runs: list[Summary]) -> Summary:
-    endings = {run.ending for run in runs} - {"complete"}
-    span = max(run.finished for run in runs) - min(run.started for run in runs)
-    timed = [run for run in runs if run.busy is not None and run.seconds > 0]
-    busy_seconds = sum((run.busy or 0) * run.seconds for run in timed)
-    return Summary(
-        busy=round(busy_seconds / sum(run.seconds for run in timed), 3) if timed else None,
-        target=merge_targets([run.target for run in runs]),
-        cases=sum(run.cases for run in runs),
-        # Runs side by side take no longer than the time they span.
-        seconds=min(sum(run.seconds for run in runs), max(span, *(run.seconds for run in runs))),
-        findings=merge_findings(finding for run in runs for finding in run.findings),
-        seeds=list(dict.fromkeys(seed for run in runs for seed in run.seeds)),
-        started=min(run.started for run in runs),
-        finished=max(run.finished for run in runs),
-        ending=max(endings, default="complete"),
-        errors=list(dict.fromkeys(error for run in runs for error in run.errors)),
-        misused=any(run.misused for run in runs),
-        notes=list(dict.fromkeys(note for run in runs for note in run.notes)),
-        no_longer_failing=sorted({issue for run in runs for issue in run.no_longer_failing}),
-        ops=merge_ops(op for run in runs for op in run.ops),
-        replayed=[entry for run in runs for entry in run.replayed],
-        unreached=list(dict.fromkeys(name for run in runs for name in run.unreached)),
-        lost_cells=list(dict.fromkeys(cell for run in runs for cell in run.lost_cells)),
-        still_open=list({f.case: f for run in runs for f in run.still_open}.values()),
-    )
+def _platform_of(finding: FindingSummary, target: TargetSummary) -> Platform:
+    """An older finding may come from another run than its summary, so its own words count first."""
+    kind = finding.target_kind or target.kind
+    chip, jit = migration.chip_and_jit(finding.title) or (target.chip, target.jit)
+    return Platform(kind=kind, chip=chip, jit=jit)

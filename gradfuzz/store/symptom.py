@@ -1,4 +1,4 @@
-"""The one rule for whether two failures are the same bug.
+"""The one rule for whether two failures are the same finding.
 
 It works on plain data, so that a search, several workers and merged reports all agree.
 """
@@ -16,7 +16,7 @@ from gradfuzz.store.needs import Extremes, Needs
 
 # Needs that mark out a kernel's code path. The others may be accidents of the minimal case.
 _FIRM = frozenset({"dtypes", "mixed_dtypes", "label_dtypes", "formats", "strides", "same_tensor"})
-# Shrinking one bug twice ends within this factor.
+# Shrinking one failure twice ends within this factor.
 _SAME_SIZE = 4
 # What summary.json calls the property of an outline.
 _STORED_KEY = "claim"
@@ -79,12 +79,10 @@ class Symptom(BaseModel):
 
     def looks_like(self, other: "Symptom") -> bool:
         """Whether `other` fails as this does, or more mildly, wherever it does so."""
-        ours, theirs = self.outline, other.outline
+        same_op = self.outline.op == other.outline.op
+        same_property = self.outline.property_name == other.outline.property_name
         # A cast comes before the op, and fails alike for all of them.
-        if self.result != "cast" and (ours.op, ours.property_name) != (
-            theirs.op,
-            theirs.property_name,
-        ):
+        if self.result != "cast" and not (same_op and same_property):
             return False
         if self.kind in NUMERIC and other.kind in (self.kind, "imprecise"):
             return other.result in (self.result, *self.also)
@@ -103,10 +101,13 @@ class Symptom(BaseModel):
         return unmet
 
     def rules_out(self, other: "Symptom") -> bool:
-        """Whether the experiments on this bug show that something else fails in `other`."""
-        cures, options = (self.needs and self.needs.except_options) or {}, other.outline.options
+        """Whether the experiments on this finding show that something else fails in `other`."""
+        if self.firmly_unmet_by(other):
+            return True
+        cures = (self.needs or Needs()).except_options or {}
+        options = other.outline.options
         switches = [name for name in cures if isinstance(options.get(name), bool | str)]
-        return bool(self.firmly_unmet_by(other)) or any(options[n] in cures[n] for n in switches)
+        return any(options[name] in cures[name] for name in switches)
 
     def is_same_bug(self, other: "Symptom") -> bool:
         if not (self.looks_like(other) or other.looks_like(self)):
@@ -127,14 +128,17 @@ class Symptom(BaseModel):
         particular = self.particular_values and other.particular_values
         if particular and self.needs.non_finite != other.needs.non_finite:
             return False
-        faint = any(s.is_near_miss and s.kind == "imprecise" for s in both)
-        if faint or all(s.is_near_miss for s in both):
+        one_lost_precision = any(s.is_near_miss and s.kind == "imprecise" for s in both)
+        both_are_near_misses = self.is_near_miss and other.is_near_miss
+        if one_lost_precision or both_are_near_misses:
+            # Near misses differ in size, values and dtype, so only formats and strides part them.
             return not firm - {"dtypes"}
         small, large = sorted(max(s.outline.elements, 1) for s in both)
-        if (particular or (self.shrunk and other.shrunk)) and large > _SAME_SIZE * small:
+        both_are_shrunk = self.shrunk and other.shrunk
+        if (particular or both_are_shrunk) and large > _SAME_SIZE * small:
             return False
-        # Two minimal cases of one bug fail in the same dtypes, formats and strides.
-        if self.shrunk and other.shrunk:
+        # Two minimal cases of one finding fail in the same dtypes, formats and strides.
+        if both_are_shrunk:
             unmet |= other.firmly_unmet_by(self)
         if self.particular_values:
             # Values that trip one 16-bit dtype need not trip the other.
@@ -145,9 +149,16 @@ class Symptom(BaseModel):
 
     @property
     def rank(self) -> tuple[bool, bool, bool, bool, int]:
-        """Of several symptoms of one bug, the lowest makes the best report."""
-        mild, unexamined = self.kind == "imprecise", self.needs is None
-        return mild, not self.shrunk, unexamined, not is_output(self.result), self.outline.elements
+        """Of several symptoms of one finding, the lowest makes the best report."""
+        is_mild = self.kind == "imprecise"
+        is_unexamined = self.needs is None
+        return (
+            is_mild,
+            not self.shrunk,
+            is_unexamined,
+            not is_output(self.result),
+            self.outline.elements,
+        )
 
 
 def _renamed(data: dict[str, Any], old: str, new: str) -> dict[str, Any]:

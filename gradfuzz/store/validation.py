@@ -52,7 +52,8 @@ def load_case(path: Path) -> CaseFile:
 def check_file(path: Path, file: CaseFile) -> None:
     """The second half of `load_case`, for a caller that first reads files to choose among them."""
     try:
-        op, case = find_op(file.op), file.case
+        op = find_op(file.op)
+        case = file.case
         for extra in _calls_given(case):
             find_op(extra.op)
         _check_given(case)
@@ -92,8 +93,10 @@ def _check(
     small = total_elements(case.plain) <= most_computed
     with _as_mistakes(op):
         check_domains(op, case)
-        # Only asked where it must be: its first use costs a second of imports.
-        estimate = outputs_without_computing(op, case) if not small or _may_grow(case) else None
+        estimate = None
+        # The meta device is asked only where it must be, as its first use costs a second.
+        if not small or _may_grow(case):
+            estimate = outputs_without_computing(op, case)
         if estimate is not None and _is_absurd(estimate, case):
             _check_upstreams(case, estimate)
         # The meta device runs decompositions, and some misplace an axis: the CPU has the last word.
@@ -129,7 +132,8 @@ def _as_mistakes(op: Op) -> Iterator[None]:
         raise
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
-        cause = cause if type(error) is ValueError else f"{type(error).__name__}: {cause}"
+        if type(error) is not ValueError:
+            cause = f"{type(error).__name__}: {cause}"
         raise UsageError(f"{op.name} does not take this case: {cause}") from None
 
 
@@ -193,14 +197,13 @@ def _may_grow(case: Case) -> bool:
     """Sizes among the options, or broadcasting, can make small operands give an absurd output."""
     broadcasts = len({operand.shape for operand in case.inputs}) > 1
     product = prod(max(operand.elements, 1) for operand in case.inputs)
-    sizes = [
-        abs(size)
-        for name, value in case.options.items()
-        if name != "ignore_index"
-        for size in (value if isinstance(value, tuple) else (value,))
-        if isinstance(size, int) and size
-    ]
-    return (product if broadcasts else case.elements) * prod(sizes) > MOST_ELEMENTS_BUILT
+    most_elements = product if broadcasts else case.elements
+    for name, value in case.options.items():
+        if name == "ignore_index":
+            continue
+        sizes = value if isinstance(value, tuple) else (value,)
+        most_elements *= prod(abs(size) for size in sizes if isinstance(size, int) and size)
+    return most_elements > MOST_ELEMENTS_BUILT
 
 
 def _is_absurd(outputs: Mapping[str, Tensor], case: Case) -> bool:
@@ -261,7 +264,7 @@ def _fits(case: Case, outputs: Mapping[str, Tensor]) -> bool:
 def _check_upstreams(
     case: Case, outputs: Mapping[str, Tensor], dtypes: Collection[str] = ()
 ) -> None:
-    for misfit in _misfits(case, outputs, dtypes):
+    if misfit := next(_misfits(case, outputs, dtypes), None):
         raise UsageError(misfit)
 
 
@@ -271,7 +274,8 @@ def _misfits(case: Case, outputs: Mapping[str, Tensor], dtypes: Collection[str])
         if name not in outputs:
             yield f"there is {upstream.name}, but {case.op} has no {name}"
             continue
-        shape, dtype = tuple(outputs[name].shape), dtype_name(outputs[name].dtype)
+        shape = tuple(outputs[name].shape)
+        dtype = dtype_name(outputs[name].dtype)
         if shape != upstream.shape:
             yield f"{upstream.name} has shape {upstream.shape}, but the {name} has {shape}"
         allowed = dtypes if dtypes and dtype in FLOATS else [dtype]

@@ -3,11 +3,12 @@
 import contextlib
 import os
 import signal
-from pathlib import Path
+
+import psutil
 
 # Python starts this beside a pool. Left alive, it removes the pool's semaphores and shared memory
 # from /dev/shm as soon as the pool is gone, and then ends by itself.
-_CLEANER = b"multiprocessing.resource_tracker"
+_CLEANER = "multiprocessing.resource_tracker"
 
 
 def end_group(group: int) -> None:
@@ -15,9 +16,6 @@ def end_group(group: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         # Raises if the group is empty, as it mostly is.
         os.killpg(group, 0)
-        if not Path("/proc/self/cmdline").exists():
-            os.killpg(group, signal.SIGKILL)
-            return
         killed: set[int] = set()
         # Again and again, since one may fork before it is killed.
         while doomed := _members(group) - killed:
@@ -29,12 +27,12 @@ def end_group(group: int) -> None:
 
 def _members(group: int) -> set[int]:
     members = set()
-    for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
-        with contextlib.suppress(OSError):
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError, psutil.Error):
             if os.getpgid(pid) == group and not _is_cleaner(pid):
                 members.add(pid)
     return members
 
 
 def _is_cleaner(pid: int) -> bool:
-    return _CLEANER in Path(f"/proc/{pid}/cmdline").read_bytes()
+    return any(_CLEANER in word for word in psutil.Process(pid).cmdline())

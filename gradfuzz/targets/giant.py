@@ -7,7 +7,8 @@ import numpy as np
 
 from gradfuzz.model.case import Case, Operand, Repeat
 from gradfuzz.model.dtypes import Array
-from gradfuzz.model.giant import repeat_in, shortened
+from gradfuzz.model.giant import repeat_in
+from gradfuzz.model.operand import shortened
 from gradfuzz.model.pytorch import Tensor, torch
 from gradfuzz.model.values import FILLER, fill_with_repeats, host_array, unexpanded
 from gradfuzz.targets.messages import Origins

@@ -41,7 +41,8 @@ def test_a_summary_opens_whole():
     del stored["findings"][0]["signature"]
     assert stored["ops"][0].pop("unattributed") == 0
     added = {"findings": {"__all__": {"digest", "tries", "platform"}}}
-    assert Summary.read(path).model_dump(mode="json", exclude_unset=True, exclude=added) == stored
+    read = Summary.read(path).model_dump(mode="json", exclude_none=True, exclude=added)
+    assert read == stored
 
 
 @pytest.mark.parametrize("path", sorted(FORMAT_2.rglob("*-*.json")), ids=lambda path: path.name)

@@ -18,7 +18,8 @@ class Retest(Enum):
 
 def retest(finding: FindingSummary, later: list[Summary]) -> Retest:
     """Only its own case counts, on its own platform, passing as often as its `tries` demands."""
-    found_again = any(_is_own(finding, other) for run in later for other in run.findings)
+    findings = [other for run in later for other in run.findings if _is_own(finding, other)]
+    found_again = any(other.fails_the_run or finding.is_same_failure(other) for other in findings)
     replays = [entry for run in later for entry in run.replayed if _is_own(finding, entry)]
     if found_again or any(map(_failed_again, replays)):
         return Retest.STILL_FAILS

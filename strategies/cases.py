@@ -5,6 +5,7 @@ First a format, then a call whose shapes suit it, then a style: dtypes, values a
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import cache
 from math import prod
 
 from hypothesis import event, reject
@@ -77,6 +78,7 @@ def cases(
 
 @st.composite
 def _cases(draw: st.DrawFn, name: str, support: Support, size: Wanted, limit: int | None) -> Case:
+    size = size._replace(most_elements=draw(_limits_up_to(size.most_elements)))
     call, format = draw_call(draw, find_op(name), support, size)
     if not _is_within(call, limit):
         reject()
@@ -84,6 +86,17 @@ def _cases(draw: st.DrawFn, name: str, support: Support, size: Wanted, limit: in
     for label in describe(case):
         event(label)
     return case
+
+
+@cache
+def _limits_up_to(most: int) -> st.SearchStrategy[int]:
+    """Nearly always `most`. The lower limits are there for shrinking.
+
+    Some kinds of shape are never small: a model's row has at least 33 elements. Hypothesis seldom
+    leaves such a kind, since that takes two changes at once, but a lower limit cuts down any kind.
+    """
+    lower = {2**exponent: 1 for exponent in range(1, 8) if 2**exponent < most}
+    return weighted(lower | {most: 200})
 
 
 def support_for(op: Op) -> Support:

@@ -12,6 +12,7 @@ from gradfuzz import UsageError
 from gradfuzz.model.case import Case, Operand, Strides
 from gradfuzz.model.recipes import Recipe, Run
 from gradfuzz.strategies import cases
+from gradfuzz.strategies.shapes import has_rows_of_a_model
 
 # The health checks stay on, whatever profile is loaded.
 DEFAULTS = settings(settings.get_profile("default"), database=None, deadline=None)
@@ -58,6 +59,18 @@ def test_it_shrinks_to_a_plain_case():
     case = minimal(cases("softmax"), lambda case: case.elements > 16)
     assert case.elements == 17
     assert {(o.dtype, o.format, o.strides) for o in case.operands} == {("float32", -1, None)}
+
+
+def test_a_models_shape_shrinks_below_a_models_narrowest_row():
+    from_a_model = []
+
+    def fails(case):
+        """Nothing fails before a model's shape has, so that shrinking starts from one."""
+        if has_rows_of_a_model(case.inputs[0].shape):
+            from_a_model.append(case)
+        return bool(from_a_model) and case.elements > 16
+
+    assert minimal(cases("softmax"), fails).elements <= 32
 
 
 def test_it_keeps_only_what_the_failure_needs():

@@ -117,7 +117,9 @@ def find_property(name: str) -> Property:
 def select_properties(selection: str | None) -> list[Property]:
     """The properties named by `--properties`. Without it, all that are drawn."""
     if selection is None:
-        return [property for property in all_properties().values() if property.share]
+        drawn = [property for property in all_properties().values() if property.share]
+        # A seed's cases depend on this order, so it must not be the order of importing.
+        return sorted(drawn, key=lambda property: (not property.built_in, property.name))
     names = dict.fromkeys(filter(None, map(str.strip, selection.split(","))))
     chosen = [property for property in map(find_property, names) if property.share]
     if not chosen:

@@ -62,10 +62,9 @@ def is_alive(pid):
 
 
 @pytest.fixture(scope="module")
-def nursery(tmp_path_factory):
+def nursery():
     """One for every test, in an environment that silences torch_npu in each way that there is."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(tmp_path_factory.mktemp("working"))
         patch.setenv("TORCH_CPP_LOG_LEVEL", "ERROR")
         for name in ("DISABLED_WARNING", "WARNING_DISABLE", "FALLBACK_CPU_DISABLE"):
             patch.setenv(f"TORCH_NPU_{name}", "1")
@@ -330,7 +329,9 @@ def test_a_documented_limit_explains_the_emulators_refusal(start):
         assert bool(documented_limit(case, target.info, "forward")) == refused
 
 
-def test_compiler_files_go_to_one_folder_outside_the_working_one(start, tmp_path):
+def test_compiler_files_go_to_one_folder_outside_the_working_one(start, tmp_path, monkeypatch):
+    (tmp_path / "working").mkdir()
+    monkeypatch.chdir(tmp_path / "working")
     target = start(
         """
         with open(HERE / "seen", "a") as file:
@@ -343,7 +344,7 @@ def test_compiler_files_go_to_one_folder_outside_the_working_one(start, tmp_path
     target.wait()
     first, second = (tmp_path / "seen").read_text().splitlines()
     working, cache = map(Path, first.split())
-    assert (first, working.name[:7], cache.is_dir()) == (second, "working", True)
+    assert (first, working.name, cache.is_dir()) == (second, "working", True)
     assert working not in cache.parents
 
 

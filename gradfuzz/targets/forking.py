@@ -106,7 +106,9 @@ class _Parent:
         self._children = [child for child in self._children if not child.reap()]
         return self._control in ready and not abandoned
 
-    def _fork(self, spec: TargetSpec, folder: str) -> None:
+    def _fork(
+        self, spec: TargetSpec, folder: str, working_folder: str, search_path: list[str]
+    ) -> None:
         descriptors = socket.recv_fds(self._control, 1, 3)[1]
         if not descriptors:
             raise EOFError
@@ -121,7 +123,9 @@ class _Parent:
         if pid == 0:
             lifeline.close()
             self._disown()
-            _become_worker(connection, log, spec, self._scratch / folder)
+            _become_worker(
+                connection, log, spec, self._scratch / folder, working_folder, search_path
+            )
         os.close(log)
         self._children.append(_Child(pid, connection, lifeline))
 
@@ -171,7 +175,12 @@ def _import_ahead(spec: TargetSpec, searching: bool) -> None:
 
 
 def _become_worker(
-    connection: socket.socket, log: int, spec: TargetSpec, scratch: Path
+    connection: socket.socket,
+    log: int,
+    spec: TargetSpec,
+    scratch: Path,
+    working_folder: str,
+    search_path: list[str],
 ) -> NoReturn:
     status = 1
     try:
@@ -181,6 +190,8 @@ def _become_worker(
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         os.dup2(log, 1)
         os.dup2(log, 2)
+        os.chdir(working_folder)
+        sys.path[:] = search_path
         serve(connection, spec, scratch)
         status = 0
     except SystemExit as exit:

@@ -41,7 +41,7 @@ class Nursery:
             # A higher level hides the notice of a CPU fallback. It is read when torch is imported.
             "TORCH_CPP_LOG_LEVEL": "WARNING",
             # The modules that this process can see, and no others from the working folder.
-            "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),
+            "PYTHONPATH": os.pathsep.join(_search_path()),
         }
         # `main` turns the collector on again, once all is imported.
         boot = "import gc, sys; gc.disable(); del sys.path[0]; "
@@ -64,12 +64,15 @@ class Nursery:
         return str(next(self._folder_numbers))
 
     def fork(self, spec: TargetSpec, folder: str, descriptors: list[int]) -> None:
-        """Asks for a worker. If none comes, the sockets among `descriptors` close."""
+        """Asks for a worker. If none comes, the sockets among `descriptors` close.
+
+        The worker has the working folder and the search path that this process has now.
+        """
         if self.process.poll() is not None:
             self.close()
             self._launch()
         with contextlib.suppress(OSError):
-            send(self._control, (spec, folder))
+            send(self._control, (spec, folder, os.getcwd(), _search_path()))
             socket.send_fds(self._control, [b"."], descriptors)
 
     def last_words(self) -> str:
@@ -83,3 +86,7 @@ class Nursery:
             self.process.kill()
             self.process.wait()
         self._log.close()
+
+
+def _search_path() -> list[str]:
+    return [os.path.abspath(path) for path in sys.path]

@@ -1,7 +1,7 @@
 # PYTHON: the interpreter to build .venv from. On an Ascend host, the one that has torch_npu.
 #         By default the one used last time, then that of an existing .venv, then python3.
 # ARGS:   more options for pytest, as in `make fuzz ARGS="--fuzz-ops glu"`; in `make kernels`,
-#         for `gradfuzz run`.
+#         for `gradfuzz run`. `make test ARGS=--reverse` runs the tests in the other order.
 PYTHON ?= $(shell for python in "$$(head -n 1 .venv/origin 2>/dev/null)" .venv/bin/python; \
 	do test -x "$$python" && echo "$$python" && exit; done; echo python3)
 

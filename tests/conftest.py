@@ -1,18 +1,20 @@
+import contextlib
 import json
 import os
-import shlex
-import socket
 import subprocess
 import sys
-import tempfile
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
 import pytest
+from hypothesis.internal.conjecture import providers
+from hypothesis.internal.constants_ast import Constants
+from in_process import catalog_restored, run_module
+from nurseries import Nurseries
 
-REAL_PYTHON = sys.executable
+from gradfuzz.model.pytorch import torch
 
 # Faults are planted as a kernel author's would arrive: below autograd, in the worker alone.
 PLANT = """
@@ -60,7 +62,12 @@ class Finished:
 
 
 class Workspace:
-    """An empty folder in which commands run as a user's would."""
+    """An empty folder in which commands run as a user's would.
+
+    `gradfuzz` and `pytest` run in this process. `python` and `start` start a new one, which takes
+    seconds. They are for scripts, for tests of signals, start-up and imports, and for an op file
+    that changes anything but the catalog.
+    """
 
     def __init__(self, folder):
         self.folder = folder
@@ -101,37 +108,60 @@ class Workspace:
         return self.finish(self.start(*args, **environment))
 
     def gradfuzz(self, command, *args, **environment):
-        done = self.python("-m", "gradfuzz", *command.split(), *args, **environment)
+        words = [*command.split(), *args]
+        # This command imports torch_npu, which a process cannot undo.
+        if words[0] == "emulate":
+            done = self.python("-m", "gradfuzz", *words, **environment)
+        else:
+            done = self._run_module("gradfuzz", words, environment)
         assert "Traceback" not in done.output, done.output
         return done
 
     def pytest(self, command, **environment):
-        return self.python(
-            "-m", "pytest", "-p", "no:cacheprovider", *command.split(), **environment
-        )
+        words = ["-p", "no:cacheprovider", *command.split()]
+        # Hypothesis would keep a profile or a seed for all later tests.
+        assert "--hypothesis-" not in command, "use `python('-m', 'pytest', ...)`"
+        return self._run_module("pytest", words, environment)
+
+    def _run_module(self, module, words, environment):
+        args = [*words, *self._seed_for(("-m", module, *words))]
+        status, output = run_module(module, args, self.folder, environment)
+        return Finished(status, output, self.folder)
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _python_is_warm():
-    """`sys.executable` becomes the stand-in of warm_python.py, for gradfuzz's workers too."""
-    if sys.platform != "linux":
+def _nurseries_are_shared():
+    """Starting a nursery takes seconds, and forking a worker from one takes milliseconds."""
+    with (
+        contextlib.closing(Nurseries()) as nurseries,
+        mock.patch("gradfuzz.run.local.Nursery", nurseries.nursery_for),
+        # Without a head start, a command gets its nursery from `run.local` too.
+        mock.patch("gradfuzz.cli._head_start", return_value=contextlib.nullcontext()),
+    ):
         yield
-        return
-    program = str(Path(__file__).with_name("warm_python.py"))
-    # Not under pytest's folder, whose path can be too long for a socket.
-    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
-        address, stand_in = f"{folder}/socket", Path(folder, "python")
-        listener.bind(address)
-        listener.listen()
-        ask = shlex.join([REAL_PYTHON, "-IS", program, "ask", address])
-        stand_in.write_text(f'#!/bin/sh\nexec {ask} "$@"\n')
-        stand_in.chmod(0o755)
-        serve = [REAL_PYTHON, program, "serve", str(listener.fileno()), stand_in]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        with subprocess.Popen(serve, pass_fds=[listener.fileno()], **pipes):
-            listener.close()
-            with mock.patch.object(sys, "executable", str(stand_in)):
-                yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _draws_ignore_what_is_imported():
+    """Hypothesis mixes into its draws the constants of every module that is not a library's.
+
+    Even a seeded test would then draw according to which tests ran before it. No setting turns
+    this off.
+    """
+    with mock.patch.object(providers, "_get_local_constants", Constants):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _torch_has_one_thread():
+    """Its idle threads spin, and take the cores that other test processes and workers need."""
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _catalog_is_restored():
+    with catalog_restored():
+        yield
 
 
 @pytest.fixture(autouse=True)

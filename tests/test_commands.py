@@ -7,7 +7,8 @@ import sys
 import pytest
 
 from gradfuzz import UsageError
-from gradfuzz.catalog import select_ops
+from gradfuzz.catalog import select_ops, select_properties
+from gradfuzz.model.property import PROPERTIES as DECLARED_PROPERTIES
 from gradfuzz.run import schedule
 from gradfuzz.run.settings import Settings
 
@@ -72,17 +73,22 @@ def test_ops_lists_every_op_with_what_it_varies(here):
 
 
 def test_a_seed_repeats_a_run(here):
-    def run(seed, **environment):
-        done = here.gradfuzz(
-            f"run --target cpu --ops cross_entropy --cases 40 --max-elements 999 {seed}",
-            **environment,
-        )
+    def outcome(done):
         return done.summary["seeds"], {**done.op("cross_entropy"), "seconds": 0}
 
-    first = run("--seed 5", CI="true")
+    run = "run --target cpu --ops cross_entropy --cases 40 --max-elements 999"
+    # Hypothesis reads CI as it is imported, and then derandomizes.
+    in_ci = ["-m", "gradfuzz", *run.split()]
+    first = outcome(here.python(*in_ci, "--seed=5", CI="true"))
     assert first[0] == [5]
-    assert run("--seed 5", CI="", NEW_INTERPRETER="1") == first
-    assert run("--seed 6", CI="true")[1] != first[1]
+    assert outcome(here.gradfuzz(f"{run} --seed 5")) == first
+    assert outcome(here.python(*in_ci, "--seed=6", CI="true"))[1] != first[1]
+
+
+def test_the_order_of_properties_is_not_the_order_of_importing():
+    before = select_properties(None)
+    DECLARED_PROPERTIES["autocast"] = DECLARED_PROPERTIES.pop("autocast")
+    assert select_properties(None) == before
 
 
 def test_without_a_seed_even_ci_gets_a_fresh_one(monkeypatch):
@@ -102,18 +108,18 @@ def test_other_suites_pay_nothing(here):
             assert "TORCH_DEVICE_BACKEND_AUTOLOAD" not in os.environ
     """,
     )
-    done = here.pytest("", NEW_INTERPRETER="1")
+    done = here.python("-m", "pytest")
     assert (done.status, "1 passed" in done.output) == (0, True)
     assert not (here.folder / "findings").exists()
     assert " torch\n" not in here.python("-X", "importtime", "-m", "gradfuzz", "--help").output
 
 
 def test_pytest_replays_and_generates(here):
-    done = here.pytest(
-        f"{PROPERTIES} --hypothesis-profile=npu --fuzz-ops mse_loss,prelu --fuzz-cases 40"
-        " --fuzz-seed 1 --hypothesis-show-statistics",
-        NEW_INTERPRETER="1",
+    command = (
+        f"-m pytest {PROPERTIES} --hypothesis-profile=npu --fuzz-ops mse_loss,prelu --fuzz-cases 40"
+        " --fuzz-seed 1 --hypothesis-show-statistics"
     )
+    done = here.python(*command.split())
     assert done.status == 0, done.output
     assert "xfailed" in done.output
     assert "format: 29" in done.output.partition("gradfuzz statistics")[2]

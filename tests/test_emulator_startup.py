@@ -17,7 +17,7 @@ def test_asking_about_the_emulator_imports_nothing_heavy():
         emulator.unavailable_reason()
         print(sorted({"numpy", "torch", "torch_npu"} & set(sys.modules)))
     """
-    assert output_of(spawn(code, NEW_INTERPRETER="1")) == "[]"
+    assert output_of(spawn(code)) == "[]"
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_start_prepares_the_process_without_threads():
         except emulator.EmulatorError as error:
             print(error)
     """
-    process = spawn(code, ASCEND_HOME_PATH="/absent", NEW_INTERPRETER="1")
+    process = spawn(code, ASCEND_HOME_PATH="/absent")
     assert "already emulates" in output_of(process)
 
 

@@ -53,11 +53,11 @@ def python(folder, *words):
     return subprocess.run([sys.executable, *words], cwd=folder, capture_output=True, text=True)
 
 
-def test_the_softplus_mistake_is_found_and_the_fix_passes(tmp_path):
+def test_the_softplus_mistake_is_found_and_the_fix_passes(here, tmp_path):
     budget = ["--cases", "200", "--seed", "0", "--max-elements", "1000"]
     budget += ["--properties", "gradients"]
-    done = python(tmp_path, "-m", "gradfuzz", "run", *SOFTPLUS, *budget)
-    assert done.returncode == 1, done.stdout + done.stderr
+    done = here.gradfuzz("run", *SOFTPLUS, *budget)
+    assert done.status == 1, done.output
     summary = json.loads((tmp_path / "findings" / "summary.json").read_text())
     assert summary["cases"] == 400
     (finding,) = summary["findings"]
@@ -69,8 +69,8 @@ def test_the_softplus_mistake_is_found_and_the_fix_passes(tmp_path):
     # Where e^x leaves fp32.
     assert case["operands"][0]["values"][0] > 88.7
     (tmp_path / "fixed.json").write_text(json.dumps(case | {"op": "my_softplus_fixed"}))
-    done = python(tmp_path, "-m", "gradfuzz", "replay", "fixed.json", *SOFTPLUS)
-    assert "fixed.json: passes" in done.stdout
+    done = here.gradfuzz("replay fixed.json", *SOFTPLUS)
+    assert "fixed.json: passes" in done.output
 
 
 def test_the_hand_written_test_passes(tmp_path):

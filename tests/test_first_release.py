@@ -14,7 +14,7 @@ def test_a_saved_script_fails_until_the_kernel_is_mended(here):
     shutil.copytree(FORMAT_1, here.folder, dirs_exist_ok=True)
     assert "AssertionError: x.grad[] is 0.73" in here.python(SCRIPT).output
     here.write("kernels.py", (FORMAT_1 / "kernels.py").read_text().replace(".detach()", ""))
-    assert here.python(SCRIPT, NEW_INTERPRETER="1").output == "passes\n"
+    assert here.python(SCRIPT).output == "passes\n"
 
 
 def test_an_own_op_wins_over_a_newer_built_in_op_of_its_name(here):

@@ -322,7 +322,10 @@ OWN_OPS = """
 
 def test_a_run_bisects_a_giant_failure_and_names_the_op_that_lacks_the_shape(here):
     here.write("ops.py", OWN_OPS)
-    done = here.gradfuzz("run --target cpu --op-file ops.py --shape 1000x40 --cases 1 --seed 0")
+    # In a process of its own, since the op file lowers the thresholds for good.
+    command = "-m gradfuzz run --target cpu --op-file ops.py --shape 1000x40 --cases 1 --seed 0"
+    done = here.python(*command.split())
+    assert "Traceback" not in done.output, done.output
     assert done.status == 1, done.output
     (finding,) = done.new
     assert 4096 < finding["elements"] < 1.1 * 4096
@@ -353,7 +356,7 @@ def test_every_other_giant_case_has_values_that_show_a_misplaced_result(op):
 
 def test_a_long_run_draws_what_fits_and_notes_what_does_not(monkeypatch):
     monkeypatch.setattr(room, "available_bytes", lambda: 8 * 10**9)
-    giants = Giants(Settings.parse({"time": "8h"}), ["relu"], Clock(), CPU)
+    giants = Giants(Settings.parse({"time": "8h", "seed": "1"}), ["relu"], Clock(), CPU)
     support = sampler_of("relu", target=CPU).support
     sample, note = giants.sample(find_op("relu"), support, (4096, 151936))
     assert (sample.case.repeats, note) == (True, None)

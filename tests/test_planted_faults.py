@@ -1,16 +1,11 @@
 """A quick, seeded part of the planted-fault benchmark, through the real command line."""
 
-import os
-import subprocess
-import sys
 from functools import cache
 from itertools import permutations
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
-
-sys.path.append(str(Path(__file__).resolve().parents[1]))
 
 from benchmarks.baselines.trial import results
 from benchmarks.faults import FAULTS, ORIGINAL, TILES, select
@@ -106,22 +101,17 @@ def is_stated(case, name):
     return dtypes == {"float32"} and described(case) in stated
 
 
-def python(*words, planted):
-    environment = {**os.environ, "PLANTED_FAULTS": ",".join(planted)}
-    command = [sys.executable, *words]
-    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
-
-
-def gradfuzz(*words, target, out, planted=()):
+def gradfuzz(shared, *words, target, out, planted=()):
     options = ["--target", target, "--op-file", OWN_OPS, "--out", out]
     options += ["--preload", PRELOAD] if planted else []
-    done = python("-m", "gradfuzz", *words, *options, planted=planted)
-    assert done.returncode == (1 if planted else 0), done.stdout + done.stderr
+    environment = {"PLANTED_FAULTS": ",".join(planted)} if planted else {}
+    done = shared.gradfuzz(*words, *options, **environment)
+    assert done.status == (1 if planted else 0), done.output
     return Summary.read(out / SUMMARY_FILE)
 
 
 @pytest.fixture(scope="module")
-def outcome_on(tmp_path_factory):
+def outcome_on(shared, tmp_path_factory):
     """Starting a process costs more than the search, so a target's faults share one run."""
 
     @cache
@@ -131,11 +121,11 @@ def outcome_on(tmp_path_factory):
         ops = [FAULTS[name].op for name in names] + (list(OWN_FINDINGS) if target == "cpu" else [])
         search = "run", "--ops", ",".join(ops), "--properties=gradients"
         search += f"--cases={60 if target == 'cpu' else 250}", "--seed=11", "--max-elements=512"
-        findings = gradfuzz(*search, target=target, out=folder, planted=names).new_findings
+        findings = gradfuzz(shared, *search, target=target, out=folder, planted=names).new_findings
 
         def replayed(out, planted):
             paths = [folder / finding.case for finding in findings]
-            summary = gradfuzz("replay", *paths, target=target, out=out, planted=planted)
+            summary = gradfuzz(shared, "replay", *paths, target=target, out=out, planted=planted)
             return {Path(entry.path).name: entry.status for entry in summary.replayed}
 
         faulty, mended = replayed(folder / "faulty", names), replayed(folder / "mended", ())
@@ -182,12 +172,12 @@ for os.environ["PLANTED_FAULTS"] in ("l1_mean_gradient_is_zero", ""):
 """
 
 
-def test_scripts_of_a_users_ops_fail_until_they_are_mended(outcome_on):
+def test_scripts_of_a_users_ops_fail_until_they_are_mended(outcome_on, here):
     outcome = outcome_on("cpu")
     scripts = [outcome.folder / f.script for f in outcome.findings if f.op in OWN_FINDINGS]
-    done = python("-c", EACH_SCRIPT, *scripts, planted=())
-    endings = [line for line in done.stdout.splitlines() if line.startswith("script ")]
-    assert endings == ["script failed"] * 3 + ["script passed"] * 3, done.stdout + done.stderr
+    done = here.python("-c", EACH_SCRIPT, *scripts)
+    endings = [line for line in done.output.splitlines() if line.startswith("script ")]
+    assert endings == ["script failed"] * 3 + ["script passed"] * 3, done.output
 
 
 def test_hunt_stops_once_it_has_shrunk_a_propertys_fault():

@@ -1,10 +1,10 @@
 """Older releases: their corpus, and scripts/releases.py with a micromamba that only pretends."""
 
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
-from conftest import REAL_PYTHON
 from emulator_process import needs_emulator
 
 from gradfuzz.emulator.wheel import TRIED_RELEASES
@@ -46,13 +46,13 @@ sys.exit(int(fails))
 
 @pytest.fixture
 def releases(tmp_path):
-    (tmp_path / "micromamba").write_text(f"#!{REAL_PYTHON} -S\n{TOOL}")
+    (tmp_path / "micromamba").write_text(f"#!{sys.executable} -S\n{TOOL}")
     (tmp_path / "micromamba").chmod(0o755)
 
     def releases(*words, fails="", path=tmp_path):
         log = tmp_path / "calls"
         log.write_text("")
-        command = [REAL_PYTHON, "-S", SCRIPT, "--folder", tmp_path / "envs", *words]
+        command = [sys.executable, "-S", SCRIPT, "--folder", tmp_path / "envs", *words]
         env = {"PATH": str(path), "CALLS": str(log), "FAILS": fails}
         done = subprocess.run(command, env=env, capture_output=True, text=True)
         done.calls = log.read_text().split()

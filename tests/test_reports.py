@@ -4,13 +4,13 @@ import os
 import re
 import shlex
 import subprocess
+import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from conftest import REAL_PYTHON
 
 from gradfuzz.model.errors import UsageError
 from gradfuzz.reports.changes import changes_between
@@ -101,7 +101,7 @@ every_report = pytest.mark.parametrize(
 
 def test_reports_do_not_import_torch():
     code = "import sys, gradfuzz.reports.merge; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([REAL_PYTHON, "-c", code]).returncode == 0
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 @pytest.mark.parametrize(

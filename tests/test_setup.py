@@ -4,11 +4,11 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 import venv
 from pathlib import Path
 
 import pytest
-from conftest import REAL_PYTHON
 
 from gradfuzz.targets.spec import is_ascend_host
 
@@ -54,7 +54,7 @@ class Checkout:
         self.pip = [call for call in calls if call != ["--version"]]
         return done
 
-    def setup(self, python=REAL_PYTHON, **env):
+    def setup(self, python=sys.executable, **env):
         return self.make("setup", f"PYTHON={python}", **env)
 
     def ascend_environment(self, **versions):

@@ -11,9 +11,11 @@ from unittest.mock import patch
 
 from benchmarks.faults import FAULTS, Fault
 from gradfuzz.catalog import select_properties
-from gradfuzz.engine.bugs import Bug, Hit
-from gradfuzz.engine.clock import Clock
-from gradfuzz.engine.device import Judge
+from gradfuzz.engine.check import Checker
+from gradfuzz.engine.findings import Finding
+from gradfuzz.engine.purposes import EVIDENCE
+from gradfuzz.engine.schedule import Clock
+from gradfuzz.engine.verdict import Verdict
 from gradfuzz.engine.workers import Workers
 from gradfuzz.model.case import REPEATABLE
 from gradfuzz.model.failure import NUMERIC
@@ -73,13 +75,14 @@ def _known_issues(*files: Path) -> list[KnownIssue]:
 
 
 @cache
-def _control(target: str) -> Judge:
-    clock = Clock()
-    return Judge(Workers(TargetSpec(target), lambda spec: _healthy(target, spec), clock), clock)
+def _control(target: str) -> Checker:
+    workers = Workers(TargetSpec(target), lambda spec: _healthy(target, spec), Clock())
+    return Checker(workers, [])
 
 
-def _needs_the_fault(target: str, hit: Hit) -> bool:
-    verdict, found = _control(target).check(hit.case), hit.failure
+def _needs_the_fault(target: str, finding: Finding) -> bool:
+    verdict = _control(target).check(finding.case, EVIDENCE)
+    found = finding.failure
     # The CPU may have a bug of its own on the same case, but then with other values.
     same = any(
         failure.signature == found.signature
@@ -87,7 +90,7 @@ def _needs_the_fault(target: str, hit: Hit) -> bool:
         for failure in verdict.failures
     )
     # A case that cannot run without the fault says nothing for the fault.
-    return not same and verdict.excuse is None
+    return not same and verdict.gap is None
 
 
 class _Hunter(Loop):
@@ -104,34 +107,36 @@ class _Hunter(Loop):
     ) -> None:
         super().__init__(plan, clock, self._note_error, launch, Seat())
         self._fault, self._to_the_end = fault, to_the_end
-        self._verdicts: dict[Hit, bool] = {}
+        self._verdicts: dict[Verdict, bool] = {}
         self.errors: list[str] = []
 
     def _note_error(self, update: Update) -> None:
         self.errors += [update.error] if update.error else []
 
     def _report(self, ops: set[str]) -> None:
-        if not self._to_the_end and any(map(self.is_planted, self.bugs)):
+        if not self._to_the_end and any(map(self.is_planted, self.findings)):
             self._clock.request_stop()
 
     @property
-    def bugs(self) -> list[Bug]:
-        return self._shared.bugs.found
+    def findings(self) -> list[Finding]:
+        return self.checker.findings.new
 
     @property
     def cases(self) -> int:
-        return self._searches[self._fault.op].tally.summary.cases
+        return self.checker.tallies[self._fault.op].summary.cases
 
-    def is_planted(self, bug: Bug) -> bool:
+    def is_planted(self, finding: Finding) -> bool:
         """It recurs in a fresh worker, as the fault should show, and only with the fault in."""
-        fault, hit = self._fault, bug.hit
-        if bug.pending or not bug.confirmed:
+        fault = self._fault
+        if finding.is_pending or not finding.is_confirmed:
             return False
-        if hit.case.property_name != fault.property_name or hit.failure.kind not in fault.kinds:
+        if finding.case.property_name != fault.property_name:
             return False
-        if hit not in self._verdicts:
-            self._verdicts[hit] = _needs_the_fault(fault.target, hit)
-        return self._verdicts[hit]
+        if finding.failure.kind not in fault.kinds:
+            return False
+        if finding.verdict not in self._verdicts:
+            self._verdicts[finding.verdict] = _needs_the_fault(fault.target, finding)
+        return self._verdicts[finding.verdict]
 
 
 def hunt(name: str, seed: int, to_the_end: bool = False) -> Hunt:
@@ -150,7 +155,7 @@ def hunt(name: str, seed: int, to_the_end: bool = False) -> Hunt:
         preload.write_text(f"from benchmarks.faults import FAULTS\n\nFAULTS[{name!r}].plant()\n")
         given = {"target": fault.target, "cases": CASES, "seed": seed, "preload": [preload]}
         plan = Plan.of(Settings.parse({**given, "out": folder}))
-        plan.search({fault.op: [claim.name for claim in select_properties(None)]})
+        plan.search({fault.op: [property.name for property in select_properties(None)]})
 
         def launch(spec: TargetSpec) -> Target:
             # Only `repeatable` uses the deterministic worker, so only its faults count there.
@@ -163,21 +168,28 @@ def hunt(name: str, seed: int, to_the_end: bool = False) -> Hunt:
         hunter.run()
     if hunter.errors:
         raise RuntimeError(f"{name}, seed {seed}: {hunter.errors[0]}")
-    planted = list(filter(hunter.is_planted, hunter.bugs))
-    best = min(planted, key=lambda bug: bug.hit.case.elements, default=None)
-    others = [_described(bug) for bug in hunter.bugs if bug is not best and not bug.pending]
+    planted = list(filter(hunter.is_planted, hunter.findings))
+    best = min(planted, key=lambda finding: finding.case.elements, default=None)
+    others = [
+        _described(finding)
+        for finding in hunter.findings
+        if finding is not best and not finding.is_pending
+    ]
     done = Hunt(name, seed, hunter.cases, time.perf_counter() - began, others)
     if best is None:
         return done
-    first, elements = min(bug.after_cases for bug in planted), max(best.hit.case.elements, 1)
+    first, elements = (
+        min(finding.after_cases for finding in planted),
+        max(best.case.elements, 1),
+    )
     return replace(done, after_cases=first, elements=elements, finding=_described(best))
 
 
-def _described(bug: Bug) -> str:
-    case, failure = bug.hit.case, bug.hit.failure
+def _described(finding: Finding) -> str:
+    case, failure = finding.case, finding.failure
     tensors = ", ".join(f"{o.name} {o.dtype}{list(o.shape)}" for o in case.inputs)
     return (
-        f"{case.property_name}, case {bug.after_cases}: {failure.kind} in {failure.result} "
+        f"{case.property_name}, case {finding.after_cases}: {failure.kind} in {failure.result} "
         f"at {tensors} "
-        f"{dict(case.options)}: {failure.message}. Needs: {'; '.join(bug.needs)}"
+        f"{dict(case.options)}: {failure.message}. Needs: {'; '.join(finding.needs_in_words)}"
     )

@@ -21,19 +21,14 @@ from dataclasses import dataclass, field
 from benchmarks.causes import OUTRIGHT, read_causes
 from benchmarks.table import markdown_table
 from gradfuzz.catalog import find_op, find_property
-from gradfuzz.engine.bench import Bench, Shared
-from gradfuzz.engine.bugs import Bug, Bugs, Hit
-from gradfuzz.engine.clock import Clock, StoppedError
-from gradfuzz.engine.device import Judge
-from gradfuzz.engine.examiner import Examiner
+from gradfuzz.engine.check import Checker
+from gradfuzz.engine.findings import Finding
 from gradfuzz.engine.known import KnownIssues
 from gradfuzz.engine.reproducer import Reproducer
-from gradfuzz.engine.sampler import Sampler, support_of
+from gradfuzz.engine.schedule import Clock, StoppedError
 from gradfuzz.engine.search import Search
-from gradfuzz.engine.supply import Supply
-from gradfuzz.engine.verdict import Verdict
+from gradfuzz.engine.sources import Source, support_of
 from gradfuzz.engine.workers import Workers
-from gradfuzz.model.failure import Failure
 from gradfuzz.model.pytorch import torch
 from gradfuzz.reports.text import describe
 from gradfuzz.run.local import launcher
@@ -73,83 +68,46 @@ class Quest:
         return [name for name in self.sought if name not in self.found]
 
 
-class _AllFoundError(Exception):
-    pass
-
-
-class _Excuses(KnownIssues):
-    """The known issues, less the bugs that are still sought."""
-
-    def __init__(self, issues: list[KnownIssue], judge: Judge, quest: Quest) -> None:
-        super().__init__(issues, judge, print)
-        self._all, self._quest = self.issues, quest
-        self._rows = {name: cause.entries for cause in read_causes() for name in cause.entries}
-        # The sought bug that each failure since the last examination matches.
-        self.matched: dict[Failure, str] = {}
-        self.update()
-
-    def update(self) -> None:
-        """What is sought is not avoided either."""
-        wanted = {name for first in self._quest.missing for name in self._rows[first]}
-        self.issues = [issue for issue in self._all if issue.id not in wanted]
-        self._wanted = [issue for issue in self._all if issue.id in wanted]
-        self.matched.clear()
-
-    def issue_for(self, verdict: Verdict, failure: Failure) -> KnownIssue | None:
-        if other := super().issue_for(verdict, failure):
-            return other
-        matching = [issue for issue in self._wanted if self._matches(issue, verdict, failure)]
-        firsts = {self._rows[issue.id][0] for issue in matching}
-        if len(firsts) == 1 and firsts <= {issue.id for issue in matching}:
-            self.matched[failure] = firsts.pop()
-            return None
-        # It is known, but does not single out one bug.
-        return next(iter(matching), None)
-
-
-class _Confirmer(Examiner):
-    """Confirms each failure, and then forgets it."""
-
-    def __init__(self, bench: Bench, excuses: _Excuses, quest: Quest) -> None:
-        super().__init__(bench)
-        self._excuses, self._quest = excuses, quest
-
-    def reconsider(self, bug: Bug, hit: Hit) -> None:
-        pass
-
-    def catch_up(self, op: str, *, shrink: bool = True) -> None:
-        quest, bugs = self._quest, self._bugs.found
-        if not bugs:
-            return
-        for first in [bug.first for bug in bugs]:
-            name = self._excuses.matched.get(first.failure)
-            if name is None:
-                quest.strangers.append(describe(first.case, first.failure, quest.target, {}))
-            elif name in quest.missing:
-                again = Reproducer(self._bench, first).confirm(first.case)
-                if again and self._excuses.matched.get(again.failure) == name:
-                    quest.found[name] = self._bench.tally.summary.cases
-        bugs.clear()
-        self._excuses.update()
-        if not quest.missing:
-            raise _AllFoundError
-
-
-def pursue(
-    quest: Quest, judge: Judge, clock: Clock, issues: list[KnownIssue], seed: int, cases: int
-) -> None:
-    op, workers, excuses = find_op(quest.op), judge.workers, _Excuses(issues, judge, quest)
+def pursue(quest: Quest, workers: Workers, issues: list[KnownIssue], seed: int, cases: int) -> None:
+    """A search in which the entries of the bugs that are sought excuse and avoid nothing."""
+    rows = {name: cause.entries for cause in read_causes() for name in cause.entries}
+    wanted_ids = {name for first in quest.sought for name in rows[first]}
+    wanted = [issue for issue in issues if issue.id in wanted_ids]
+    checker = Checker(workers, [issue for issue in issues if issue.id not in wanted_ids])
+    op = find_op(quest.op)
+    source = Source(op, support_of(op, workers.info), f"{seed}/0/{op.name}", MOST_ELEMENTS)
+    search = Search(checker, source, [find_property(quest.property_name)], [])
     workers.refresh()
-    shared = Shared(clock, judge, excuses, Bugs(lambda ops: None), {}, imprecise_warns=False)
-    sampler = Sampler(op, support_of(op, workers.info), f"{seed}/0/{op.name}", MOST_ELEMENTS)
-    supply = Supply(sampler, workers.pace, clock, {}, {})
-    search = Search(op, shared, sampler, [find_property(quest.property_name)], supply)
-    search.examiner = _Confirmer(search.bench, excuses, quest)
-    try:
-        with suppress(_AllFoundError):
-            search.run(cases=cases)
-    finally:
+    for _ in search.cases(cases):
         quest.cases = search.tally.summary.cases
+        for finding in list(checker.findings.new):
+            recurs, matches = _matches_of(finding, checker, wanted)
+            firsts = {rows[name][0] for name in matches}
+            if not matches:
+                quest.strangers.append(describe(finding.case, finding.failure, quest.target, {}))
+            elif recurs and len(firsts) == 1 and firsts <= matches:
+                (found,) = firsts
+                quest.found.setdefault(found, quest.cases)
+                checker.known.issues += [issue for issue in wanted if issue.id in rows[found]]
+        checker.findings.new.clear()
+        if not quest.missing:
+            return
+
+
+def _matches_of(
+    finding: Finding, checker: Checker, issues: list[KnownIssue]
+) -> tuple[bool, set[str]]:
+    """Whether it fails again in a fresh worker, and the ids of the issues that it matches."""
+    reproducer = Reproducer(checker, finding)
+    again = reproducer.confirm(finding.case, None)
+    verdict = again or finding.verdict
+    failure = reproducer.failure_in(verdict) or finding.failure
+    matches = set()
+    for issue in issues:
+        alone = KnownIssues([issue], checker.check, checker.workers, checker.references, print)
+        if alone.issue_for(verdict, failure):
+            matches.add(issue.id)
+    return again is not None, matches
 
 
 def quests_for(issues: list[KnownIssue]) -> list[Quest]:
@@ -183,9 +141,9 @@ def _pursue_all(quests: list[Quest], issues: list[KnownIssue], seed: int, cases:
         for target, jit in dict.fromkeys((quest.target, quest.jit) for quest in quests):
             with launcher(clock) as launch:
                 spec = TargetSpec(target, jit=jit or None).resolved()
-                judge = Judge(Workers(spec, launch, clock, timeout=_TIMEOUT_SECONDS), clock)
+                workers = Workers(spec, launch, clock, timeout=_TIMEOUT_SECONDS)
                 for quest in (q for q in quests if (q.target, q.jit) == (target, jit)):
-                    pursue(quest, judge, clock, issues, seed, cases)
+                    pursue(quest, workers, issues, seed, cases)
                     progress = f"{len(quest.found)} of {len(quest.sought)} in {quest.cases} cases"
                     print(
                         f"{target}, {quest.op}, {quest.property_name}: {progress}", file=sys.stderr

@@ -18,10 +18,11 @@ from random import Random
 import numpy as np
 
 from benchmarks.table import markdown_table
-from benchmarks.workers import judge_on
+from benchmarks.workers import checker_on
 from gradfuzz.catalog import select_ops
-from gradfuzz.engine.device import Judge
-from gradfuzz.engine.sampler import Sampler, support_of
+from gradfuzz.engine.check import Checker
+from gradfuzz.engine.purposes import EVIDENCE
+from gradfuzz.engine.sources import Source, support_of
 from gradfuzz.model.case import OUTPUT, Case, gradient_of
 from gradfuzz.model.dtypes import Array, rounded
 from gradfuzz.model.failure import NUMERIC, Failure
@@ -65,11 +66,11 @@ class Probe:
     caught: bool = False
 
 
-def _failure_with(judge: Judge, case: Case, result: str, skew: Skew) -> Failure | None:
-    target = judge.workers.target("main")
+def _failure_with(checker: Checker, case: Case, result: str, skew: Skew) -> Failure | None:
+    target = checker.workers.target("main")
     assert isinstance(target, SkewedTarget)
     target.skew = result, skew
-    failures = judge.check(case).failures
+    failures = checker.check(case, EVIDENCE).failures
     target.skew = None
     return next((f for f in failures if f.result == result and f.kind in NUMERIC), None)
 
@@ -96,51 +97,51 @@ def _one_wrong_element(rng: Random, values: Array, dtype: str) -> Array:
     return flat.reshape(values.shape)
 
 
-def _ulp_probes(op: Op, judge: Judge, seed: int) -> list[Probe]:
+def _ulp_probes(op: Op, checker: Checker, seed: int) -> list[Probe]:
     """One for each dtype and each result that is ever other than 0."""
-    sampler = Sampler(op, support_of(op, judge.workers.info), str(seed), _SMALL_ELEMENTS)
+    source = Source(op, support_of(op, checker.workers.info), str(seed), _SMALL_ELEMENTS)
     probes: dict[tuple[str, str], Probe] = {}
 
     def probe_of(result: str, dtype: str) -> Probe:
         probe = Probe(op.name, result, f"{ULPS[dtype]} ULP in {dtype}")
         return probes.setdefault((result, dtype), probe)
 
-    for count, sample in enumerate(
-        islice(chain.from_iterable(iter(sampler.ordinary, [])), _MOST_CASES)
+    for count, draft in enumerate(
+        islice(chain.from_iterable(iter(source.ordinary, [])), _MOST_CASES)
     ):
         # Owed even if no case ever gets as far as comparing them.
-        for dtype in sampler.support.dtypes:
+        for dtype in source.support.dtypes:
             probe_of(OUTPUT, dtype)
-            if sample.case.inputs[0].requires_grad:
-                probe_of(gradient_of(sample.case.inputs[0].name), dtype)
+            if draft.case.inputs[0].requires_grad:
+                probe_of(gradient_of(draft.case.inputs[0].name), dtype)
         if count >= _LEAST_CASES and all(probe.caught for probe in probes.values()):
             break
-        verdict = judge.check(sample.case)
+        verdict = checker.check(draft.case, EVIDENCE)
         for name, result in verdict.reply.results.items() if verdict.passed else ():
             if result and _is_ordinary(result[1], result[0]).any():
                 probe = probe_of(name, result[0])
                 if not probe.caught:
                     probe.tries += 1
-                    probe.caught = bool(_failure_with(judge, sample.case, name, _off_by_ulps))
+                    probe.caught = bool(_failure_with(checker, draft.case, name, _off_by_ulps))
     return list(probes.values())
 
 
-def _large_results(sampler: Sampler) -> Iterator[tuple[Case, str]]:
-    for samples in islice(iter(sampler.large, []), _MOST_LARGE_DRAWS):
-        case = samples[0].case
+def _large_results(source: Source) -> Iterator[tuple[Case, str]]:
+    for drafts in islice(iter(source.large.next, []), _MOST_LARGE_DRAWS):
+        case = drafts[0].case
         large = [o for o in case.inputs if o.requires_grad and o.elements >= LARGE_RESULT]
         # An unpool's gradient is a fraction of the size of its output.
         if large or case.upstream.elements >= LARGE_RESULT:
             yield case, gradient_of(large[0].name) if large else OUTPUT
 
 
-def _needle_probe(op: Op, judge: Judge, seed: int) -> Probe:
-    sampler = Sampler(op, support_of(op, judge.workers.info), str(seed), None)
+def _needle_probe(op: Op, checker: Checker, seed: int) -> Probe:
+    source = Source(op, support_of(op, checker.workers.info), str(seed), None)
     probe = Probe(op.name, "the largest", f"1 element in {LARGE_RESULT:,}")
     skew = partial(_one_wrong_element, Random(f"{seed}/{op.name}"))
-    for case, result in islice(_large_results(sampler), _MOST_LARGE_CASES):
+    for case, result in islice(_large_results(source), _MOST_LARGE_CASES):
         probe.tries += 1
-        failure = _failure_with(judge, case, result, skew)
+        failure = _failure_with(checker, case, result, skew)
         if failure and failure.wrong is not None and failure.wrong.sum() == 1:
             probe.caught = True
             break
@@ -170,15 +171,17 @@ def main() -> int:
     torch.set_num_threads(1)
     probes: list[Probe] = []
     with contextlib.ExitStack() as stack:
-        judges: dict[str, Judge] = {}
+        checkers: dict[str, Checker] = {}
         for op in select_ops(",".join(options.ops) or None):
             op = replace(op, dtypes=("float32",)) if op.name in _FLOAT32_ONLY else op
             target = "emulator" if op.name.startswith("npu_") else "cpu"
-            if target not in judges:
-                judges[target] = stack.enter_context(judge_on(target, SkewedTarget))
-            ours = _ulp_probes(op, judges[target], options.seed) if options.only != "large" else []
+            if target not in checkers:
+                checkers[target] = stack.enter_context(checker_on(target, SkewedTarget))
+            ours = (
+                _ulp_probes(op, checkers[target], options.seed) if options.only != "large" else []
+            )
             if options.only != "ulps":
-                ours.append(_needle_probe(op, judges[target], options.seed))
+                ours.append(_needle_probe(op, checkers[target], options.seed))
             caught, tries = sum(p.caught for p in ours), max(p.tries for p in ours)
             print(f"{op.name}: {caught} of {len(ours)} within {tries} cases", file=sys.stderr)
             probes += ours

@@ -9,7 +9,6 @@ its passes. A pass stays only if the result is worse without it.
 import argparse
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import cache
 from itertools import islice
 from random import Random
@@ -20,19 +19,18 @@ import numpy as np
 from hypothesis import find
 
 from gradfuzz.catalog import find_op
-from gradfuzz.engine.sample import Sample
-from gradfuzz.engine.sampler import Sampler
-from gradfuzz.engine.shrinker import Shrinker
+from gradfuzz.engine.schedule import at_once
+from gradfuzz.engine.shrink import Shrinker
+from gradfuzz.engine.sources import Source
 from gradfuzz.model.case import Case, Option
 from gradfuzz.model.dtypes import Array
 from gradfuzz.model.failure import Failure, WrongElement
 from gradfuzz.model.pytorch import torch
 from gradfuzz.model.values import EXACT_ELEMENTS, arrays_of
 from gradfuzz.strategies import cases
-from gradfuzz.strategies.calls import Call
 from gradfuzz.strategies.cases import support_for
+from gradfuzz.strategies.draft import Draft
 from gradfuzz.strategies.seeded import quiet_settings
-from gradfuzz.strategies.styles import Style
 
 MAX_ELEMENTS = 2**16
 
@@ -146,49 +144,38 @@ def _result(fault: Fault, case: Case, tries: int) -> Result:
     return Result(max(case.elements, 1) / fault.minimum, len(case.inputs[0].shape), clutter, tries)
 
 
-@dataclass(frozen=True)
-class Hit:
-    sample: Sample
-    failure: Failure
-
-
-class Reproducer:
-    """Stands in for the engine's, and counts the tries."""
-
-    flaky = False
-
-    def __init__(self, fails: Callable[[Case], Any]) -> None:
-        self._fails, self.tries = fails, 0
-
-    def hit(self, sample: Sample) -> Hit | None:
-        self.tries += 1
-        wrong = np.asarray(self._fails(sample.case))
-        if not wrong.any():
-            return None
-        if not wrong.ndim:
-            return Hit(sample, Failure("wrong-value", "output", ""))
-        first = WrongElement(tuple(np.argwhere(wrong)[0].tolist()), math.nan, ())
-        return Hit(sample, Failure("wrong-value", "output", "", elements=(first,), wrong=wrong))
+def _failure(fails: Callable[[Case], Any], draft: Draft) -> Failure | None:
+    wrong = np.asarray(fails(draft.case))
+    if not wrong.any():
+        return None
+    if not wrong.ndim:
+        return Failure("wrong-value", "output", "")
+    first = WrongElement(tuple(np.argwhere(wrong)[0].tolist()), math.nan, ())
+    return Failure("wrong-value", "output", "", elements=(first,), wrong=wrong)
 
 
 def shrunk(
-    sampler: Sampler, fails: Callable[[Case], Any], shrinker: type[Shrinker] = Shrinker
+    source: Source, fails: Callable[[Case], Any], shrinker: type[Shrinker] = Shrinker
 ) -> tuple[Case, int]:
-    """Where the first failing case of `sampler` shrinks to, and after how many tries."""
-    reproducer: Any = Reproducer(fails)
-    samples = (sample for _ in range(5000) for sample in sampler.ordinary())
-    start = next(filter(None, map(reproducer.hit, samples)))
-    reproducer.tries = 0
-    shrinking = shrinker(sampler, reproducer, start)
-    shrinking.shrink()
-    return shrinking.best.sample.case, reproducer.tries
+    """Where the first failing case of `source` shrinks to, and after how many tries."""
+    tried = []
+
+    def failure_of(draft: Draft) -> Failure | None:
+        tried.append(draft)
+        return _failure(fails, draft)
+
+    drafts = (draft for _ in range(5000) for draft in source.ordinary())
+    start = next(draft for draft in drafts if _failure(fails, draft))
+    shrinking = shrinker(source, start, _failure(fails, start), failure_of)
+    at_once(shrinking.shrink())
+    return shrinking.best.case, len(tried)
 
 
 def _engine(shrinker: type[Shrinker]) -> Callable[[Fault, int], Result]:
     def run(fault: Fault, seed: int) -> Result:
         op = find_op(fault.op)
-        sampler = Sampler(op, support_for(op), str(seed), MAX_ELEMENTS)
-        return _result(fault, *shrunk(sampler, fault.fails, shrinker))
+        source = Source(op, support_for(op), str(seed), MAX_ELEMENTS)
+        return _result(fault, *shrunk(source, fault.fails, shrinker))
 
     return run
 
@@ -206,18 +193,18 @@ def _hypothesis_alone(fault: Fault, seed: int) -> Result:
 
 
 class OneChance(Shrinker):
-    def other_chances(self, call: Call) -> Iterator[Style]:
-        return islice(super().other_chances(call), 1)
+    def other_chances(self, draft: Draft) -> Iterator[Draft]:
+        return islice(super().other_chances(draft), 1)
 
 
 def _without(name: str) -> type[Shrinker]:
-    return type(name, (Shrinker,), {name: lambda *arguments: None})
+    return type(name, (Shrinker,), {name: lambda *arguments: iter(())})
 
 
 PASSES = [
     "shorten_axes",
     "merge_axes",
-    "shrink_call",
+    "shrink_options",
     "draw_afresh",
     "simplify_style",
     "simplify_values",

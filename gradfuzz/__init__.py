@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from gradfuzz.by_hand.assertion import assert_gradients_match
     from gradfuzz.by_hand.check import check
     from gradfuzz.catalog import implements
+    from gradfuzz.engine.assertions import assert_within_bound
     from gradfuzz.engine.device import Device
-    from gradfuzz.engine.verdict import assert_within_bound
     from gradfuzz.model.case import Case
     from gradfuzz.model.errors import UsageError
     from gradfuzz.model.op import define
@@ -36,7 +36,7 @@ _HOMES = {
     "BoundCall": "model.steps",
     "Case": "model.case",
     "Device": "engine.device",
-    "assert_within_bound": "engine.verdict",
+    "assert_within_bound": "engine.assertions",
     "for_all": "model.property",
     "UsageError": "model.errors",
     "assert_gradients_match": "by_hand.assertion",

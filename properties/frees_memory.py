@@ -20,7 +20,7 @@ def again_and_again(call: BoundCall, repeats: int, then: BoundCall) -> Iterator[
 def frees_memory(case: Case, device: Device, repeats: int, then: Case) -> None:
     """However often a call is made, there is memory left for a small one."""
     run = device.attempt(case, again_and_again, repeats=repeats, then=then)
-    if run.verdict.out_of_memory:
+    if device.verdict.out_of_memory:
         message = f"{repeats:,} calls use up the memory that a small case of {then.op} needs"
         raise Falsified(Failure("leak", "memory", message))
     run.succeeded()

@@ -1,10 +1,12 @@
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 from hypothesis import strategies as st
 
 from gradfuzz import BoundCall, Case, Device, assert_within_bound, for_all
 from gradfuzz.catalog import find_op
+from gradfuzz.engine.assertions import bound_failures
+from gradfuzz.model.failure import Failure
 from gradfuzz.model.formats import PRIVATE, can_hold
 from gradfuzz.model.property import Falsified, NotApplicable
 from gradfuzz.model.steps import Named
@@ -46,6 +48,15 @@ def on_aclop(case: Case, device: Device) -> list[Case]:
     return [case.plain.with_operand(first.name, format=f, strides=None) for f in held[:1]]
 
 
+def usual_call_shows(failures: Iterable[Failure], case: Case, device: Device) -> bool:
+    """Whether each of the results is at least as wrong without a buffer."""
+    usual = bound_failures(device.attempt(case))
+    return all(
+        any(ours.result == theirs.result and ours.is_no_worse_than(theirs) for theirs in usual)
+        for ours in failures
+    )
+
+
 @for_all(cases, buffer=st.sampled_from(BUFFERS), public=st.booleans(), share=10)
 def test_out_variants(case: Case, device: Device, buffer: str, public: bool) -> None:
     """Every `out=` and `grad_input=` overload gives the right result in a prefilled buffer, and
@@ -66,16 +77,15 @@ def test_out_variants(case: Case, device: Device, buffer: str, public: bool) -> 
         raise NotApplicable
     try:
         assert_within_bound(run)
-    except Falsified:
-        # The finding is better if it names the overload, and so joins those of other buffers.
-        again = attempt(blame=True)
+    except Falsified as wrong:
+        # The finding is better if it names the overload, and so joins those of other buffers. But
+        # an overload is blamed for differing from the usual call, which says nothing if that fails.
+        again = attempt(blame=not usual_call_shows(wrong.failures, case, device))
         if len(again.reply.failures) <= len(run.reply.failures):
             raise
         run = again
     finally:
         # Each is kept, so that one that is a known issue hides no other.
-        device.verdict.failures += [
-            f for f in run.reply.failures if f.kind in ("error", "violation")
-        ]
+        device.report(*(f for f in run.reply.failures if f.kind in ("error", "violation")))
     if run.error and "::" in run.error.result and any(w in run.error.message for w in _LACKS_IT):
         raise run.gap(f"{run.error.result}: {run.error.message}")

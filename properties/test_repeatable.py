@@ -4,7 +4,7 @@ from gradfuzz import BoundCall, Case, Device, assert_within_bound, for_all
 from gradfuzz.model.property import NotApplicable
 from gradfuzz.model.steps import Named, same_bits
 from gradfuzz.strategies import cases
-from gradfuzz.strategies.neighbours import neighbours
+from gradfuzz.strategies.neighbours import earlier_calls
 
 _EARLIER = "the earlier call"
 
@@ -29,7 +29,7 @@ def twice(call: BoundCall, again: BoundCall) -> Iterator[Named]:
     yield {}
 
 
-@for_all(cases, neighbour=neighbours(), share=9)
+@for_all(cases, neighbour=earlier_calls(), share=9)
 def test_repeatable(case: Case, device: Device, neighbour: Case | None) -> None:
     """A call is still right after a neighbour that differs in one thing, and leaves the neighbour's
     results as they were. With deterministic algorithms, two runs give the same bits."""

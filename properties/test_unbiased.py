@@ -1,7 +1,7 @@
 from functools import partial
 
-from gradfuzz import Case, Device, assert_within_bound, for_all
-from gradfuzz.engine.verdict import assert_unbiased
+from gradfuzz import Case, Device, for_all
+from gradfuzz.engine.assertions import assert_unbiased, bound_failures
 from gradfuzz.strategies import cases
 
 # With fewer distinct elements, chance alone leans as far as a truncating cast does.
@@ -19,5 +19,8 @@ def test_unbiased(case: Case, device: Device) -> None:
     This sees a truncating cast or a 1% error of scale in bf16, which no bound on one element can.
     """
     run = device.run(case)
-    assert_within_bound(run)
-    assert_unbiased(run)
+    failures = bound_failures(run)
+    device.report(*failures)
+    # Lost precision may be only a warning, but an error that always leans one way is wrong.
+    if all(failure.kind == "imprecise" for failure in failures):
+        assert_unbiased(run)

@@ -125,7 +125,8 @@ class Call:
             # Dtypes are mixed only where the CPU's forward takes them.
             return self.case(style.changing(style.operands, dtype=None))
         upstreams = [output for output in self.outputs if output.upstream]
-        used = [o for o in upstreams if not style.of(str(o.upstream)).omitted] or upstreams[:1]
+        kept = [name for name, own in style.operands.items() if not own.omitted]
+        used = [output for output in upstreams if output.upstream in kept] or upstreams[:1]
         specs = self.specs | {str(output.upstream): TensorSpec(output.shape) for output in used}
         wanted = [n for n, spec in self.specs.items() if spec.is_float and spec.differentiable]
         wanted = [name for name in wanted if style.of(name).requires_grad] or wanted[:1]

@@ -20,7 +20,7 @@ from gradfuzz.model.op import Op, find_op
 from gradfuzz.strategies.calls import Call
 from gradfuzz.strategies.describing import describe
 from gradfuzz.strategies.layouts import draw_format, draw_layout
-from gradfuzz.strategies.seeded import Seeded
+from gradfuzz.strategies.seeded import drawn
 from gradfuzz.strategies.shapes import Shape, Wanted, wanted
 from gradfuzz.strategies.styles import OperandStyle, Style, Support
 from gradfuzz.strategies.tables import draw_subset, one_of, weighted
@@ -195,10 +195,9 @@ def check_drawable(op: Op, support: Support, size: Wanted, limit: int | None) ->
             f"the shape {shown} has {prod(size.shape):,} elements, and the limit is {limit:,}: "
             "raise the limit on elements, or leave it out"
         )
-    seeded, smallest = Seeded(), None
+    smallest = None
     for seed in range(_DRAWS_TO_FIND_A_CALL):
-        if drawn := seeded.run(lambda draw: draw_call(draw, op, support, size), seed):
-            call = drawn[0]
+        if call := drawn(lambda draw: draw_call(draw, op, support, size)[0], seed):
             if _is_within(call, limit) and call.outputs:
                 return
             smallest = min(smallest or call.input_elements, call.input_elements)

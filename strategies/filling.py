@@ -19,6 +19,8 @@ _RUNS: dict[str, Literal["leading", "causal", "blocks"]] = {
     "blocks": "blocks",
 }
 _BLOCK_LENGTHS = (16, 32, 64, 128)
+# How many times its scale a recipe reaches from its offset.
+_REACH = {"normal": 3}
 
 
 def fill(
@@ -28,6 +30,8 @@ def fill(
         return Recipe("pooled", style.seed, pooling=spec.pooling)
     if style.exact and all(map(spec.admits, style.exact)):
         return style.exact[: math.prod(spec.shape)]
+    if style.recipe and not style.recipe.pooling and admits(spec, style.recipe):
+        return replace(style.recipe, seed=style.seed)
     if spec.choices:
         return Recipe("choice", style.seed, specials=spec.choices)
     recipe = _bulk(spec, style, dtype) if spec.is_float else _labels(spec, style)
@@ -54,6 +58,35 @@ def fill(
     placed = tuple(entry for entry in placed if spec.admits(entry[1]))
     scattered = specials if style.rate else ()
     return replace(recipe, specials=scattered, rate=style.rate, placed=placed)
+
+
+def finite_range(values: Recipe | tuple[float, ...]) -> tuple[float, float]:
+    """Limits that hold every finite value. Nothing is expanded."""
+    listed = listed_values(values)
+    if isinstance(values, Recipe) and values.distribution not in ("choice", "pooled"):
+        reach = abs(values.scale) * _REACH.get(values.distribution, 1)
+        low = -math.inf if values.low is None else values.low
+        high = math.inf if values.high is None else values.high
+        listed += tuple(min(max(values.offset + side, low), high) for side in (-reach, reach))
+    finite = [value for value in listed if math.isfinite(value)]
+    return min(finite, default=0.0), max(finite, default=0.0)
+
+
+def admits(spec: TensorSpec, values: Recipe | tuple[float, ...]) -> bool:
+    if isinstance(values, Recipe) and values.distribution not in ("choice", "pooled"):
+        bulk = replace(values, specials=(), placed=(), run=None)
+        ends = finite_range(bulk) if spec.is_float else map(math.floor, finite_range(bulk))
+        if spec.choices or not all(map(replace(spec, kinks=()).admits, ends)):
+            return False
+    return all(map(spec.admits, listed_values(values)))
+
+
+def listed_values(values: Recipe | tuple[float, ...]) -> tuple[float, ...]:
+    """Those that are written out, as opposed to made from noise."""
+    if not isinstance(values, Recipe):
+        return values
+    run = (values.run.value,) if values.run else ()
+    return (*values.specials, *(value for _, value in values.placed), *run)
 
 
 def _with_run(recipe: Recipe, spec: TensorSpec, style: ValueStyle) -> Recipe:

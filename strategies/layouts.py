@@ -108,6 +108,10 @@ def fit_layout(
     if format in formats.PRIVATE and not formats.can_hold(format, shape):
         format = formats.NO_CAST
     kinds = [kind for kind in style.strides if may_expand or kind != "expanded"]
+    exact = style.exact_strides
+    is_as_given = exact and exact.kinds == tuple(kinds) and not style.stride_seed
+    if exact and is_as_given and len(exact.order) == len(shape) and 0 not in shape:
+        return format, exact
     strides = _strides(shape, kinds, style.stride_seed) if kinds else None
     if strides is None:
         return format, None

@@ -6,6 +6,7 @@ mutations of it, which would leave a sixth as many different shapes and options 
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from random import Random
 from typing import Any, TypeVar
 
@@ -34,8 +35,13 @@ def choices_for(seed: int) -> bytes:
     return Random(seed).randbytes(_BYTES_PER_SEED)
 
 
-class Seeded:
-    """One Hypothesis test, built once, that runs any function of `draw`."""
+def drawn(function: Callable[[st.DrawFn], T], seed: int) -> T | None:
+    """What `function(draw)` returns; None where a filter rejects the draw."""
+    return _seeded_test().run(function, seed)
+
+
+class _SeededTest:
+    """One Hypothesis test that runs any function of `draw`. It is slow to build, so it is kept."""
 
     def __init__(self) -> None:
         self._function: Callable[[st.DrawFn], Any] = lambda draw: None
@@ -58,7 +64,9 @@ class Seeded:
         self._fuzz_one_input = test.hypothesis.fuzz_one_input  # type: ignore[attr-defined]
 
     def run(self, function: Callable[[st.DrawFn], T], seed: int) -> T | None:
-        """What `function(draw)` returns; None where a filter rejects the draw."""
         self._function = function
         self._fuzz_one_input(choices_for(seed))
         return self._results.pop() if self._results else None
+
+
+_seeded_test = cache(_SeededTest)

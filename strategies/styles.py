@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gradfuzz.model import formats
-from gradfuzz.model.case import Case, Operand
+from gradfuzz.model.case import Case, Operand, Strides
 from gradfuzz.model.dtypes import FLOATS, parse_dtype
-from gradfuzz.model.recipes import Distribution
+from gradfuzz.model.recipes import Distribution, Recipe
 from gradfuzz.strategies.specs import as_shape
 
 STRIDE_KINDS = ("permuted", "stepped", "offset", "expanded")
@@ -29,6 +29,8 @@ class ValueStyle:
     placed: int = 0
     # Values to repeat in place of all the above, if the operand admits them.
     exact: tuple[float, ...] = ()
+    # A recipe to follow in place of the kinds above, with this style's seed, if it is admitted.
+    recipe: Recipe | None = None
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class OperandStyle:
     strides: tuple[str, ...] = ()
     # Picks the axes and steps of `strides`.
     stride_seed: int = 0
+    # A given case's own strides, which stay for as long as they fit the two fields above.
+    exact_strides: Strides | None = None
     requires_grad: bool = True
     # An earlier input to pass in this one's place, where the call allows it.
     same_as: str | None = None

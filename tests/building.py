@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 
 from gradfuzz.catalog import find_op
-from gradfuzz.engine.sampler import Sampler, support_of
+from gradfuzz.engine.sources import Source, support_of
 from gradfuzz.model.calling import call
 from gradfuzz.model.case import OUTPUT, UPSTREAM, Case, Operand, gradient_of
 from gradfuzz.model.dtypes import FLOATS
@@ -73,15 +73,15 @@ def eager(case, dtype):
     return {name: tensor.detach().double().numpy() for name, tensor in named.items()}
 
 
-def sampler_of(name, max_elements=None, target=ASCEND, **narrowed):
+def source_of(name, max_elements=None, target=ASCEND, **narrowed):
     op = find_op(name)
-    return Sampler(op, support_of(op, target, **narrowed), "tests", max_elements)
+    return Source(op, support_of(op, target, **narrowed), "tests", max_elements)
 
 
 @cache
 def drawn(name, count, max_elements=None, target_kind="emulator"):
     target = ASCEND if target_kind == "emulator" else TargetInfo("cpu", False, dtypes=FLOATS)
-    sampler, cases = sampler_of(name, max_elements, target), []
+    source, cases = source_of(name, max_elements, target), []
     while len(cases) < count:
-        cases += [sample.case for sample in sampler.ordinary()]
+        cases += [draft.case for draft in source.ordinary()]
     return cases[:count]

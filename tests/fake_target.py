@@ -5,7 +5,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gradfuzz.catalog import select_properties
-from gradfuzz.engine.clock import Clock
+from gradfuzz.engine.check import Checker
+from gradfuzz.engine.schedule import Clock
+from gradfuzz.engine.workers import Workers
 from gradfuzz.model.dtypes import FLOATS
 from gradfuzz.model.failure import Failure
 from gradfuzz.run.loop import Loop
@@ -30,6 +32,8 @@ class Card:
 
     # By op: a function from (case, reply, worker) to the reply that is given instead.
     faults: dict = field(default_factory=dict)
+    # The ops whose fp32 gradients are slightly off as well. The log counts those as true.
+    imprecise: set = field(default_factory=set)
     restart_seconds: float = 0.05
     versions: dict = field(default_factory=lambda: {"torch": "2.13.0"})
     chip: str | None = None
@@ -60,6 +64,14 @@ class Card:
         return exit_status_of(summary).status, summary
 
 
+def checker_on(card=None, issues=(), target=None, **options):
+    """For checking single cases, with no run around them."""
+    card = card or Card()
+    clock = Clock(lambda: card.now)
+    workers = Workers(TargetSpec("cpu"), lambda s: (target or FakeTarget)(s, card, clock), clock)
+    return Checker(workers, list(issues), **options)
+
+
 class FakeTarget:
     has_answered = False
 
@@ -85,16 +97,23 @@ class FakeTarget:
     def collect(self, timeout):
         card, case = self.card, self.request.case
         reply = execute(Adapter(TargetSpec("cpu"), Path()), self.request)
+        # The real time that it took must not steer a test.
+        reply.seconds = SECONDS_PER_CASE
         card.now += SECONDS_PER_CASE
         if self.spec.reference:
             return reply
         if card.signal_at == len(card.log):
             self.clock.request_stop()
+        if case.op in card.imprecise:
+            reply = near_miss(case, reply, self.state)
         true = reply
+        self.state["steps"] = self.request.steps and self.request.steps[1]
         for _ in range(self.request.arguments.get("repeats", 1)):
             reply = card.faults.get(case.op, healthy)(case, true, self.state)
         if self.state["leaked"] > MEMORY:
             reply = out_of_memory(case, reply, self.state)
+        if reply.seconds > SECONDS_PER_CASE:
+            self.sleep_until(card.now + reply.seconds)
         kinds = {failure.kind for failure in reply.failures}
         if "hang" in kinds:
             self.sleep_until(card.now + timeout)
@@ -127,12 +146,35 @@ def scaled(factor, names=("input.grad",), offset=0.0):
     return fault
 
 
-def wrong(case, reply, worker):
+def wrong_in(name):
     """Wrong in a way that no bound allows, wherever there is an ordinary number to spoil."""
-    _, right = reply.results.get("input.grad") or (None, None)
-    if right is None or not (abs(right) < 100).any():
-        return reply
-    return scaled(1, offset=1000.0)(case, reply, worker)
+
+    def fault(case, reply, worker):
+        _, right = reply.results.get(name) or (None, None)
+        if right is None or not (abs(right) < 100).any():
+            return reply
+        return scaled(1, [name], offset=1000.0)(case, reply, worker)
+
+    return fault
+
+
+wrong = wrong_in("input.grad")
+
+
+def near_miss(case, reply, worker):
+    """Lost precision in fp32, which is a warning under --imprecise warn."""
+    names = ["input.grad", "input.grad@second pass"]
+    return scaled(1 + 2**-14, names)(case, reply, worker) if case.dtype == "float32" else reply
+
+
+def slowly(seconds, fault):
+    """A case takes that long wherever the fault shows."""
+
+    def slow_fault(case, reply, worker):
+        faulty = fault(case, reply, worker)
+        return reply if faulty is reply else replace(faulty, seconds=seconds)
+
+    return slow_fault
 
 
 def crash(case, reply, worker):
@@ -155,6 +197,15 @@ def out_of_memory(case, reply, worker):
 def leak(case, reply, worker):
     worker["leaked"] += 1
     return reply
+
+
+def under(steps, fault):
+    """Only where the property takes the steps of that name."""
+
+    def restricted(case, reply, worker):
+        return fault(case, reply, worker) if worker["steps"] == steps else reply
+
+    return restricted
 
 
 def when(condition, fault):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.errors import Unsatisfiable
 
 import gradfuzz
-from gradfuzz.by_hand.checker import Checker, Result
+from gradfuzz.by_hand.session import Report, Session
 from gradfuzz.catalog import find_op
 from gradfuzz.model.case import Strides
 from gradfuzz.model.op import DECLARED
@@ -107,7 +107,7 @@ def test_its_time_does_not_count_against_the_deadline(faulty, monkeypatch):
 
     def slow(*args):
         now[0] += 60
-        return Result()
+        return Report()
 
     @settings(seeded, deadline=200)
     @given(st.just(RELU))
@@ -115,7 +115,7 @@ def test_its_time_does_not_count_against_the_deadline(faulty, monkeypatch):
         gradfuzz.check(case, **faulty)
 
     gradfuzz.check(RELU, properties=["gradients"], **faulty)
-    monkeypatch.setattr(Checker, "check", slow)
+    monkeypatch.setattr(Session, "report_on", slow)
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])
     began = now[0]
     test()

@@ -9,7 +9,7 @@ import pytest
 from gradfuzz import UsageError
 from gradfuzz.catalog import select_ops, select_properties
 from gradfuzz.model.property import PROPERTIES as DECLARED_PROPERTIES
-from gradfuzz.run import schedule
+from gradfuzz.run.seats import Seat
 from gradfuzz.run.settings import Settings
 
 PROPERTIES = "--pyargs gradfuzz.properties --fuzz-max-elements 300"
@@ -48,7 +48,7 @@ def test_times_and_families_are_understood():
         30,
     ]
     assert [op.name for op in select_ops("family:unpool, glu,glu")][2:] == ["max_unpool3d", "glu"]
-    assert [schedule.share(10, worker, 3) for worker in range(3)] == [4, 3, 3]
+    assert [len(Seat(worker, 3).part_of(range(10))) for worker in range(3)] == [4, 3, 3]
 
 
 @pytest.mark.parametrize(

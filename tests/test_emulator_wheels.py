@@ -82,7 +82,7 @@ def test_doctor_says_so_even_if_the_target_does_not_start(install, monkeypatch, 
 
     install("torch_npu", "2.8.0")
     install("torch", "2.8.0")
-    monkeypatch.setattr("gradfuzz.commands.doctor.Nursery", refuse)
+    monkeypatch.setattr("gradfuzz.run.local.Nursery", refuse)
     assert doctor({"target": "emulator"}) == 3
     assert "torch_npu 2.8.0 with torch 2.8.0 is untried" in capsys.readouterr().out
 

@@ -14,10 +14,10 @@ from emulator_process import needs_emulator
 from markdown_it import MarkdownIt
 
 from gradfuzz.catalog import find_op
+from gradfuzz.commands.evidence import NoFailureError, evidence_of
 from gradfuzz.commands.export import export, texts_of, write_new
-from gradfuzz.engine.clock import Clock
-from gradfuzz.engine.device import Judge
-from gradfuzz.engine.evidence import NoFailureError, evidence_of
+from gradfuzz.engine.check import Checker
+from gradfuzz.engine.schedule import Clock
 from gradfuzz.engine.workers import Workers
 from gradfuzz.model.case import Strides
 from gradfuzz.model.errors import UsageError
@@ -88,8 +88,8 @@ def planted(tmp_path_factory):
     files["format1"] = CaseFile.read(HERE / "format1/glu-b4ee90ad.json")
     clock, spec = Clock(), TargetSpec("emulator", preload=(here.fault,))
     with launcher(clock) as launch:
-        judge = Judge(Workers(spec, launch, clock, timeout=300), clock)
-        here.examine = lambda file: evidence_of(file, judge, clock, [])
+        workers = Workers(spec, launch, clock, timeout=300)
+        here.examine = lambda file: evidence_of(file, Checker(workers, []))
         for name, file in files.items():
             write_new(here.folder, texts_of(here.examine(file), name))
         yield here

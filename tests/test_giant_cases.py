@@ -7,14 +7,13 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from building import sampler_of
+from building import source_of
+from fake_target import Card, checker_on
 
 from gradfuzz.catalog import find_op
-from gradfuzz.engine import room
-from gradfuzz.engine.clock import Clock
-from gradfuzz.engine.like import sample_of
-from gradfuzz.engine.locating import located
-from gradfuzz.engine.neighbours import neighbours
+from gradfuzz.engine.assertions import located
+from gradfuzz.engine.search import Search
+from gradfuzz.engine.verdict import Verdict
 from gradfuzz.model import formats, giant
 from gradfuzz.model.case import Case, Operand, Repeat, Strides
 from gradfuzz.model.dtypes import FLOATS
@@ -25,13 +24,15 @@ from gradfuzz.model.recipes import Recipe
 from gradfuzz.model.values import array_of
 from gradfuzz.oracle.expectation import Expectation
 from gradfuzz.oracle.giant import GiantExpectation
-from gradfuzz.reports.finding import Found, Writer
 from gradfuzz.reports.script_tensors import HELPERS, building
+from gradfuzz.run.finding_files import summary_and_files
 from gradfuzz.run.giants import Giants, check_shape, formats_left_out
 from gradfuzz.run.settings import Settings
 from gradfuzz.store.casefile import CaseFile
 from gradfuzz.store.validation import load_case
+from gradfuzz.strategies.draft import Draft
 from gradfuzz.targets import giant as giant_tensors
+from gradfuzz.targets import room
 from gradfuzz.targets.adapter import Adapter
 from gradfuzz.targets.execution import execute
 from gradfuzz.targets.messages import Request
@@ -55,8 +56,8 @@ def lowered(monkeypatch):
 
 
 def repeating_cases(op, shape, count):
-    sampler = sampler_of(op, target=CPU, shapes=[shape])
-    cases = [sample.case for _ in range(count) for sample in sampler.ordinary()[::2]]
+    source = source_of(op, target=CPU, shapes=[shape])
+    cases = [draft.case for _ in range(count) for draft in source.ordinary()[::2]]
     return [case for case in cases if case.repeats]
 
 
@@ -178,7 +179,8 @@ def test_a_finding_has_a_file_that_loads_and_a_script_that_fails_alike(
     case = simple_case(strides=Strides((1, 0), (1, 1), (2, 0)))
     relu = torch.nn.functional.relu
     failure = failures_of(case, Faulty(lambda _, output: output.data.__setitem__(-1, 0)))[0]
-    finding, files = Writer(TargetSpec("cpu"), CPU).write(Found(case, failure, None, first=failure))
+    found = checker_on().findings.new_finding(Verdict(case, failures=(failure,)), failure)
+    finding, files = summary_and_files(found, TargetSpec("cpu"), CPU)
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     assert load_case(tmp_path / finding.case).case == case
@@ -217,7 +219,7 @@ def test_what_cannot_fit_is_refused_with_the_size_and_the_limit(monkeypatch):
     settings = Settings.parse({"target": "cpu"})
 
     def check(op, shape):
-        support = sampler_of(op, target=CPU, dtypes=["bf16"]).support
+        support = source_of(op, target=CPU, dtypes=["bf16"]).support
         check_shape(find_op(op), support, shape, settings, CPU)
 
     check("log_softmax", (4096, 151936))
@@ -256,7 +258,7 @@ def test_an_enclosing_cgroup_limits_the_memory(
 
 def test_a_format_that_was_asked_for_is_held_or_named():
     assert formats.can_hold(3, (4096, 3, 64, 64))
-    support = sampler_of("relu", formats=[0, 4], shapes=[(1, 1, 4096, 4096)]).support
+    support = source_of("relu", formats=[0, 4], shapes=[(1, 1, 4096, 4096)]).support
     (note,) = formats_left_out(support)
     assert "format 4: it would pad that to 4,294,967,296 elements" in note
 
@@ -270,19 +272,29 @@ def test_a_format_that_was_asked_for_is_held_or_named():
         ({"time": "8h", "max_elements": "1000000000000"}, False),
     ],
 )
-def test_only_long_runs_have_giant_cases_and_on_a_small_share(options, has_giants):
-    time, settings, wishes = [0.0], Settings.parse(options), []
-    clock = Clock(lambda: time[0])
-    clock.end = 8 * 3600
-    giants = Giants(settings, ["cross_entropy", "relu"], clock, CPU)
-    while clock.remaining > 0:
-        for wish in giants.due():
-            wishes.append(wish)
-            time[0] += 30
-        time[0] += 10
-    assert (("cross_entropy", (4096, 151936)) in wishes) == has_giants
-    assert any(np.prod(shape) > 2**31 for _, shape in wishes) == has_giants
-    assert 30 * len(wishes) < 0.06 * clock.end
+def test_only_long_runs_have_giant_cases(options, has_giants):
+    assert Giants.are_wanted(Settings.parse(options)) == has_giants
+
+
+def test_giant_cases_get_a_small_share_of_a_long_run(tmp_path, monkeypatch):
+    card, wishes = Card(), []
+
+    def half_a_minute(giants, search, shape, number):
+        wishes.append((search.op, shape))
+        card.now += 30
+        search.tally.summary.cases += 1
+
+    def ten_seconds_each(search, quota):
+        while True:
+            card.now += 10
+            yield
+
+    monkeypatch.setattr(Giants, "draft", half_a_minute)
+    monkeypatch.setattr(Search, "cases", ten_seconds_each)
+    card.run(tmp_path, "cross_entropy,relu", time="1h", max_elements=None)
+    assert wishes[0] == ("cross_entropy", (4096, 151936))
+    assert any(np.prod(shape) > 2**31 for _, shape in wishes)
+    assert 0.03 * 3600 < 30 * len(wishes) < 0.06 * 3600
 
 
 def test_a_giant_shape_has_few_cases_by_default_and_says_what_they_take():
@@ -336,19 +348,19 @@ def test_a_run_bisects_a_giant_failure_and_names_the_op_that_lacks_the_shape(her
 
 
 def test_a_models_giant_call_repeats_and_so_do_its_neighbours(lowered):
-    sampler = sampler_of("log_softmax", target=CPU)
+    source = source_of("log_softmax", target=CPU)
     case = simple_case("log_softmax", (500, 8), dim=1)
-    sample = sample_of(sampler, case)
-    assert sample.case == case
-    others = [other.case for other in islice(neighbours(sample, sampler), 6)]
+    draft = Draft.of(source.op, case)
+    assert draft.case == case
+    others = [other.case for (other,) in islice(source.neighbours([case]), 6)]
     assert all(other.repeats for other in others if other.inputs[0].shape == (500, 8))
     assert any(other.repeats for other in others)
 
 
 @pytest.mark.parametrize("op", ["log_softmax", "cross_entropy"])
 def test_every_other_giant_case_has_values_that_show_a_misplaced_result(op):
-    sampler = sampler_of(op, target=CPU, dtypes=["bf16"], shapes=[(4096, 151936)])
-    cases = [sampler.ordinary()[0].case for _ in range(6)]
+    source = source_of(op, target=CPU, dtypes=["bf16"], shapes=[(4096, 151936)])
+    cases = [source.ordinary()[0].case for _ in range(6)]
     assert all(case.inputs[0].requires_grad and not case.inputs[0].expanded_axes for case in cases)
     for case in cases[::2]:
         assert len(np.unique(array_of(giant.shortened(case.inputs[0])))) > 100
@@ -356,11 +368,11 @@ def test_every_other_giant_case_has_values_that_show_a_misplaced_result(op):
 
 def test_a_long_run_draws_what_fits_and_notes_what_does_not(monkeypatch):
     monkeypatch.setattr(room, "available_bytes", lambda: 8 * 10**9)
-    giants = Giants(Settings.parse({"time": "8h", "seed": "1"}), ["relu"], Clock(), CPU)
-    support = sampler_of("relu", target=CPU).support
-    sample, note = giants.sample(find_op("relu"), support, (4096, 151936))
-    assert (sample.case.repeats, note) == (True, None)
-    assert sample.case.dtype != "float32"
-    sample, note = giants.sample(find_op("relu"), support, (16385, 131072))
-    assert sample is None
-    assert "for lack of memory" in note
+    checker = checker_on()
+    search = Search(checker, source_of("relu", target=CPU), [], [])
+    giants = Giants(Settings.parse({"time": "8h", "seed": "1"}), [search], checker)
+    draft = giants.draft(search, (4096, 151936), 1)
+    assert (draft.case.repeats, search.tally.summary.notes) == (True, [])
+    assert draft.case.dtype != "float32"
+    assert giants.draft(search, (16385, 131072), 2) is None
+    assert "for lack of memory" in search.tally.summary.notes[0]

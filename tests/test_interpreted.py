@@ -1,6 +1,7 @@
 """Every report says so when Triton's interpreter ran the kernels."""
 
-from gradfuzz.store.summary import TargetSummary, merge_targets
+from gradfuzz.store.merging import merge_targets
+from gradfuzz.store.summary import TargetSummary
 from gradfuzz.targets.spec import TargetInfo, TargetSpec
 from gradfuzz.targets.worker import _interprets_triton
 

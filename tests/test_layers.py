@@ -5,6 +5,7 @@ An import inside a function, or only for type checking, counts like any other.
 
 import ast
 import graphlib
+from functools import cache
 from pathlib import Path
 
 import gradfuzz
@@ -39,8 +40,13 @@ def modules():
     return found
 
 
+@cache
+def nodes_of(path):
+    return list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
+
+
 def imported_by(path, known):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+    for node in nodes_of(path):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -79,3 +85,22 @@ def test_no_imports_form_a_circle():
     graph = imports()
     # Sorting raises a CycleError that names the modules of any circle.
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph)
+
+
+def modules_that_use(name):
+    """Those that call `name`, as a function or as a method."""
+    users = set()
+    for module, path in modules().items():
+        for node in nodes_of(path):
+            function = node.func if isinstance(node, ast.Call) else None
+            if name in (getattr(function, "id", None), getattr(function, "attr", None)):
+                users.add(module.removeprefix("gradfuzz."))
+    return users
+
+
+def test_every_case_takes_the_one_path():
+    """Only a property's device reaches a worker, and only the checker gives a property one."""
+    assert modules_that_use("collect") - {"targets.target"} == {"engine.workers"}
+    assert modules_that_use("exchange") == {"engine.device"}
+    assert modules_that_use("Device") == {"engine.check"}
+    assert modules_that_use("_run_property") == {"engine.check"}

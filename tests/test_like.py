@@ -1,17 +1,13 @@
 """From a model's call to its neighbours, and to a minimal case."""
 
-from dataclasses import dataclass
 from itertools import islice
-from types import SimpleNamespace
 
 import pytest
-from building import drawn, eager, sampler_of
+from building import drawn, eager, source_of
 
 from gradfuzz.catalog import find_op
-from gradfuzz.engine.like import sample_of, sampler_for_shrinking
-from gradfuzz.engine.neighbours import neighbours
-from gradfuzz.engine.sample import Sample
-from gradfuzz.engine.shrinker import Shrinker
+from gradfuzz.engine.schedule import at_once
+from gradfuzz.engine.shrink import Shrinker
 from gradfuzz.model.case import Case, Operand, Strides
 from gradfuzz.model.failure import Failure
 from gradfuzz.model.pytorch import torch
@@ -19,6 +15,7 @@ from gradfuzz.model.recipes import Recipe
 from gradfuzz.model.values import arrays_of
 from gradfuzz.store.casefile import CaseFile
 from gradfuzz.store.validation import check_case
+from gradfuzz.strategies.draft import Draft
 
 VALUES = Recipe("normal", 3, 10.0, 25.0, 0.5, 50.0)
 
@@ -36,8 +33,8 @@ def scores(shape, **options):
 
 
 def around(case, count, **narrowed):
-    sampler = sampler_of(case.op, **narrowed)
-    return [sample.case for sample in islice(neighbours(sample_of(sampler, case), sampler), count)]
+    source = source_of(case.op, **narrowed)
+    return [draft.case for (draft,) in islice(source.neighbours([case]), count)]
 
 
 # One op for each way in which operands and options depend on each other.
@@ -49,7 +46,7 @@ KINDS_OF_OP += ["ctc_loss", "max_unpool2d", "prelu", "rrelu", "layer_norm", "npu
 def test_a_stored_case_is_run_as_it_is_and_has_valid_neighbours(name):
     for case in drawn(name, 24, 3000)[1::16]:
         case = CaseFile.of(case).case
-        assert sample_of(sampler_of(name), case).case == case
+        assert Draft.of(find_op(name), case).case == case
         for neighbour in around(case, 6):
             check_case(find_op(name), CaseFile.of(neighbour).case)
             assert eager(neighbour, torch.float32)
@@ -76,11 +73,8 @@ def test_neighbours_differ_in_one_thing_and_keep_the_range_of_values():
 
 def test_neighbours_keep_to_what_was_asked_for():
     case = scores((8, 20), label_smoothing=0.13)
-    found = around(case, 12, dtypes=["fp16"], formats=["NZ"], shapes=[(3, 40)])
-    assert {(n.dtype, n.inputs[0].format, n.inputs[0].shape) for n in found} == {
-        ("float16", 29, (3, 40))
-    }
-    assert found[0].options == case.options
+    found = around(case, 12, dtypes=["fp16"], formats=["NZ"])
+    assert {(n.dtype, n.inputs[0].format) for n in found} == {("float16", 29)}
 
 
 def test_neighbours_keep_to_a_kernels_documented_sizes():
@@ -102,22 +96,16 @@ def test_ragged_ctc_labels_stay_valid_whatever_is_varied():
 
 
 def shrunk(case, fails):
-    def hit(sample):
-        check_case(sample.call.op, sample.case)
-        return Found(sample, Failure("wrong-value", "output", "")) if fails(sample.case) else None
+    failure = Failure("wrong-value", "output", "")
 
-    sampler = sampler_of(case.op)
-    start = hit(sample_of(sampler, case))
-    reproducer = SimpleNamespace(hit=hit, flaky=False)
-    shrinker = Shrinker(sampler_for_shrinking(sampler, start.sample), reproducer, start)
-    shrinker.shrink()
-    return shrinker.best.sample.case
+    def failure_of(draft):
+        check_case(draft.call.op, draft.case)
+        return failure if fails(draft.case) else None
 
-
-@dataclass
-class Found:
-    sample: Sample
-    failure: Failure
+    source = source_of(case.op)
+    shrinker = Shrinker(source, Draft.of(source.op, case), failure, failure_of)
+    at_once(shrinker.shrink())
+    return shrinker.best.case
 
 
 def test_a_recorded_call_shrinks_and_keeps_an_option_that_is_never_drawn():

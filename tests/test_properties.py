@@ -7,25 +7,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 from building import case_of
-from fake_target import Card, FakeTarget
+from fake_target import FakeTarget, checker_on
 from hypothesis import strategies as st
 
 import gradfuzz
 from gradfuzz import emulator
 from gradfuzz.catalog import find_op
-from gradfuzz.engine.bench import Bench, Shared
-from gradfuzz.engine.bugs import Bugs
-from gradfuzz.engine.clock import Clock
-from gradfuzz.engine.device import Judge
-from gradfuzz.engine.known import KnownIssues
-from gradfuzz.engine.workers import Workers
+from gradfuzz.engine.purposes import EVIDENCE, EXPERIMENT
 from gradfuzz.model.op import DECLARED
 from gradfuzz.model.pytorch import F, torch
 from gradfuzz.store.casefile import CaseFile
 from gradfuzz.store.known import KnownIssue, read_known
 from gradfuzz.targets.adapter import Adapter
 from gradfuzz.targets.fallbacks import Fallbacks
-from gradfuzz.targets.spec import TargetSpec
 
 forward_ad = torch.autograd.forward_ad
 SHIPPED = read_known([Path(gradfuzz.__file__).parent / "corpus/known.toml"])
@@ -44,20 +38,20 @@ class Faulty(FakeTarget):
             return super().collect(timeout)
 
 
-def judge_of(kernel=None):
-    def launch(spec):
-        target = Faulty(spec, card, clock)
+def verdict_on(case, kernel=None, issues=(), purpose=EVIDENCE):
+    def launch(*arguments):
+        target = Faulty(*arguments)
         target.kernel = kernel
         return target
 
-    card = Card()
-    clock = Clock(lambda: card.now)
-    return Judge(Workers(TargetSpec("cpu"), launch, clock), clock)
+    return checker_on(issues=issues, target=launch).check(case, purpose)
 
 
 def outcome(property_name, case, kernel=None, **extras):
-    verdict = judge_of(kernel).check(replace(case, property_name=property_name, extras=extras))
-    return verdict.excuse or {(failure.kind, failure.result) for failure in verdict.failures}
+    verdict = verdict_on(replace(case, property_name=property_name, extras=extras), kernel)
+    if verdict.gap:
+        return verdict.gap.outcome
+    return {(failure.kind, failure.result) for failure in verdict.failures}
 
 
 def softplus_with(backward):
@@ -148,7 +142,7 @@ def test_a_second_derivative_that_an_op_of_pytorch_lacks_is_a_bug():
 
 def test_the_weights_of_opposite_gradients_do_not_cancel():
     case = case_of("mse_loss", input=[1.0, 2.0], target=[0.5, 0.0], grad=1.0)
-    verdict = judge_of().check(replace(case, property_name="second_derivative"))
+    verdict = verdict_on(replace(case, property_name="second_derivative"))
     assert verdict.passed
     assert verdict.reply.results["input.grad2"][1].all()
 
@@ -205,13 +199,14 @@ def test_under_autocast_a_result_may_be_fp32_but_not_the_other_16_bit_dtype():
 
 @pytest.mark.parametrize(("result", "excused"), [("output", True), ("input.grad", False)])
 def test_autocast_has_the_known_issues_of_the_fp32_call_that_it_makes(result, excused):
-    judge = judge_of(lambda input: F.softplus(input) + (input.dtype == torch.float32))
+    def kernel(input):
+        return F.softplus(input) + (input.dtype == torch.float32)
+
     about = {"ops": ["softplus"], "kinds": ["wrong-value"], "dtypes": ["float32"]}
     issue = KnownIssue(id="fp32", reason="It adds 1.", results=[result], **about)
-    shared = Shared(Clock(), judge, KnownIssues([issue], judge, print), Bugs(print), {}, False)
     case = replace(case_of("softplus", "float16", **VALUES), property_name="autocast")
     case = replace(case, extras={"in_fp32": "all"})
-    verdict = Bench(shared, None, None).check(case, made_up=True).verdict
+    verdict = verdict_on(case, kernel, [issue], EXPERIMENT)
     assert verdict.failures
     assert (not verdict.unexcused) == excused
 
@@ -221,11 +216,14 @@ def test_autocast_has_the_known_issues_of_the_fp32_call_that_it_makes(result, ex
 def test_a_known_wrong_gradient_excuses_the_derivatives_that_follow_from_it(
     property_name, result, excused
 ):
-    judge = judge_of(lambda input: 2 * F.softplus(input) - F.softplus(input.detach()))
+    def kernel(input):
+        return 2 * F.softplus(input) - F.softplus(input.detach())
+
     about = {"ops": ["softplus"], "kinds": ["wrong-value"], "results": [result]}
-    known = KnownIssues([KnownIssue(id="twice", reason="It is doubled.", **about)], judge, print)
-    verdict = judge.check(replace(case_of("softplus", **VALUES), property_name=property_name))
-    assert {bool(known.issue_for(verdict, failure)) for failure in verdict.failures} == {excused}
+    issue = KnownIssue(id="twice", reason="It is doubled.", **about)
+    case = replace(case_of("softplus", **VALUES), property_name=property_name)
+    verdict = verdict_on(case, kernel, [issue], EXPERIMENT)
+    assert {failure in verdict.issues for failure in verdict.failures} == {excused}
 
 
 def test_repeatable_sees_a_cache_keyed_without_an_option():

@@ -7,8 +7,8 @@ from contextlib import closing
 import pytest
 from fake_target import Card, at_calls, crash, leak, out_of_memory, raising, wrong
 
-from gradfuzz.engine.shared_card import SharedCard
 from gradfuzz.run.busy import BusyTime
+from gradfuzz.run.card_locks import CardLocks
 from gradfuzz.run.seats import Seat, workers_for
 from gradfuzz.run.settings import Settings
 from gradfuzz.targets.spec import TargetInfo, TargetSpec
@@ -25,7 +25,7 @@ def card():
 @pytest.fixture
 def neighbour(card):
     folder = card.seat.meeting_place(TargetInfo("cuda:0", False))
-    with closing(SharedCard(folder, 1, 2, lambda: None)) as handle:
+    with closing(CardLocks(folder, 1, 2, lambda: None)) as handle:
         yield handle
     assert not folder.exists()
 
@@ -77,11 +77,19 @@ def test_a_crash_that_recurs_alone_is_a_finding_and_is_owned_up_to(tmp_path, car
     assert "fault" in neighbour.incidents_since(0)
 
 
-def test_a_victim_with_a_bug_of_its_own_is_reported_for_that_alone(tmp_path, card, neighbour):
-    failures = iter([device_error])
+@pytest.mark.parametrize(("incident", "kinds"), [("fault", ["crash"]), (None, ["crash", "error"])])
+def test_a_crash_alone_takes_the_place_of_no_error_that_is_unaccounted_for(
+    tmp_path, card, neighbour, incident, kinds
+):
+    def beside_the_incident(*arguments):
+        if incident:
+            neighbour.announce(incident)
+        return device_error(*arguments)
+
+    failures = iter([beside_the_incident])
     card.faults["relu"] = lambda *arguments: next(failures, crash)(*arguments)
     summary = card.run(tmp_path, "relu", target="cuda", cases=8)[1]
-    assert [finding.kind for finding in summary.new_findings] == ["crash"]
+    assert sorted(finding.kind for finding in summary.new_findings) == kinds
 
 
 def test_a_leak_is_still_traced_to_its_op(tmp_path, card, neighbour):
@@ -92,8 +100,8 @@ def test_a_leak_is_still_traced_to_its_op(tmp_path, card, neighbour):
 
 def test_a_turn_alone_begins_once_the_neighbour_has_left_and_keeps_it_out(tmp_path):
     events, is_waiting, was_kept_out = [], threading.Event(), threading.Event()
-    first = SharedCard(tmp_path / "card", 0, 2, is_waiting.set)
-    second = SharedCard(tmp_path / "card", 1, 2, was_kept_out.set)
+    first = CardLocks(tmp_path / "card", 0, 2, is_waiting.set)
+    second = CardLocks(tmp_path / "card", 1, 2, was_kept_out.set)
 
     def take_a_turn():
         with first.alone(lambda: None):

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from building import ASCEND, drawn, eager, sampler_of
+from building import ASCEND, drawn, eager, source_of
 
 from gradfuzz import UsageError, strategies
 from gradfuzz.catalog import find_op, select_ops
@@ -30,14 +30,14 @@ def test_the_cpu_accepts_every_case(name):
 
 @pytest.mark.parametrize("name", OPS)
 def test_every_op_has_large_cases(name):
-    samples = sampler_of(name).large()
-    assert samples
-    assert all(2**21 < sample.case.elements < 2**23 for sample in samples)
+    drafts = source_of(name).large.next()
+    assert drafts
+    assert all(2**21 < draft.case.elements < 2**23 for draft in drafts)
 
 
 def test_large_cases_take_turns_through_dtypes_and_formats():
-    sampler = sampler_of("relu")
-    cases = [sample.case for _ in range(10) for sample in sampler.large()]
+    source = source_of("relu")
+    cases = [draft.case for _ in range(10) for draft in source.large.next()]
     assert cases[0].dtype != "bfloat16"
     pairs = {(case.dtype, case.inputs[0].format) for case in cases}
     assert {dtype for dtype, format in pairs if format == -1} == set(ASCEND.dtypes)
@@ -95,10 +95,8 @@ def test_values_are_reached():
 
 
 def test_a_chip_gets_only_what_it_has():
-    sampler = sampler_of(
-        "relu", 100, replace(ASCEND, dtypes=("float32", "float16"), saturates=True)
-    )
-    cases = [sample.case for _ in range(150) for sample in sampler.ordinary()]
+    source = source_of("relu", 100, replace(ASCEND, dtypes=("float32", "float16"), saturates=True))
+    cases = [draft.case for _ in range(150) for draft in source.ordinary()]
     assert {case.dtype for case in cases} == {"float32", "float16"}
     assert not any(has_non_finite(arrays_of(find_op("relu"), case)) for case in cases)
 
@@ -129,15 +127,6 @@ def test_recipes_never_change():
     }
     pooled = Recipe("pooled", 7, pooling=Pooling((9,), (3,), (2,), (0,)))
     assert checksum({**arrays, "pooled": expand(pooled, (2, 4), "int64")}) == "3171da343567f543"
-
-
-def test_a_run_shows_in_the_repr_only_where_there_is_one():
-    """Stored cases' file names are hashed from it."""
-    assert repr(Recipe("whole", 7)) == (
-        "Recipe(distribution='whole', seed=7, scale=1.0, offset=0.0, low=None, high=None, "
-        "specials=(), rate=0.0, placed=(), pooling=None)"
-    )
-    assert "causal" in repr(Recipe("whole", 7, run=Run("causal", 0.0)))
 
 
 def test_runs_pad_mask_and_fill_whole_blocks():

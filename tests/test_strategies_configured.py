@@ -4,16 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from building import ASCEND, sampler_of
+from building import ASCEND, source_of
 from hypothesis import strategies as st
 
 from gradfuzz import UsageError
 from gradfuzz.catalog import select_ops
-from gradfuzz.engine.sampler import Sampler, support_of
+from gradfuzz.engine.sources import Source, support_of
 from gradfuzz.model import formats
 from gradfuzz.model.dtypes import parse_dtype
 from gradfuzz.model.formats import parse_format
 from gradfuzz.model.op import Op
+from gradfuzz.model.property import Property
 from gradfuzz.model.pytorch import torch
 from gradfuzz.model.values import arrays_of
 from gradfuzz.strategies import shapes, tensor
@@ -24,11 +25,11 @@ PAIRS = shapes(min_rank=1, min_size=1).map(lambda s: {"x": tensor(s), "y": tenso
 
 def own(reference, arguments, max_elements=None, narrowed=None, **declared):
     op = Op("mine", reference, reference, arguments, **declared)
-    return Sampler(op, support_of(op, ASCEND, **narrowed or {}), "tests", max_elements)
+    return Source(op, support_of(op, ASCEND, **narrowed or {}), "tests", max_elements)
 
 
-def cases_of(sampler, calls):
-    return [sample.case for _ in range(calls) for sample in sampler.ordinary()]
+def cases_of(source, calls):
+    return [draft.case for _ in range(calls) for draft in source.ordinary()]
 
 
 def test_spellings_are_understood():
@@ -41,18 +42,18 @@ def test_spellings_are_understood():
 
 
 def test_only_the_dtypes_and_formats_asked_for_are_generated():
-    sampler = sampler_of("cross_entropy", dtypes=["fp16"], formats=["NZ"])
-    cases = cases_of(sampler, 40) + [sample.case for sample in sampler.large()]
+    source = source_of("cross_entropy", dtypes=["fp16"], formats=["NZ"])
+    cases = cases_of(source, 40) + [draft.case for draft in source.large.next()]
     assert {o.dtype for case in cases for o in case.inputs if o.is_float} == {"float16"}
     assert {case.inputs[0].format for case in cases} == {29}
     assert all((o.format == 29) == (len(o.shape) > 1) for c in cases for o in c.operands[1:])
-    assert not any(case.private_formats for case in cases_of(sampler_of("relu", formats=[0]), 20))
+    assert not any(case.private_formats for case in cases_of(source_of("relu", formats=[0]), 20))
 
 
 def test_an_op_may_take_only_a_private_format():
-    sampler = own(torch.add, PAIRS, 1000, formats=(29,), base_formats=False)
-    assert {o.format for case in cases_of(sampler, 20) for o in case.operands} == {29}
-    assert sampler_of("npu_swiglu", formats=[29]).ordinary() == []
+    source = own(torch.add, PAIRS, 1000, formats=(29,), base_formats=False)
+    assert {o.format for case in cases_of(source, 20) for o in case.operands} == {29}
+    assert source_of("npu_swiglu", formats=[29]).ordinary() == []
 
 
 @pytest.mark.parametrize("name", [op.name for op in select_ops(None)])
@@ -60,15 +61,15 @@ def test_every_op_takes_a_given_shape(name):
     shape = {"max_unpool3d": (2, 3, 4, 6), "npu_scaled_masked_softmax": (1, 3, 32, 64)}.get(
         name, (2, 3, 6) if name == "max_unpool2d" else (7, 6)
     )
-    sampler = sampler_of(name, shapes=[shape])
-    assert {case.inputs[0].shape for case in cases_of(sampler, 3)} == {shape}
-    assert {sample.call.shape for sample in sampler.plain("float32", 0)} == {shape}
+    source = source_of(name, shapes=[shape])
+    assert {case.inputs[0].shape for case in cases_of(source, 3)} == {shape}
+    assert {draft.call.shape for draft in source.plain("float32", 0)} == {shape}
 
 
 def test_given_shapes_take_turns_and_reach_an_op_that_doubles_an_axis():
     doubled = shapes(min_rank=1, scale=2).map(lambda s: {"x": tensor((*s[:-1], 2 * s[-1]))})
-    sampler = own(lambda x: x.chunk(2, -1)[0], doubled, narrowed={"shapes": [(3, 10), (8,)]})
-    assert [sampler.ordinary()[0].call.shape for _ in range(3)] == [(3, 10), (8,), (3, 10)]
+    source = own(lambda x: x.chunk(2, -1)[0], doubled, narrowed={"shapes": [(3, 10), (8,)]})
+    assert [source.ordinary()[0].call.shape for _ in range(3)] == [(3, 10), (8,), (3, 10)]
 
 
 @pytest.mark.parametrize(
@@ -83,7 +84,7 @@ def test_a_huge_shape_is_drawn_without_building_it(name, upstreams, monkeypatch)
         return full(shape, *arguments, device=device, **keywords)
 
     monkeypatch.setattr(torch, "full", modest)
-    cases = cases_of(sampler_of(name, shapes=[(4096, 151936)], formats=[29]), 8)
+    cases = cases_of(source_of(name, shapes=[(4096, 151936)], formats=[29]), 8)
     assert {(case.inputs[0].shape, case.inputs[0].format) for case in cases} == {
         ((4096, 151936), 29)
     }
@@ -101,7 +102,7 @@ def test_a_huge_shape_is_drawn_without_building_it(name, upstreams, monkeypatch)
 )
 def test_a_shape_that_cannot_be_had_is_refused(name, keywords, message):
     with pytest.raises(UsageError, match=message):
-        sampler_of(name, **keywords)
+        source_of(name, **keywords)
 
 
 def test_an_op_with_only_large_calls_is_served_or_refused():
@@ -116,14 +117,14 @@ def test_an_op_with_only_large_calls_is_served_or_refused():
 
 @pytest.mark.parametrize("name", ["relu", "cross_entropy", "ctc_loss", "max_unpool2d", "glu"])
 def test_every_cell_gets_the_same_plain_calls(name):
-    sampler = sampler_of(name)
-    calls = [sample.call.arguments for sample in sampler.plain("float32", formats.BASE)]
+    source = source_of(name)
+    calls = [draft.call.arguments for draft in source.plain("float32", formats.BASE)]
     assert len(calls) == 3
     for format in formats.PRIVATE:
-        samples = sampler_of(name).plain(sampler.support.dtypes[-1], format)
-        assert [sample.call.arguments for sample in samples] == calls
-        for case in (sample.case for sample in samples):
-            assert (case.dtype, case.inputs[0].format) == (sampler.support.dtypes[-1], format)
+        drafts = source_of(name).plain(source.support.dtypes[-1], format)
+        assert [draft.call.arguments for draft in drafts] == calls
+        for case in (draft.case for draft in drafts):
+            assert (case.dtype, case.inputs[0].format) == (source.support.dtypes[-1], format)
             assert 0 < case.inputs[0].elements < 100
             assert [o.name for o in case.operands if o.requires_grad] == [case.inputs[0].name]
             assert not any(operand.strides for operand in case.operands)
@@ -131,9 +132,11 @@ def test_every_cell_gets_the_same_plain_calls(name):
 
 def test_extras_are_seeded():
     strategy = st.none() | st.integers(0, 99)
-    first, second = sampler_of("relu"), sampler_of("relu")
-    values = [first.draw_extra(strategy) for _ in range(20)]
-    assert values == [second.draw_extra(strategy) for _ in range(20)]
+    first, second = source_of("relu"), source_of("relu")
+    mine = Property("mine", print, extras={"extra": strategy})
+    draft = first.plain("float32", 0)[0]
+    values = [first.under(mine, draft).extras["extra"] for _ in range(20)]
+    assert values == [second.under(mine, draft).extras["extra"] for _ in range(20)]
     assert None in values
     assert len(set(values)) > 4
 
@@ -172,11 +175,11 @@ def test_one_tensor_is_passed_twice_only_where_that_is_valid():
 
 @pytest.mark.parametrize("dtypes", [["fp32", "fp16"], ["fp16"]])
 def test_every_long_sum_is_also_run_on_values_whose_sum_is_exact(dtypes):
-    sampler = own(torch.sum, st.just({"input": tensor((5001,))}), narrowed={"dtypes": dtypes})
+    source = own(torch.sum, st.just({"input": tensor((5001,))}), narrowed={"dtypes": dtypes})
     for _ in range(10):
-        cases = cases_of(sampler, 1)
+        cases = cases_of(source, 1)
         if "fp32" in dtypes:
-            values = arrays_of(sampler.drawer.op, cases[-1])["input"]
+            values = arrays_of(source.op, cases[-1])["input"]
             assert cases[-1].dtype == "float32"
             assert set(values.ravel()) <= {0, 1, 2}
         else:

@@ -1,3 +1,5 @@
+from collections import Counter
+
 import numpy as np
 import pytest
 from building import case_of
@@ -5,14 +7,13 @@ from building import case_of
 from gradfuzz.engine.tally import Tally
 from gradfuzz.engine.verdict import Verdict
 from gradfuzz.oracle.compare import Comparison
-from gradfuzz.store.summary import OpSummary
 from gradfuzz.targets.messages import Reply
 
 CASE = case_of("prelu", input=[1.0], weight=[1.0], grad=[1.0])
 
 
 def new_tally():
-    return Tally(OpSummary(op="prelu"), lambda: 0.0, has_gradients=True)
+    return Tally("prelu")
 
 
 def detectable(*cases, dtype="float32", value=1.0):
@@ -21,7 +22,7 @@ def detectable(*cases, dtype="float32", value=1.0):
     for errors in cases:
         reply = Reply(results=dict.fromkeys(errors, (dtype, np.full(1, value))))
         comparison = Comparison(informative=True, detectable=errors)
-        tally.count(Verdict(CASE, reply=reply, comparison=comparison), None)
+        tally.count(Verdict(CASE, reply=reply, comparison=comparison), [])
     return tally.snapshot().detectable
 
 
@@ -53,5 +54,6 @@ def test_a_gradient_that_is_always_zero_has_no_relative_error():
 
 def test_a_property_that_was_not_reached_is_told_from_one_that_does_not_apply():
     tally = new_tally()
-    tally.note_properties(["autocast", "unbiased"], {"unbiased"})
+    tally.by_property.update(autocast=Counter(), unbiased=Counter())
+    tally.declined.add("unbiased")
     assert tally.snapshot().properties == {"autocast": {}, "unbiased": {"not-applicable": 1}}

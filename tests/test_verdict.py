@@ -104,7 +104,9 @@ def test_a_refusal_is_a_gap_and_is_learnt_in_a_few_tries(tmp_path, fault):
     status, summary = card.run(tmp_path, "relu,elu", cases=60)
     assert (status, found(summary)) == (0, [])
     assert any("refused" in gap and "relu" in gap for gap in gaps(summary))
-    assert sum(case.dtype == "bfloat16" and not true for case, true in card.log) <= 4
+    # The case and three probes, and then one in 64 of those that are left out.
+    retries = summary.ops[0].cell("bfloat16", 0).outcomes["unsupported"] // 64
+    assert sum(case.dtype == "bfloat16" and not true for case, true in card.log) <= 4 + retries
 
 
 def test_only_a_large_case_may_run_out_of_memory(tmp_path):
@@ -141,7 +143,7 @@ def test_a_hang_that_outlasts_the_run_is_still_seen(tmp_path):
 
 
 def test_an_error_of_our_own_is_status_3_and_keeps_what_was_found(tmp_path, monkeypatch):
-    monkeypatch.setattr("gradfuzz.engine.shrinker.Shrinker.shrink", lambda self: 1 / 0)
+    monkeypatch.setattr("gradfuzz.engine.shrink.Shrinker.shrink", lambda self: 1 / 0)
     status, summary = Card({"relu": wrong}).run(tmp_path, "relu,elu", cases=20)
     assert (status, found(summary)) == (3, [("relu", "wrong-value")])
     assert "a bug in gradfuzz itself, in relu" in summary.errors[0]

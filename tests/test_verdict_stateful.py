@@ -22,6 +22,8 @@ from gradfuzz.store.exit_status import exit_status_of
 from gradfuzz.store.summary import Summary
 
 OPS = ["relu", "leaky_relu", "hardtanh"]
+REFUSAL = fake.raising("RuntimeError: unsupported", "stated")
+SECOND_PASS_IS_WRONG = fake.under("backward_twice", fake.wrong_in("input.grad@second pass"))
 # What the target does, and the kinds of finding that may come of it.
 FAULTS = {
     "wrong": (fake.wrong, {"wrong-value"}),
@@ -30,6 +32,12 @@ FAULTS = {
     "raises": (fake.raising("RuntimeError: launch failed"), {"error"}),
     "out of memory": (fake.out_of_memory, {"error"}),
     "leak": (fake.leak, {"leak", "error"}),
+    # No plain case is refused, so this is no limit of the target's.
+    "refuses now and then": (
+        fake.when(lambda case: len(case.inputs[0].shape) < 2, REFUSAL),
+        {"error"},
+    ),
+    "wrong in the second pass": (SECOND_PASS_IS_WRONG, {"wrong-value"}),
 }
 MOMENTS = st.one_of(
     st.just(range(10**9)),
@@ -38,10 +46,10 @@ MOMENTS = st.one_of(
 )
 BUDGETS = [{"time": "1"}, {"time": "5"}, {"time": "15"}, {"cases": "4"}]
 OUR_STEPS = [
-    "gradfuzz.engine.shrinker.Shrinker.shrink",
-    "gradfuzz.engine.triage.Triage.run",
+    "gradfuzz.engine.shrink.Shrinker.shrink",
+    "gradfuzz.engine.explain.Explainer.explain",
     "gradfuzz.engine.known.KnownIssues.issue_for",
-    "gradfuzz.engine.sampler.Sampler.ordinary",
+    "gradfuzz.engine.sources.Source.ordinary",
 ]
 
 
@@ -69,9 +77,14 @@ class Nights(RuleBasedStateMachine):
         self.card.faults[op], self.planted[op] = fake.at_calls(moments, FAULTS[fault][0]), fault
 
     @rule(op=st.sampled_from(OPS))
+    def lose_precision(self, op):
+        """On top of whatever else the op does. It is only ever a warning."""
+        self.card.imprecise ^= {op}
+
+    @rule(op=st.sampled_from(OPS))
     def refuse(self, op):
         self.mend(op)
-        self.card.faults[op] = fake.raising("RuntimeError: unsupported", "stated")
+        self.card.faults[op] = REFUSAL
         self.refusing.add(op)
 
     @rule(op=st.sampled_from(OPS))
@@ -90,6 +103,7 @@ class Nights(RuleBasedStateMachine):
     def run(self, ops, budget, properties, signal_at, broken):
         self.card.signal_at = signal_at
         given = {"timeout": "3", "properties": properties, "max_elements": 16, **budget}
+        given["imprecise"] = "warn"
         step = mock.Mock(side_effect=ZeroDivisionError)
         patched = mock.patch(broken, step) if broken else nullcontext()
         # In a thread, as the engine runs Hypothesis too.

@@ -265,6 +265,30 @@ def test_a_hang_ends_the_worker_and_an_uncollected_reply_is_never_read(start):
     assert target.starts == 3
 
 
+def test_a_pause_of_the_fuzzer_and_its_worker_is_no_hang(start, monkeypatch):
+    """To a process that is paused and resumed, the clock simply jumps."""
+    real_time, paused = time.monotonic, []
+    target = start(
+        """
+        def wait(x):
+            while not (HERE / "resumed").exists():
+                time.sleep(0.01)
+
+        on_relu(wait)
+        """,
+        pulse=lambda: pause_once(),
+    )
+
+    def pause_once():
+        if target.is_running:
+            paused.append(True)
+        if len(paused) == 3:
+            target.spec.preload[0].with_name("resumed").touch()
+
+    monkeypatch.setattr(time, "monotonic", lambda: real_time() + 3600 * bool(paused))
+    assert (ask(target).failures, len(paused) >= 3) == ([], True)
+
+
 def test_a_worker_killed_for_memory_is_excused(start, monkeypatch):
     kills = iter(range(9))
     monkeypatch.setattr(target_module, "_oom_kills", lambda: next(kills))

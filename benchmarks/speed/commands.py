@@ -88,7 +88,7 @@ def faults() -> Iterator[Row]:
 
     with _first_release() as old:
         (before, theirs), (now, ours) = hunt(old), hunt(ROOT, "original")
-    yield "FindingSummary and shrinking the first 67 faults", theirs, ours, f"{now / before:.2f}"
+    yield "Finding and shrinking the first 67 faults", theirs, ours, f"{now / before:.2f}"
 
 
 def replay() -> Iterator[Row]:

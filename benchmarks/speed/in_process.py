@@ -16,10 +16,11 @@ from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from benchmarks.workers import judge_on
+from benchmarks.workers import checker_on
 from gradfuzz.catalog import find_op
-from gradfuzz.engine.clock import Clock
-from gradfuzz.engine.device import Judge
+from gradfuzz.engine.check import Checker
+from gradfuzz.engine.purposes import EVIDENCE, Purpose
+from gradfuzz.engine.schedule import Clock
 from gradfuzz.model.case import GRADIENTS, Case, Operand
 from gradfuzz.model.pytorch import F, Tensor, torch
 from gradfuzz.model.recipes import Recipe
@@ -84,13 +85,13 @@ def plain_hypothesis(op: str, number: int) -> Rates:
 def fuzzer(op: str, number: int) -> Rates:
     """Only distinct cases count. Like the baseline, it checks only gradients."""
     given = {"target": "cpu", "seed": number, "max_elements": SMALL, "cases": CASES}
-    check, cases, updates = Judge.check, list[Case](), list[Update]()
+    check, cases, updates = Checker.check, list[Case](), list[Update]()
 
-    def noting(judge: Judge, case: Case, **options: Any) -> Any:
+    def noting(checker: Checker, case: Case, purpose: Purpose, **options: Any) -> Any:
         cases.append(case)
-        return check(judge, case, **options)
+        return check(checker, case, purpose, **options)
 
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Judge, "check", noting):
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Checker, "check", noting):
         plan = Plan.of(Settings.parse({**given, "out": Path(folder)}))
         plan.search({op: [GRADIENTS]})
         run_here(plan, Clock(), updates.append, Seat())
@@ -140,14 +141,14 @@ def large() -> Iterator[Row]:
             Operand("input", (rows, 2000), "float32", Recipe("normal", number), requires_grad=True),
             Operand("grad", (rows, 2000), "float32", Recipe("normal", number + 1)),
         )
-        verdict = judge.check(Case("log_softmax", operands, {"dim": -1}))
+        verdict = checker.check(Case("log_softmax", operands, {"dim": -1}), EVIDENCE)
         assert verdict.passed
         assert verdict.informative
 
     # As a run sets itself up. The baseline gets a process with torch's and glibc's defaults.
     keep_freed_memory()
     torch.set_num_threads(1)
-    with judge_on("cpu") as judge, get_context("spawn").Pool(1) as plain:
+    with checker_on("cpu") as checker, get_context("spawn").Pool(1) as plain:
         rounds = [
             (plain.apply(seconds, (by_hand,)), seconds(whole_case, 2000, 2 * n)) for n in range(9)
         ]

@@ -44,18 +44,18 @@ def check(
     preloads, files = _paths("preload", preload), _paths("op_files", op_files)
     with _outside_the_deadline():
         # `gradfuzz.check` is first looked up within a test, and the engine is slow to import.
-        from gradfuzz.by_hand.checker import result_of
+        from gradfuzz.by_hand.session import report_on
 
-        result = result_of(case, target, properties, preloads, files)
-    for text in result.warnings:
+        report = report_on(case, target, properties, preloads, files)
+    for text in report.warnings:
         warnings.warn(text, stacklevel=2)
-    if result.finding:
-        raise AssertionError(result.finding)
-    if result.gap and currently_in_test_context():
-        event(f"not compared: {result.gap}")
+    if report.finding:
+        raise AssertionError(report.finding)
+    if report.gap and currently_in_test_context():
+        event(f"not compared: {report.gap}")
         reject()
-    if result.gap:
-        raise UsageError(f"this case of {case.op} was not compared: {result.gap}")
+    if report.gap:
+        raise UsageError(f"this case of {case.op} was not compared: {report.gap}")
 
 
 def _paths(keyword: str, files: Files) -> tuple[Path, ...]:

@@ -1,6 +1,5 @@
 """`gradfuzz doctor`: what this machine can test, tried for real, and what to expect of a run."""
 
-import contextlib
 import platform
 import re
 import shlex
@@ -12,21 +11,20 @@ from math import ceil
 from typing import Any
 
 from gradfuzz import emulator
-from gradfuzz.catalog import find_op
+from gradfuzz.engine.check import Checker
 from gradfuzz.engine.pace import COMPILING_SHARE
+from gradfuzz.engine.purposes import EVIDENCE
+from gradfuzz.engine.schedule import Clock
+from gradfuzz.engine.workers import Workers
 from gradfuzz.model import formats
 from gradfuzz.model.case import UPSTREAM, Case, Operand
 from gradfuzz.model.dtypes import FLOATS
 from gradfuzz.model.errors import TargetError
-from gradfuzz.model.failure import Failure
 from gradfuzz.model.recipes import Recipe
-from gradfuzz.oracle.expectation import Expectation
+from gradfuzz.run.local import launcher
 from gradfuzz.run.options import PROFILES
 from gradfuzz.run.settings import Settings
-from gradfuzz.targets.messages import Reply, Request
-from gradfuzz.targets.nursery import Nursery
 from gradfuzz.targets.spec import ASCEND, TargetInfo, TargetSpec, is_ascend_host
-from gradfuzz.targets.target import Target
 
 _WORKS, _CANNOT_TEST = 0, 3
 # 17 channels fill one tile and start another.
@@ -54,11 +52,9 @@ def doctor(given: Mapping[str, Any]) -> int:
         spec = spec.resolved()
         if spec.kind == "emulator" and spec.remark:
             _say("release", spec.remark)
-        with (
-            contextlib.closing(Nursery(spec)) as nursery,
-            contextlib.closing(Target(spec, nursery, lambda: None)) as target,
-        ):
-            status = _examine(target)
+        clock = Clock()
+        with launcher(clock) as launch:
+            status = _examine(Checker(Workers(spec, launch, clock), []))
     except TargetError as error:
         _say("target", f"cannot start: {error}")
         status = _CANNOT_TEST
@@ -70,8 +66,8 @@ def doctor(given: Mapping[str, Any]) -> int:
     return status
 
 
-def _examine(target: Target) -> int:
-    info = target.info
+def _examine(checker: Checker) -> int:
+    info = checker.workers.info
     _say("target", f"{info.label}, {info.devices} devices" if info.kind in ASCEND else info.label)
     _say("versions", ", ".join(f"{name} {version}" for name, version in info.versions.items()))
     if info.kind in ASCEND:
@@ -84,16 +80,16 @@ def _examine(target: Target) -> int:
     trials: list[_Trial] = []
     for dtype in FLOATS:
         if dtype in info.dtypes:
-            trials += [_try(target, dtype, format, _SHAPE) for format in wanted]
+            trials += [_try(checker, dtype, format, _SHAPE) for format in wanted]
         _report_dtype(dtype, [trial for trial in trials if trial.dtype == dtype], info)
     for op, caveat in info.caveats.items():
         _say(op, f"{caveat}. On a card, install mx_driving to test it")
-    _say("start", f"a worker took {target.start_seconds:.1f} s to start")
+    _say("start", f"a worker took {checker.workers.start_seconds:.1f} s to start")
     working = [trial for trial in trials if trial.problem is None]
     if {trial.format for trial in working} != set(wanted):
         return _CANNOT_TEST
     if info.kind in ASCEND:
-        _forecast(target, [trial for trial in working if trial.format != formats.BASE])
+        _forecast(checker, [trial for trial in working if trial.format != formats.BASE])
     return _WORKS
 
 
@@ -123,13 +119,15 @@ def _about_jit(info: TargetInfo) -> str:
     return "off: base formats take aclnn" + (", private formats aclop" if info.formats else "")
 
 
-def _forecast(target: Target, aclop: list[_Trial]) -> None:
+def _forecast(checker: Checker, aclop: list[_Trial]) -> None:
     """`aclop` are the trials that worked in private formats, each of them a new kernel."""
-    info, start, budget = target.info, target.start_seconds, PROFILES["npu"]
+    info = checker.workers.info
+    start = checker.workers.start_seconds
+    budget = PROFILES["npu"]
     per_kernel = per_shape = 0.0
     if aclop:
         per_kernel = statistics.median(trial.seconds for trial in aclop)
-        per_shape = _try(target, aclop[0].dtype, aclop[0].format, _OTHER_SHAPE).seconds
+        per_shape = _try(checker, aclop[0].dtype, aclop[0].format, _OTHER_SHAPE).seconds
         times = f"{per_kernel:.2f} s in a new dtype or format, {per_shape:.2f} s in a new shape"
         _say("aclop", f"works; relu and its gradient took {times}")
     else:
@@ -153,31 +151,22 @@ def _coverage(info: TargetInfo, budget: float, per_kernel: float, per_shape: flo
     return "it compares every op in the dtypes and formats above that the op takes"
 
 
-def _try(target: Target, dtype: str, format: int, shape: tuple[int, ...]) -> _Trial:
+def _try(checker: Checker, dtype: str, format: int, shape: tuple[int, ...]) -> _Trial:
     operands = (
         Operand("input", shape, dtype, Recipe("uniform", 1), format, requires_grad=True),
         Operand(UPSTREAM, shape, dtype, Recipe("uniform", 2), format),
     )
-    reply, failures = _check(target, Case("relu", operands, {}))
+    verdict = checker.check(Case("relu", operands, {}), EVIDENCE)
+    reply = verdict.reply
     problem = None
     if reply.downgraded:
         problem = "silently downgraded; check that nothing turns allow_internal_format off"
     elif reply.excuse or reply.refusal or reply.fallback:
         why = reply.detail or reply.excuse or "CPU fallback"
         problem = f"relu did not run ({why}); is CANN's kernel package installed?"
-    elif failures:
-        problem = f"relu fails ({failures[0].message}); see `gradfuzz run --ops relu`"
+    elif verdict.failures:
+        problem = f"relu fails ({verdict.failures[0].message}); see `gradfuzz run --ops relu`"
     return _Trial(dtype, format, reply.seconds, problem)
-
-
-def _check(target: Target, case: Case) -> tuple[Reply, list[Failure]]:
-    expectation = Expectation(find_op(case.op), case, lambda: None)
-    target.submit(Request(case, expectation.arrays))
-    reply = target.collect(target.spec.default_timeout)
-    if reply.failures or reply.excuse:
-        return reply, reply.failures
-    expectation.prepare()
-    return reply, expectation.compare(reply.results, saturates=target.info.saturates).failures
 
 
 def _short_run(spec: TargetSpec) -> str:

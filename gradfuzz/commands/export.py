@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from gradfuzz.catalog import load_op_files
-from gradfuzz.engine.clock import Clock
-from gradfuzz.engine.device import Judge
-from gradfuzz.engine.evidence import NoFailureError, evidence_of
+from gradfuzz.commands.evidence import NoFailureError, evidence_of
+from gradfuzz.engine.check import Checker
+from gradfuzz.engine.schedule import Clock
 from gradfuzz.engine.workers import Workers
 from gradfuzz.model.errors import UsageError
 from gradfuzz.reports.issue import Evidence, issue_text
@@ -40,7 +40,7 @@ def export(path: Path, out: Path, given: Mapping[str, Any]) -> None:
     with launcher(clock) as launch:
         workers = Workers(spec, launch, clock, timeout=settings.timeout, risky=settings.risky)
         try:
-            evidence = evidence_of(file, Judge(workers, clock), clock, issues)
+            evidence = evidence_of(file, Checker(workers, issues))
         except NoFailureError as error:
             raise NoFailureError(
                 f"{path}: nothing to export: {error}. "

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from gradfuzz.catalog import all_ops, load_op_files
-from gradfuzz.engine.drawing import Drawer, Origin
 from gradfuzz.model import formats
 from gradfuzz.model.op import Op
+from gradfuzz.strategies.drawing import examples_of
 
-_DRAWS, _VALUES_LISTED = 150, 4
+_VALUES_LISTED = 4
 
 
 def list_ops(op_files: Iterable[Path]) -> None:
@@ -27,8 +27,7 @@ def list_ops(op_files: Iterable[Path]) -> None:
 
 
 def _varied(op: Op) -> list[str]:
-    drawer = Drawer(op)
-    calls = [call for seed in range(_DRAWS) if (call := drawer.draw(Origin(seed)))]
+    calls = examples_of(op)
     tensors: dict[str, bool] = {}
     options: dict[str, dict[object, None]] = {}
     for call in calls:

@@ -1,1 +1,1 @@
-"""The search: drawing calls, judging cases, and turning failures into findings."""
+"""Choosing cases, checking them, and turning failures into findings. See docs/code.md."""

@@ -5,24 +5,26 @@ On a card the aclop route compiles kernels, and each takes as long as hundreds o
 
 import math
 
-from gradfuzz.engine.clock import Clock
-from gradfuzz.model.case import Case
+from gradfuzz.engine.schedule import Clock
+from gradfuzz.model.case import CHEAP_ELEMENTS, Case
 from gradfuzz.targets.messages import Reply
 from gradfuzz.targets.spec import TargetInfo
 
 # Of the whole run. The rest always goes to cases that are ready to run.
 COMPILING_SHARE = 0.45
 _PART_FOR_STORED_CASES = 0.7
-# A case up to this size that takes longer than this was being compiled.
-_SMALL_ELEMENTS, _SLOW_SECONDS = 2**16, 0.15
+# A cheap case that takes longer than this was being compiled.
+_SLOW_SECONDS = 0.15
 # The kernels of a composite loss with all its options, forward and backward, and of their casts.
 _MOST_KERNELS = 40
 
 
 class Pace:
     def __init__(self, clock: Clock, info: TargetInfo) -> None:
-        self._clock, self._info = clock, info
-        self._spent = self._slowest = 0.0
+        self._clock = clock
+        self._info = info
+        self._spent = 0.0
+        self._slowest = 0.0
         self._seconds = math.inf
         # The time that was left, and the time spent compiling, when the search began.
         self._search_began: tuple[float, float] | None = None
@@ -41,10 +43,13 @@ class Pace:
         return everything or bool(case.private_formats)
 
     def was_compiled(self, case: Case, seconds: float) -> bool:
-        small = case.elements <= _SMALL_ELEMENTS
+        small = case.elements <= CHEAP_ELEMENTS
         return small and seconds > _SLOW_SECONDS and self.may_compile(case)
 
-    def note(self, case: Case, reply: Reply) -> None:
+    def note(self, case: Case, reply: Reply, *, restart_seconds: float) -> None:
+        if self.may_compile(case):
+            # On this route each refusal costs a fresh worker, which takes as long as compiling.
+            self._spent += restart_seconds
         hung = any(failure.kind == "hang" for failure in reply.failures)
         if not hung and self.was_compiled(case, reply.seconds):
             self._spent += reply.seconds
@@ -70,14 +75,13 @@ class Pace:
         """Spreads what is left of the share evenly over what is left of the run."""
         if self._seconds == math.inf or not self.may_compile(case):
             return True
-        left, spent = self._search_began = self._search_began or (
-            self._clock.remaining,
-            self._spent,
-        )
-        due = spent + (COMPILING_SHARE * self._seconds - spent) * (
-            1 - self._clock.remaining / max(left, 1)
-        )
-        return self._spent <= max(due, spent) and self._fits(self._longest, 1)
+        if self._search_began is None:
+            self._search_began = self._clock.remaining, self._spent
+        left_then, spent_then = self._search_began
+        share_left = max(0, COMPILING_SHARE * self._seconds - spent_then)
+        progress = 1 - self._clock.remaining / max(left_then, 1)
+        is_behind = self._spent <= spent_then + share_left * progress
+        return is_behind and self._fits(self._longest, 1)
 
     def _fits(self, seconds: float, part: float) -> bool:
         within_share = self._spent + seconds <= part * COMPILING_SHARE * self._seconds

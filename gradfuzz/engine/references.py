@@ -35,8 +35,8 @@ class References:
     def prepared(self, case: Case, steps: Steps) -> Expectation:
         expected = self.of(case)
         if steps is not forward_and_backward:
-            op, arrays = find_op(case.op), expected.arrays
-            expected = Expectation(op, case, self._pulse, steps, arrays=arrays)
+            op = find_op(case.op)
+            expected = Expectation(op, case, self._pulse, steps, arrays=expected.arrays)
         expected.prepare()
         return expected
 
@@ -46,7 +46,8 @@ class References:
     def anticipate(self, case: Case) -> None:
         """Works out a coming case's reference, unless that has been done."""
         key = Expectation.key_of(case)
-        if not (self._current and self._current.key == key) and not self._found(key):
+        is_current = self._current is not None and self._current.key == key
+        if not is_current and not self._found(key):
             self._ahead.append(self._new(case))
             self._ahead[-1].prepare()
 
@@ -59,7 +60,8 @@ class References:
 
     def meanwhile(self, needed: Expectation | None) -> Meanwhile:
         """The best use of the wait for the target."""
-        work, self._idle_work = self._idle_work, None
+        work = self._idle_work
+        self._idle_work = None
 
         def meanwhile(has_answered: Callable[[], bool]) -> None:
             if needed is not None:

@@ -1,126 +1,168 @@
-"""Asking whether a case fails in one particular way, even if only now and then."""
+"""Asking whether a case fails as a finding does, even if it does so only now and then."""
 
 import math
-from collections.abc import Callable
+from enum import Enum, auto
 
-from gradfuzz.engine.bench import CHEAP_ELEMENTS, Bench
-from gradfuzz.engine.bugs import Hit
-from gradfuzz.engine.sample import Sample
+from gradfuzz.engine.check import Checker
+from gradfuzz.engine.findings import Finding, to_report
+from gradfuzz.engine.purposes import EXAMINE, RETRY, Purpose
 from gradfuzz.engine.verdict import Verdict
-from gradfuzz.model.case import Case
-from gradfuzz.model.failure import FATAL, FLAKY_TRIES, NUMERIC
+from gradfuzz.model.case import CHEAP_ELEMENTS, Case
+from gradfuzz.model.failure import FATAL, FLAKY_TRIES, NUMERIC, Failure
 from gradfuzz.model.giant import is_slow
 from gradfuzz.strategies.calls import InvalidCallError
+from gradfuzz.strategies.draft import Draft
 
-# Runs of a case: after it first fails again, to learn whether it is flaky; and for each question
-# about a flaky one. The second of each pair is for a case or a restart that is slow.
-_REPEATS, _FLAKY_REPEATS, _CONFIRMATIONS = (4, 1), (12, 3), (FLAKY_TRIES, 6)
-_CONFIRMATIONS_OF_A_GIANT = 2
+# How many runs a case gets to fail again. It gets fewer if the case, or a restart, is slow.
+_SLOW_TRIES = 6
+_TRIES_OF_A_GIANT = 2
+# How many more runs it then gets, to show whether it is flaky.
+_REPEATS = 4
+_SLOW_REPEATS = 1
+# How many runs each edit of a flaky case gets.
+_FLAKY_RUNS = 12
+_SLOW_FLAKY_RUNS = 3
 # A fault is called fixed once it would have escaped less than one time in this many.
 _ESCAPE_ODDS = 3000
 MOST_TRIES = 200
 
 
+class Answer(Enum):
+    FAILS = auto()
+    PASSES = auto()
+    # The case is invalid, was refused, or failed in a way that would hide this failure.
+    UNCLEAR = auto()
+
+
 class Reproducer:
-    def __init__(self, bench: Bench, seen: Hit) -> None:
-        self._bench, self._workers, self._seen = bench, bench.shared.judge.workers, seen
-        self._costly = seen.spoilt or seen.failure.kind in FATAL
+    def __init__(self, checker: Checker, finding: Finding) -> None:
+        self._checker = checker
+        self._workers = checker.workers
+        self._first_case = finding.case
+        self._failure = finding.failure
+        self._ran_out_of_memory = finding.verdict.out_of_memory
+        self._costs_a_worker = finding.costs_a_worker
+        self._fails_slowly = finding.is_slow
+        self._is_warning = checker.findings.is_warning(finding.failure)
         # How many passes it takes to call the failure fixed.
         self.tries = 1
-        # Failures to treat as passes, because another finding accounts for them.
-        self.spoken_for: Callable[[Hit], bool] = lambda hit: False
 
     @property
-    def flaky(self) -> bool:
+    def is_flaky(self) -> bool:
         return self.tries > 1
 
-    def confirm(self, subject: Sample | Case, *, patiently: bool = False) -> Hit | None:
-        """Runs it in a fresh worker, a few times over to learn whether it is flaky."""
+    def failure_in(self, verdict: Verdict) -> Failure | None:
+        """The verdict's failure that is the same as the finding's, if it has one."""
+        # What an earlier call leaves behind spoils the plain call too, so that rules nothing out.
+        failures = verdict.unexcused if verdict.case.companions else to_report(verdict)
+        return next((f for f in failures if f.signature == self._failure.signature), None)
+
+    def confirm(
+        self, case: Case, draft: Draft | None, *, whole_timeout: bool = False
+    ) -> Verdict | None:
+        """Its verdict if it fails again in a fresh worker. This also learns whether it is flaky."""
         # A warning is not worth a card's restart.
-        if self._workers.restarts_are_cheap or not self._bench.shared.is_warning(
-            self._seen.failure
-        ):
+        if self._workers.restarts_are_cheap or not self._is_warning:
             self._workers.refresh()
-        slow = self._is_slow(subject)
-        # Memory that runs out only after more calls is a leak, which is traced in another way.
-        attempts = 1 if self._seen.out_of_memory else _CONFIRMATIONS[slow]
-        giant = is_slow(subject.case if isinstance(subject, Sample) else subject)
-        attempts = min(attempts, _CONFIRMATIONS_OF_A_GIANT) if giant else attempts
-        for attempt in range(1, attempts + 1):
-            if hit := self._once(subject, patiently=patiently)[0]:
-                repeats = 0 if patiently or giant or (slow and self._costly) else _REPEATS[slow]
-                failed = 1 + sum(bool(self._once(subject)[0]) for _ in range(repeats))
-                self._note_rate(failed / (attempt + repeats))
-                return hit
+        purpose = RETRY if case is self._first_case else EXAMINE
+        timeout = None if whole_timeout else self._timeout
+        for attempt in range(1, self._tries_to_confirm(case) + 1):
+            verdict = self._checker.check(case, purpose, draft=draft, timeout=timeout)
+            if self.failure_in(verdict):
+                repeats = 0 if whole_timeout else self._repeats(case)
+                again = [self._fails_once(case, purpose) for _ in range(repeats)]
+                self._note_rate((1 + sum(again)) / (attempt + repeats))
+                return verdict
+            self._forget_earlier_calls(case)
         return None
 
-    def hit(self, sample: Sample) -> Hit | None:
+    def run(self, draft: Draft, purpose: Purpose = EXAMINE) -> Verdict | None:
+        """The first verdict that shows the failure, or else the last. None if it is not run."""
         try:
-            hit = self._try(sample)[0]
+            case = draft.case
         except InvalidCallError:
             return None
-        return None if hit and self.spoken_for(hit) else hit
+        if not self._is_worth_running(draft):
+            return None
+        self._forget_earlier_calls(case)
+        for _ in range(self._runs_of(case)):
+            verdict = self._checker.check(case, purpose, draft=draft, timeout=self._timeout)
+            if self.failure_in(verdict):
+                break
+        return verdict
 
-    def passes(self, sample: Sample, *, made_up: bool = False) -> bool | None:
-        """Whether the failure goes away. None where the case cannot tell."""
-        try:
-            hit, verdict = self._try(sample, made_up=made_up)
-        except InvalidCallError:
-            return None
-        ours = self._seen.failure
-        # A wrong value that turns merely imprecise has not gone away.
-        wrong = {failure.result for failure in verdict.failures if failure.kind in NUMERIC}
-        if hit is not None or (ours.kind in NUMERIC and ours.result in wrong):
+    def ask(self, draft: Draft, purpose: Purpose = EXAMINE) -> Answer:
+        verdict = self.run(draft, purpose)
+        if verdict is None:
+            return Answer.UNCLEAR
+        if self.failure_in(verdict):
+            return Answer.FAILS
+        is_numeric = self._failure.kind in NUMERIC
+        for failure in verdict.failures:
+            # A wrong value that turns merely imprecise has not gone away.
+            if is_numeric and failure.kind in NUMERIC and failure.result == self._failure.result:
+                return Answer.UNCLEAR if failure in verdict.shown_by_plain else Answer.FAILS
+        if any(failure.signature == self._failure.signature for failure in verdict.failures):
+            # It is there, but a known issue or the plain call accounts for it.
+            return Answer.UNCLEAR
+        was_stopped = any(failure.kind in ("error", *FATAL) for failure in verdict.failures)
+        if was_stopped or verdict.shown_by_plain or verdict.gap or verdict.reply.downgraded:
+            return Answer.UNCLEAR
+        # An invented call may only have made the result all zeros.
+        if is_numeric and not purpose.records and not verdict.informative:
+            return Answer.UNCLEAR
+        return Answer.PASSES
+
+    @property
+    def _timeout(self) -> float | None:
+        if self._failure.kind == "hang":
+            return self._checker.health.short_timeout(self._first_case.op)
+        return None
+
+    def _fails_once(self, case: Case, purpose: Purpose) -> bool:
+        self._forget_earlier_calls(case)
+        verdict = self._checker.check(case, purpose, timeout=self._timeout)
+        return self.failure_in(verdict) is not None
+
+    def _forget_earlier_calls(self, case: Case) -> None:
+        """Where a failure is a matter of what ran before, nothing else may have."""
+        if case.companions and self._workers.restarts_are_cheap:
+            self._workers.refresh()
+
+    def _is_worth_running(self, draft: Draft) -> bool:
+        case = draft.case
+        if not (
+            draft.call.op.base_formats or self._checker.source_of(case.op).support.allows(case)
+        ):
             return False
-        blocked = any(failure.kind in ("error", *FATAL) for failure in verdict.failures)
-        blocked |= verdict.case.property_name != sample.property_name
-        # Nor has one whose result has merely become all zeros.
-        hidden = ours.kind in NUMERIC and made_up and not verdict.informative
-        return None if blocked or hidden or verdict.excuse or verdict.reply.downgraded else True
+        pace = self._workers.pace
+        # A warning is not worth a slow compilation.
+        return not (self._is_warning and pace.is_slow and pace.may_compile(case))
 
-    def _is_slow(self, subject: Sample | Case) -> bool:
-        case = subject.case if isinstance(subject, Sample) else subject
-        restarts_slowly = self._costly and not self._workers.restarts_are_cheap
-        return case.elements > CHEAP_ELEMENTS or restarts_slowly
+    def _is_slow(self, case: Case) -> bool:
+        restarts_slowly = self._costs_a_worker and not self._workers.restarts_are_cheap
+        return self._fails_slowly or restarts_slowly or case.elements > CHEAP_ELEMENTS
+
+    def _tries_to_confirm(self, case: Case) -> int:
+        if self._ran_out_of_memory:
+            # Memory that runs out only after more calls is a leak, which is traced in another way.
+            return 1
+        if is_slow(case):
+            return _TRIES_OF_A_GIANT
+        return _SLOW_TRIES if self._is_slow(case) else FLAKY_TRIES
+
+    def _repeats(self, case: Case) -> int:
+        if not self._is_slow(case):
+            return _REPEATS
+        return 0 if is_slow(case) or self._costs_a_worker else _SLOW_REPEATS
+
+    def _runs_of(self, case: Case) -> int:
+        if not self.is_flaky:
+            return 1
+        return _SLOW_FLAKY_RUNS if self._is_slow(case) else _FLAKY_RUNS
 
     def _note_rate(self, rate: float) -> None:
+        """`rate` is the share of the runs that failed."""
         if rate < 1:
             needed = math.ceil(math.log(_ESCAPE_ODDS) / -math.log1p(-rate))
             self.tries = min(max(self.tries, FLAKY_TRIES, needed), MOST_TRIES)
-
-    def _try(self, sample: Sample, *, made_up: bool = False) -> tuple[Hit | None, Verdict]:
-        if not (sample.call.op.base_formats or self._bench.sampler.support.allows(sample.case)):
-            raise InvalidCallError("the op takes no base formats")
-        is_warning = self._bench.shared.is_warning(self._seen.failure)
-        if (
-            is_warning
-            and self._workers.pace.is_slow
-            and self._workers.pace.may_compile(sample.case)
-        ):
-            raise InvalidCallError("a warning is not worth a slow compilation")
-        for repeat in range(_FLAKY_REPEATS[self._is_slow(sample)] if self.flaky else 1):
-            hit, verdict = self._once(sample, made_up=made_up, is_repeat=repeat > 0)
-            if hit:
-                break
-        return hit, verdict
-
-    def _once(
-        self,
-        subject: Sample | Case,
-        *,
-        patiently: bool = False,
-        made_up: bool = False,
-        is_repeat: bool = False,
-    ) -> tuple[Hit | None, Verdict]:
-        case, ours = subject.case if isinstance(subject, Sample) else subject, self._seen.failure
-        if case.companions and self._workers.restarts_are_cheap and not is_repeat:
-            # The failure is a matter of what ran before, so nothing else may have.
-            self._workers.refresh()
-        timeout = self._bench.short_timeout if ours.kind == "hang" and not patiently else None
-        checked = self._bench.check(
-            subject, timeout=timeout, made_up=made_up, even_if_avoided=subject is self._seen.case
-        )
-        alike = (h for h in checked.hits if h.failure.signature == ours.signature)
-        return next(
-            (hit for hit in alike if hit.case.property_name == case.property_name), None
-        ), checked.verdict

@@ -1,272 +1,344 @@
-"""Searching one op until a count or a deadline. It can be resumed any number of times."""
+"""Searching one op: which draft comes next, and under which property it is checked."""
 
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
-from itertools import chain, islice
+from itertools import islice
 
-from gradfuzz.engine.bench import CHEAP_ELEMENTS, Bench, Shared
-from gradfuzz.engine.examiner import Examiner
+from gradfuzz.catalog import find_property
+from gradfuzz.engine.check import Checker
+from gradfuzz.engine.purposes import SEARCH
 from gradfuzz.engine.references import MOST_AHEAD
-from gradfuzz.engine.room import why_no_room
-from gradfuzz.engine.rota import Rota
-from gradfuzz.engine.sample import Sample
-from gradfuzz.engine.sampler import Sampler
-from gradfuzz.engine.supply import Supply
-from gradfuzz.engine.tally import Tally
+from gradfuzz.engine.repeats import look_for_a_second_finding
+from gradfuzz.engine.schedule import Work
+from gradfuzz.engine.sources import Source
 from gradfuzz.engine.verdict import Verdict
 from gradfuzz.model import formats
-from gradfuzz.model.case import GRADIENTS, Case
-from gradfuzz.model.failure import FATAL
-from gradfuzz.model.op import Op
+from gradfuzz.model.case import CHEAP_ELEMENTS, GRADIENTS, Case
+from gradfuzz.model.errors import UsageError
+from gradfuzz.model.giant import GIANT_CASES, is_giant
 from gradfuzz.model.property import Property
 from gradfuzz.store.exit_status import is_unaccounted_for
-from gradfuzz.store.summary import OpSummary
-from gradfuzz.strategies.describing import describe
+from gradfuzz.store.summary import Outcome
+from gradfuzz.strategies.draft import Draft
+from gradfuzz.strategies.shapes import LARGE
 
 # An op is given up once this many cases in a row could not be compared.
 _FRUITLESS_CASES = 400
-# What the survey wants of each dtype, and how many tries it has for that.
-_SURVEY_PASSES, _SURVEY_TRIES = 4, 10
-# How often a bug that costs a worker is met again before the cases that it covers are left out.
-_REPEATS, _HANG_REPEATS, _REPEATS_WITH_SLOW_RESTARTS = 30, 6, 1
+# How many passes the survey wants in each dtype, and how many sets of values it tries for them.
+_SURVEY_PASSES = 4
+_SURVEY_TRIES = 10
+# The first large case waits for a few small ones, which make cheaper findings.
+_CASES_BEFORE_LARGE = 24
+_CASES_PER_LARGE = 280
+_LARGE_SHARE_OF_TIME = 0.2
+# A large case may be refused or avoided, so a timed run tries a few for each op's first.
+_TRIES_AT_A_LARGE_CASE = 3
 # Sets of values for a shape that had to be compiled, which then cost next to nothing.
 _VALUE_SETS_FOR_A_SLOW_SHAPE = 8
 # Enough for a slow case's wait to be spent on the references of the quick ones after it.
 _DRAWN_AHEAD = 8
+# A property that had nothing to say of this many cases in a row is asked this much more rarely.
+_PATIENCE = 8
+_RARER = 10
 
 
 class Search:
     def __init__(
-        self, op: Op, shared: Shared, sampler: Sampler, properties: list[Property], supply: Supply
+        self, checker: Checker, source: Source, properties: list[Property], recorded: list[Case]
     ) -> None:
-        self.op, self._shared, self._sampler, self.supply = op, shared, sampler, supply
-        self._clock, self._workers = shared.clock, shared.judge.workers
-        self._rota, support = Rota(properties, sampler), sampler.support
-        wanted = [formats.BASE, *support.formats] if support.base else list(support.formats)
-        summary = OpSummary(op=op.name, dtypes=list(support.dtypes), formats=wanted)
-        summary.family, summary.built_in = op.family, op.built_in
-        self.tally = Tally(summary, self._clock.now, has_gradients=self._rota.has_gradients)
-        self.bench = Bench(shared, sampler, self.tally)
-        self.examiner = Examiner(self.bench)
-        self._queue: deque[Sample] = deque()
-        # The latest sample that passed, whose kernels the target therefore has ready.
-        self._ready: Sample | None = None
+        """Where there are `recorded` calls, their neighbours take the place of drawn cases."""
+        self.op = source.op.name
+        self.source = source
+        self.tally = checker.tallies[self.op]
+        self._checker = checker
+        self._clock = checker.workers.clock
+        self._pace = checker.workers.pace
+        self._shares = _PropertyShares(properties)
+        self._has_gradients = any(property.name == GRADIENTS for property in properties)
+        self._neighbours = source.neighbours(recorded) if recorded else None
+        self._queue: deque[Draft] = deque()
+        # The latest draft that passed, whose kernels the target therefore has ready.
+        self._compiled: Draft | None = None
         self._fruitless = 0
-        if op.name in self._workers.info.absent or not support.dtypes or not wanted:
-            self._give_up("absent", "this target lacks the op, or the dtypes and formats asked for")
+        self._is_given_up = False
+        self._large_seconds = 0.0
+        self._giant_neighbours = 0
+        checker.sources[self.op] = source
+        self._begin_tally(properties)
+        if self.op in checker.workers.info.absent or source.support.is_empty:
+            self.give_up("absent", "this target lacks the op, or the dtypes and formats asked for")
 
     @property
-    def exhausted(self) -> bool:
-        return self._fruitless >= _FRUITLESS_CASES
+    def is_ready(self) -> bool:
+        """An op whose cases are all left out waits until its findings say what they need."""
+        is_stalled = self._fruitless >= _FRUITLESS_CASES
+        return not (is_stalled and self._checker.findings.are_pending(self.op))
 
-    def survey(self) -> None:
+    def give_up(self, outcome: Outcome | None, note: str | None = None) -> None:
+        self._is_given_up = True
+        if outcome is not None:
+            self.tally.outcomes[outcome] += 1
+        if note is not None:
+            self.tally.note(note)
+
+    def survey(self) -> Work[None]:
         """A few plain cases in each dtype, which need no compiling wherever that can be helped."""
-        format = self.tally.summary.formats[0] if not self.exhausted else None
-        if format is None or not self._rota.has_gradients or not self.supply.is_surveyed:
+        if not self._takes_plain_cases:
             return
-        with self._working():
-            for dtype in self._sampler.support.dtypes:
-                # One call may break a limit of the target's, and then the next is tried.
-                for plain in self._sampler.plain(dtype, format):
-                    if self._survey_with(plain):
-                        break
+        for dtype in self.source.support.dtypes:
+            # One call may break a limit of the target's, and then the next is tried.
+            for plain in self.source.plain(dtype, self.tally.summary.formats[0]):
+                verdict = yield from self._survey_with(plain)
+                if verdict.outcome != "unsupported":
+                    break
 
-    def _survey_with(self, plain: Sample) -> bool:
-        """Returns whether the target took the call."""
-        passes = self.tally.outcomes["passed"] + _SURVEY_PASSES
-        variants = (self._sampler.with_new_values(plain) for _ in range(_SURVEY_TRIES))
-        for sample in chain([plain], variants):
-            verdict = self._run(sample)
-            if verdict is None or verdict.unexcused or verdict.excuse:
-                return not (verdict and verdict.excuse == "unsupported")
-            if self.tally.outcomes["passed"] >= passes:
-                break
-        return True
+    def sweep(self, part: float) -> Work[None]:
+        """One plain case in each dtype and format that has had none.
 
-    def sweep(self, part: float) -> None:
-        """One plain case in each cell that has had none, while compiling has had under `part`."""
-        summary, done = self.tally.summary, self.tally.snapshot()
-        # Every format comes up among the first few.
-        turns = range(len(summary.dtypes))
-        cells = [
-            (summary.dtypes[(turn + place) % len(summary.dtypes)], format)
-            for turn in turns
-            for place, format in enumerate(summary.formats)
-        ]
-        with self._working():
-            for cell in cells if self._rota.has_gradients and self.supply.is_surveyed else ():
-                if self.exhausted or not self._workers.pace.allows_plain(part):
-                    return
-                had = done.cell(*cell)
-                for sample in () if had and had.compared else self._sampler.plain(*cell):
-                    verdict = self._run(sample)
-                    # One call may break a limit of the target's, or meet a known issue.
-                    if verdict is None or verdict.unexcused or verdict.passed:
-                        break
+        It ends early if compiling has had `part` of its share of the time.
+        """
+        if not self._takes_plain_cases:
+            return
+        for dtype, format in self._pairs_not_compared():
+            if not self._pace.allows_plain(part):
+                return
+            # One call may break a limit of the target's, or meet a known issue.
+            for plain in self.source.plain(dtype, format):
+                verdict = self.check(plain)
+                yield
+                if verdict.unexcused or verdict.passed:
+                    break
 
-    def run(self, *, cases: float = math.inf, until: float = math.inf) -> None:
+    def as_it_is(self, draft: Draft) -> None:
+        """Checks a recorded or a giant case, under `gradients` if that is searched."""
+        if self._is_given_up:
+            return
+        if self._has_gradients:
+            self.check(draft)
+        else:
+            self._check_under_a_property(draft)
+
+    def cases(self, quota: float = math.inf) -> Work[None]:
+        while not self._is_given_up and self._wants_more(quota):
+            self._refill(quota, at_least=1)
+            if self._queue:
+                self._check_next(quota)
+            is_stalled = self._fruitless >= _FRUITLESS_CASES
+            if is_stalled and not self._checker.findings.are_pending(self.op):
+                return
+            yield
+            if is_stalled:
+                # It has waited for its findings to be examined, so fewer cases may be left out now.
+                self._fruitless = 0
+
+    def check(self, draft: Draft) -> Verdict:
+        case = draft.case
+        verdict = self._checker.check(case, SEARCH, draft=draft)
+        self.tally.summary.draws = self.source.draws
+        self._fruitless = self._fruitless + 1 if verdict.gap else 0
+        self._shares.note(case.property_name, verdict)
+        if verdict.unexcused:
+            look_for_a_second_finding(self._checker, verdict)
+        elif verdict.passed and case.property_name == GRADIENTS and case.elements <= CHEAP_ELEMENTS:
+            self._note_compiled(draft, verdict)
+        return verdict
+
+    def _begin_tally(self, properties: list[Property]) -> None:
+        support = self.source.support
         summary = self.tally.summary
-        with self._working():
-            self.examiner.catch_up(self.op.name)
-            while not self.exhausted:
-                overdue = self._clock.now() >= until
-                if self.supply.owes(summary, overdue=overdue):
-                    self._queue.extendleft(reversed(self.supply.owed()))
-                elif overdue or (summary.cases >= cases and not self._lacks_evidence(cases)):
-                    return
-                self._refill(cases, down_to=1)
-                if self._queue:
-                    self._take_turn(self._queue.popleft(), cases)
+        summary.family = self.source.op.family
+        summary.built_in = self.source.op.built_in
+        summary.dtypes = list(support.dtypes)
+        summary.formats = [formats.BASE, *support.formats] if support.base else [*support.formats]
+        self.tally.has_gradients = self._has_gradients
+        for property in properties:
+            # One that stays without an outcome is reported as not reached.
+            self.tally.by_property.setdefault(property.name, Counter())
 
-    def run_one(self, sample: Sample) -> None:
-        """A case from elsewhere than its supply."""
-        with self._working():
-            if self._rota.has_gradients:
-                self._run(sample)
-            self.examiner.catch_up(self.op.name)
+    @property
+    def _takes_plain_cases(self) -> bool:
+        # With a giant shape, plain cases would take all the time.
+        has_giant = any(is_giant(math.prod(shape)) for shape in self.source.support.shapes)
+        return self._has_gradients and not (self._is_given_up or self._neighbours or has_giant)
 
-    def leave_out(self) -> None:
-        self._fruitless = _FRUITLESS_CASES
-        self.tally.outcomes["unfit-shape"] += 1
+    def _survey_with(self, plain: Draft) -> Work[Verdict]:
+        enough = self.tally.outcomes["passed"] + _SURVEY_PASSES
+        verdict = self.check(plain)
+        yield
+        for _ in range(_SURVEY_TRIES):
+            if verdict.unexcused or verdict.gap or self.tally.outcomes["passed"] >= enough:
+                break
+            verdict = self.check(self.source.with_new_values(plain))
+            yield
+        return verdict
 
-    def _lacks_evidence(self, quota: float) -> bool:
-        """A few cases can all be uninformative by chance, or miss a dtype. Then more are run."""
-        may_go_on = 0 < self.tally.summary.cases < quota + _FRUITLESS_CASES
+    def _pairs_not_compared(self) -> Iterator[tuple[str, int]]:
+        """In an order that brings every format up among the first few."""
+        summary = self.tally.snapshot()
+        for turn in range(len(summary.dtypes)):
+            for place, format in enumerate(summary.formats):
+                dtype = summary.dtypes[(turn + place) % len(summary.dtypes)]
+                cell = summary.cell(dtype, format)
+                if cell is None or not cell.compared:
+                    yield dtype, format
+
+    def _wants_more(self, quota: float) -> bool:
+        cases = self.tally.summary.cases
+        if cases < quota:
+            return True
+        # A few cases can all be uninformative by chance, or miss a dtype. Then more are run.
+        may_go_on = 0 < cases < quota + _FRUITLESS_CASES
         return may_go_on and is_unaccounted_for(self.tally.snapshot())
 
-    @contextmanager
-    def _working(self) -> Iterator[None]:
-        self.tally.began = self._clock.now()
+    def _refill(self, quota: float, *, at_least: float) -> None:
+        if len(self._queue) >= at_least or self._is_given_up:
+            return
+        if self._neighbours:
+            self._queue += self._next_neighbour(self._neighbours)
+        elif self._is_large_due(quota):
+            self._queue += self.source.large.next() or self.source.ordinary()
+        else:
+            self._queue += self.source.ordinary()
+        if not self._queue:
+            self.give_up(None, "its strategy drew no call within --max-elements")
+
+    def _next_neighbour(self, neighbours: Iterator[list[Draft]]) -> list[Draft]:
+        """Only a timed run has room for more than a few giant ones. Drawn cases take the rest."""
+        drafts = next(neighbours)
+        if self._clock.is_timed or not any(is_giant(draft.case.elements) for draft in drafts):
+            return drafts
+        self._giant_neighbours += 1
+        return drafts if self._giant_neighbours < GIANT_CASES else self.source.ordinary()
+
+    def _is_large_due(self, quota: float) -> bool:
+        large = self.source.large
+        summary = self.tally.summary
+        # The number of the case that it would be.
+        number = summary.cases + len(self._queue) + 1
+        first = min(_CASES_BEFORE_LARGE, quota / 2)
+        if not large.exist or number <= first:
+            return False
+        is_its_turn = number > first + large.turns * _CASES_PER_LARGE
+        if not self._clock.is_timed:
+            return is_its_turn
+        is_queued = any(draft.case.elements > LARGE for draft in self._queue)
+        if summary.largest <= LARGE and not is_queued and not self._pace.is_slow:
+            return is_its_turn or large.turns < _TRIES_AT_A_LARGE_CASE
+        seconds = self._checker.schedule.seconds_on(self.op)
+        return is_its_turn and self._large_seconds <= _LARGE_SHARE_OF_TIME * seconds
+
+    def _check_next(self, quota: float) -> None:
+        began = self._clock.now()
+        draft = self._affordable(self._queue.popleft())
+        references = self._checker.references
+        references.when_idle(partial(self._look_ahead, quota))
         try:
-            yield
+            # Another property would need other kernels, which there may be no time to compile.
+            if self._has_gradients and not self._pace.allows(draft.case):
+                self.check(draft)
+            else:
+                self._check_under_a_property(draft)
         finally:
-            self.tally.summary.seconds, self.tally.began = self.tally.progress[1], None
-            self.tally.summary.draws = self._sampler.draws
-            self.tally.note_properties(self._rota.names, self._rota.declined)
+            references.when_idle(None)
+        if draft.case.elements > LARGE:
+            self._large_seconds += self._clock.now() - began
 
-    def _give_up(self, outcome: str, note: str) -> None:
-        self._fruitless = _FRUITLESS_CASES
-        self.tally.summary.notes.append(note)
-        if outcome in ("absent", "not-applicable"):
-            self.tally.outcomes[outcome] += 1  # type: ignore[index]
+    def _check_under_a_property(self, draft: Draft) -> None:
+        property = self._property_for(draft.case)
+        if property is None:
+            self._fruitless += 1
+        elif self.check(self.source.under(property, draft)).outcome != "not-applicable":
+            return
+        if self._has_gradients:
+            self.check(draft)
+        elif self._fruitless >= _FRUITLESS_CASES:
+            self.give_up("not-applicable", "none of the chosen properties applies to it")
 
-    def _refill(self, quota: float, *, down_to: float) -> None:
-        if len(self._queue) < down_to and not self.exhausted:
-            cases, seconds = self.tally.progress
-            self._queue.extend(self.supply.next((cases + len(self._queue), seconds), quota))
-            if not self._queue:
-                self._give_up("", "its strategy drew no call within --max-elements")
-
-    def _take_turn(self, drawn: Sample, quota: float) -> None:
-        began, prescribed = self._clock.now(), self.supply.take(drawn)
-        affordable = drawn if prescribed else self._affordable(drawn)
-        as_it_is = self._rota.has_gradients and (prescribed or self._compiles_still(affordable))
-        sample = affordable if as_it_is else self._rota.assign(affordable)
-        self._shared.judge.references.when_idle(partial(self._look_ahead, quota))
-        verdict = sample and self._run(sample)
-        self._shared.judge.references.when_idle(None)
-        if sample is None or (verdict and verdict.excuse == "not-applicable"):
-            if self._rota.has_gradients:
-                self._run(affordable)
-            elif (sample is None and self._note_fruitless()) or self.exhausted:
-                self._give_up("not-applicable", "none of the chosen properties applies to it")
-        self.supply.note(drawn, self._clock.now() - began)
-        self.examiner.catch_up(self.op.name)
-
-    def _note_fruitless(self) -> bool:
-        self._fruitless += 1
-        return self.exhausted
-
-    def _compiles_still(self, sample: Sample) -> bool:
-        """Whether another property's kernels would have to be compiled, with no time for that."""
-        return not self._workers.pace.allows(sample.case)
-
-    def _affordable(self, sample: Sample) -> Sample:
-        """While compiling has had its share: in base formats, or in a shape that is ready."""
-        pace = self._workers.pace
-        if pace.allows(sample.case) or (self._ready and _layout(sample) == _layout(self._ready)):
-            return sample
-        plain = sample.changing(format=formats.NO_CAST)
-        if self._sampler.support.base and pace.allows(plain.case):
-            return plain
-        return self._sampler.with_new_values(self._ready) if self._ready else sample
+    def _property_for(self, case: Case) -> Property | None:
+        """The one that is furthest behind its share, of those that take the case."""
+        if is_giant(case.elements):
+            self.tally.declined.update(self.tally.by_property.keys() - {GRADIENTS})
+        # Large cases are few, and they are there for the code paths of the plain call.
+        if self._has_gradients and case.elements > CHEAP_ELEMENTS:
+            return find_property(GRADIENTS)
+        if is_giant(case.elements):
+            return None
+        for property in self._shares.most_owed_first():
+            if _takes(property, case):
+                self._shares.charge(property)
+                return property
+            self.tally.declined.add(property.name)
+        return None
 
     def _look_ahead(self, quota: float, has_answered: Callable[[], bool]) -> None:
         """Draws, and computes references, while the target is busy.
 
         Only the references depend on how long that is, so a seed still repeats the draws.
         """
-        self._refill(quota, down_to=min(_DRAWN_AHEAD, quota - self.tally.summary.cases))
-        for sample in islice(self._queue, MOST_AHEAD):
+        self._refill(quota, at_least=min(_DRAWN_AHEAD, quota - self.tally.summary.cases))
+        for draft in islice(self._queue, MOST_AHEAD):
             if has_answered():
                 return
-            if sample.case.elements <= CHEAP_ELEMENTS // 2:
-                self._shared.judge.references.anticipate(sample.case)
+            if draft.case.elements <= CHEAP_ELEMENTS // 2:
+                self._checker.references.anticipate(draft.case)
 
-    def _run(self, sample: Sample) -> Verdict | None:
-        """None for a case that is left out."""
-        self._clock.pulse()
-        case = sample.case
-        self._fruitless += 1
-        if refusal := self.bench.cells.known_refusal(case):
-            self.tally.note(case, "unsupported", refusal)
-            return None
-        if refusal := why_no_room(case, self._workers.info, self._shared.host_workers):
-            self.tally.note(case, "out-of-memory", refusal)
-            return None
-        expected = self._costly_repeats(case)
-        if any(hits > allowed for _, hits, allowed in expected):
-            self.tally.note(case, "avoided", "a crash, hang, leak or device fault already found")
-            return None
-        hangs = any(kind == "hang" for kind, _, _ in expected)
-        checked = self.bench.check(sample, timeout=self.bench.short_timeout if hangs else None)
-        verdict = checked.verdict
-        self.tally.count(verdict, next(iter(checked.hits.values()), None))
-        self._rota.note(case.property_name, verdict)
-        if verdict.excuse is None:
-            self._fruitless = 0
-            self.tally.generated.update(describe(case))
-        self.examiner.recent.appendleft(sample)
-        for hit, bug in checked.hits.items():
-            if bug is not None:
-                bug.hits += 1
-                self.examiner.reconsider(bug, hit)
-        if verdict.passed and case.property_name == GRADIENTS and case.elements <= CHEAP_ELEMENTS:
-            self._reuse(sample, verdict)
-        return verdict
+    def _affordable(self, draft: Draft) -> Draft:
+        """While compiling has had its share: in base formats, or in a shape that is ready."""
+        if self._pace.allows(draft.case) or self._is_compiled(draft):
+            return draft
+        untiled = draft.changing(format=formats.NO_CAST)
+        if self.source.support.base and self._pace.allows(untiled.case):
+            return untiled
+        return self.source.with_new_values(self._compiled) if self._compiled else draft
 
-    def _reuse(self, sample: Sample, verdict: Verdict) -> None:
-        """Timing must not steer a run of --cases, which a seed repeats."""
-        slow = self._workers.pace.was_compiled(sample.case, verdict.seconds)
-        is_new = slow and not (self._ready and _layout(self._ready) == _layout(sample))
-        if is_new and self._clock.end < math.inf:
-            sets = range(_VALUE_SETS_FOR_A_SLOW_SHAPE)
-            self._queue.extendleft(self._sampler.with_new_values(sample) for _ in sets)
+    def _is_compiled(self, draft: Draft) -> bool:
+        return self._compiled is not None and _kernel_key(self._compiled) == _kernel_key(draft)
+
+    def _note_compiled(self, draft: Draft, verdict: Verdict) -> None:
+        was_slow = self._clock.is_timed and self._pace.was_compiled(draft.case, verdict.seconds)
+        if was_slow and not self._is_compiled(draft):
+            for _ in range(_VALUE_SETS_FOR_A_SLOW_SHAPE):
+                self._queue.appendleft(self.source.with_new_values(draft))
         if verdict.informative:
-            self._ready = sample
-
-    def _costly_repeats(self, case: Case) -> list[tuple[str, int, int]]:
-        """What this case should run into again at the cost of a worker: kind, hits, and limit."""
-        shared, met = self._shared, []
-        for bug in shared.bugs.of_op(case.op):
-            needs, claim = bug.symptom.needs, bug.hit.case.property_name
-            if bug.is_costly and (
-                claim in (GRADIENTS, case.property_name) or bug.hit.failure.kind == "leak"
-            ):
-                extremes = lambda: shared.judge.references.extremes(case)  # noqa: E731
-                if needs is None or not any(needs.unmet(case, extremes)):
-                    met.append((bug.hit.failure.kind, bug.hits))
-        for issue, _, failure, _ in self.tally.known.values():
-            if failure.kind in FATAL and shared.known.covers(issue, case):
-                met.append((failure.kind, self.tally.known_hits[issue.id]))
-        if met and not self._workers.restarts_are_cheap:
-            return [(kind, hits + 1, _REPEATS_WITH_SLOW_RESTARTS) for kind, hits in met]
-        return [(kind, hits, _HANG_REPEATS if kind == "hang" else _REPEATS) for kind, hits in met]
+            self._compiled = draft
 
 
-def _layout(sample: Sample) -> object:
-    case = sample.case
+class _PropertyShares:
+    """How much of its share of an op's cases each property has had."""
+
+    def __init__(self, properties: list[Property]) -> None:
+        self._properties = {property.name: property for property in properties}
+        # Each case counts as the inverse of its property's share.
+        self._had = {property.name: 1 / property.share for property in properties}
+        # How many of its cases in a row have said nothing.
+        self._in_vain: Counter[str] = Counter()
+
+    def most_owed_first(self) -> list[Property]:
+        return sorted(self._properties.values(), key=lambda property: self._had[property.name])
+
+    def charge(self, property: Property) -> None:
+        cases = _RARER if self._in_vain[property.name] >= _PATIENCE else 1
+        self._had[property.name] += cases / property.share
+
+    def note(self, name: str, verdict: Verdict) -> None:
+        self._in_vain[name] = self._in_vain[name] + 1 if verdict.gap else 0
+        if verdict.outcome == "not-applicable" and self._in_vain[name] < _PATIENCE:
+            # It keeps its turn.
+            self._had[name] -= 1 / self._properties[name].share
+
+
+def _takes(property: Property, case: Case) -> bool:
+    try:
+        return property.where(case)
+    except Exception as error:
+        if property.built_in:
+            raise
+        raise UsageError(f"property {property.name!r}: its `where` raised {error!r}") from error
+
+
+def _kernel_key(draft: Draft) -> object:
+    """All that a compiled kernel depends on."""
+    case = draft.case
     return case.options, [(o.shape, o.dtype, o.format, o.strides) for o in case.operands]

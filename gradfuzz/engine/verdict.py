@@ -1,53 +1,107 @@
-"""What came of running a case, and the assertion that properties make of it."""
+"""A verdict: what came of checking one property on one case."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections import Counter, deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
-from gradfuzz.engine.locating import located
+from gradfuzz.catalog import find_op
 from gradfuzz.model.case import Case
-from gradfuzz.model.dtypes import FLOATS
-from gradfuzz.model.failure import Failure
-from gradfuzz.model.property import Falsified, NotApplicable
-from gradfuzz.model.pytorch import Tensor, torch
+from gradfuzz.model.failure import FATAL, Failure
 from gradfuzz.oracle.compare import Comparison
-from gradfuzz.oracle.expectation import Expectation
 from gradfuzz.store.known import KnownIssue
-from gradfuzz.targets.messages import Excuse, Reply, Request
+from gradfuzz.store.summary import Outcome
+from gradfuzz.strategies.draft import Draft
+from gradfuzz.targets.messages import Reply, Request
+
+# Enough to use up the memory again when a leak is traced. A case is about a kilobyte.
+_CASES_REMEMBERED = 20_000
 
 
-class Excused(Exception):
-    """The case can say nothing of the kernel, for a reason that goes into the reports."""
+@dataclass(frozen=True)
+class Excuse:
+    """Why a failure is no new finding, or why a case was not run."""
 
-    def __init__(self, excuse: Excuse, detail: str = "") -> None:
-        self.excuse, self.detail = excuse, detail
+    outcome: Outcome
+    detail: str = ""
+    issue: KnownIssue | None = None
+
+    @classmethod
+    def of(cls, issue: KnownIssue) -> "Excuse":
+        return cls("known", issue.id, issue)
 
 
 @dataclass
+class History:
+    """What one worker has run, for a failure that an earlier case may have caused."""
+
+    cases: deque[Case] = field(default_factory=lambda: deque(maxlen=_CASES_REMEMBERED))
+    # By op: how many bytes of the device's memory its cases have left in use.
+    bytes_kept: Counter[str] = field(default_factory=Counter)
+
+    def note(self, case: Case, bytes_in_use: int) -> None:
+        self.cases.append(case)
+        self.bytes_kept[case.op] += bytes_in_use - self.bytes_kept.total()
+
+
+@dataclass(frozen=True, eq=False)
 class Verdict:
-    """One property's outcome on one case."""
+    """Its failures are fixed once the case has run. They can be excused, but never taken away."""
 
     case: Case
-    failures: list[Failure] = field(default_factory=list)
-    # The known issue that excuses a failure, for those that have one.
-    known: dict[Failure, KnownIssue] = field(default_factory=dict)
-    excuse: Excuse | None = None
-    detail: str = ""
+    # What the case was made from, if it was made from a draft.
+    draft: Draft | None = None
+    failures: tuple[Failure, ...] = ()
+    excuses: Mapping[Failure, Excuse] = field(default_factory=dict)
+    # The failures that the plain call shows too, and that are reported with its finding.
+    shown_by_plain: frozenset[Failure] = frozenset()
+    # Why the property was not run to its end, if it was not.
+    skipped: Excuse | None = None
     # The target's latest run, which is the one that failed if any did.
     request: Request | None = None
     reply: Reply = field(default_factory=Reply)
+    history: History = field(default_factory=History)
     # None where the property held nothing against a bound.
     comparison: Comparison | None = None
+    # The target's time.
     seconds: float = 0.0
     # Plain calls that the property's call may come down to, and whose known issues it then has.
-    equivalents: list[Case] = field(default_factory=list)
+    equivalents: tuple[Case, ...] = ()
+
+    def excusing(self, excuses: Mapping[Failure, Excuse]) -> "Verdict":
+        """A failure keeps the first excuse that it gets."""
+        return replace(self, excuses={**excuses, **self.excuses})
+
+    def without_arrays(self) -> "Verdict":
+        """For keeping. The arrays of one large case take hundreds of megabytes."""
+        request = self.request and replace(self.request, arrays={})
+        reply = replace(self.reply, results={}, origins={})
+        return replace(self, request=request, reply=reply, comparison=None, history=History())
+
+    @property
+    def editable(self) -> Draft:
+        """The case as a draft, whether or not it was made from one."""
+        return self.draft or Draft.of(find_op(self.case.op), self.case)
 
     @property
     def unexcused(self) -> list[Failure]:
-        return [failure for failure in self.failures if failure not in self.known]
+        return [failure for failure in self.failures if failure not in self.excuses]
+
+    @property
+    def issues(self) -> dict[Failure, KnownIssue]:
+        return {failure: excuse.issue for failure, excuse in self.excuses.items() if excuse.issue}
+
+    @property
+    def gap(self) -> Excuse | None:
+        """Why the case says nothing of the kernel, for better or worse. None if it does."""
+        if not self.failures:
+            return self.skipped
+        if self.unexcused or self.issues:
+            return None
+        return self.excuses[self.failures[0]]
 
     @property
     def passed(self) -> bool:
-        return not self.failures and self.excuse is None
+        return not self.failures and self.skipped is None
 
     @property
     def informative(self) -> bool:
@@ -57,83 +111,32 @@ class Verdict:
     def out_of_memory(self) -> bool:
         return self.reply.excuse == "out-of-memory"
 
-    def excuse_as(self, excuse: Excuse, detail: str) -> None:
-        """Only an error is excused: what was wrong before it came stays wrong."""
-        self.failures = [failure for failure in self.failures if failure.kind != "error"]
-        if not self.failures:
-            self.excuse, self.detail = excuse, detail
-
-
-@dataclass
-class Run(Mapping[str, Tensor | None]):
-    """What the target gave, as CPU tensors by name: "output", "input.grad" and so on."""
-
-    case: Case
-    reply: Reply
-    # The reference for one forward and backward pass.
-    expected: Expectation
-    verdict: Verdict
-    saturates: bool
-
-    def __getitem__(self, name: str) -> Tensor | None:
-        result = self.reply.results[name]
-        return result and torch.from_numpy(result[1]).to(getattr(torch, result[0]))
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.reply.results)
-
-    def __len__(self) -> int:
-        return len(self.reply.results)
+    @property
+    def is_fatal(self) -> bool:
+        return any(failure.kind in FATAL for failure in self.failures)
 
     @property
     def error(self) -> Failure | None:
-        """The exception that ended the steps. Its `result` is the stage."""
-        return next((f for f in self.reply.failures if f.kind == "error"), None)
+        return next((failure for failure in self.failures if failure.kind == "error"), None)
 
     @property
-    def refused(self) -> bool:
-        """Whether the target said in words that it does not support this."""
-        return self.reply.refusal == "stated"
+    def outcome(self) -> Outcome:
+        if gap := self.gap:
+            return gap.outcome
+        if self.out_of_memory:
+            return "out-of-memory"
+        if self.unexcused:
+            return "failed"
+        if self.reply.fallback:
+            return "fallback"
+        if self.reply.downgraded:
+            return "downgraded"
+        if self.failures:
+            return "known"
+        return "passed" if self.informative else "uninformative"
 
-    def succeeded(self) -> "Run":
-        """Itself, unless the target raised or the steps complained."""
-        if broken := [f for f in self.reply.failures if f.kind in ("error", "violation")]:
-            raise Falsified(*broken)
-        return self
-
-    def lacks(self, expected: Expectation) -> bool:
-        """Whether a derivative is None though the reference's is not zero."""
-        absent = {name: None for name, result in self.reply.results.items() if result is None}
-        return bool(absent and expected.compare(absent).failures)
-
-    def gap(self, reason: str) -> Excused:
-        """To raise where the target lacks what the property is about. It shows under Gaps."""
-        return Excused("unsupported", reason)
-
-
-def assert_within_bound(
-    run: Run, expected: Expectation | None = None, *, or_fp32: bool = False
-) -> None:
-    """Every element of every result is within its bound, and of the right shape and dtype.
-
-    Args:
-        expected: from `device.reference`. By default that of the run's case, forward and backward.
-        or_fp32: a result may come in fp32, and is judged as if it had the expected dtype.
-    """
-    results, expected = dict(run.reply.results), expected or run.expected
-    expected.prepare()
-    for name, result in results.items() if or_fp32 else ():
-        if result and result[0] == "float32" and expected.dtypes.get(name) in FLOATS:
-            results[name] = expected.dtypes[name], result[1]
-    comparison = run.verdict.comparison = expected.compare(results, saturates=run.saturates)
-    if comparison.failures:
-        raise Falsified(*(located(f, run.case, run.reply) for f in comparison.failures))
-
-
-def assert_unbiased(run: Run) -> None:
-    """The errors of many elements do not lean one way."""
-    failures = run.expected.leans(run.reply.results)
-    if failures is None:
-        raise NotApplicable
-    if failures:
-        raise Falsified(*failures)
+    @property
+    def detail(self) -> str:
+        """The target's own words for an outcome that is not a pass or a failure."""
+        gap = self.gap
+        return (gap and gap.detail) or self.reply.fallback or self.reply.detail

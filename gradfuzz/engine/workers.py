@@ -1,15 +1,14 @@
 """The workers that a run talks to, by role, and how long each request may take."""
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
-from gradfuzz.engine.clock import Clock, StoppedError
 from gradfuzz.engine.pace import Pace
-from gradfuzz.engine.shared_card import SharedCard
+from gradfuzz.engine.schedule import Clock, StoppedError
+from gradfuzz.engine.verdict import History, Verdict
 from gradfuzz.model.case import Case
-from gradfuzz.strategies.shapes import LARGE
 from gradfuzz.targets.messages import Reply, Request
 from gradfuzz.targets.spec import TargetInfo, TargetSpec
 from gradfuzz.targets.target import Target
@@ -18,15 +17,41 @@ from gradfuzz.targets.target import Target
 _SECONDS_PER_STORED_ELEMENT = 1e-6
 # Above this a restart is something to avoid. Forking takes milliseconds, and a card many seconds.
 _CHEAP_RESTART_SECONDS = 1.0
-# Enough to use up the memory again when a leak is traced. A case is about a kilobyte.
-_HISTORY = 20_000
+# Far more requests than are made between two reports.
+_SPANS_KEPT = 20_000
 
 # Work to do while the target is busy. It is given a test of whether the target has answered.
 Meanwhile = Callable[[Callable[[], bool]], None]
 
 
+class Card:
+    """A card that no other process of the run uses. run/bystanders.py has the shared kind."""
+
+    sharers = 1
+
+    def enter(self) -> None:
+        """Comes before each request, and waits while the card is not to be used."""
+
+    def note(self, case: Case, reply: Reply) -> None:
+        """Comes after each request."""
+
+    def during_a_check(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def alone(self) -> AbstractContextManager[None]:
+        """In its block, no other process of the run uses the card."""
+        return nullcontext()
+
+    def is_to_blame(self, verdict: Verdict) -> bool:
+        """Whether there is evidence that it was another process that stopped the case."""
+        return False
+
+    def leave(self) -> None:
+        """Comes when the run ends."""
+
+
 class Workers:
-    """Roles: "main"; "deterministic", the same in that mode; "cpu" and "decomp", untouched."""
+    """The roles are "main", "deterministic", and "cpu" and "decomp", which get no --preload."""
 
     def __init__(
         self,
@@ -36,104 +61,98 @@ class Workers:
         *,
         timeout: float | None = None,
         risky: bool = False,
-        share: Callable[[TargetInfo], SharedCard | None] = lambda info: None,
     ) -> None:
-        self.spec, self._launch, self._clock = spec, launch, clock
+        self.spec = spec
+        self.clock = clock
         self.timeout = timeout or spec.default_timeout
-        self._targets = {"main": launch(spec)}
-        self.info = self._targets["main"].info
+        self._launch = launch
+        self._main = launch(spec)
+        self._targets = {"main": self._main}
+        self._last_used = self._main
+        self.info: TargetInfo = self._main.info
         self.may_risk_faults = risky or not self.info.hardware
         self.pace = Pace(clock, self.info)
-        # What the main worker has run, and by how many bytes each op has grown its memory.
-        self.history: deque[Case] = deque(maxlen=_HISTORY)
-        self.growth: Counter[str] = Counter()
-        self._memory = 0
-        self._last_used = self._targets["main"]
-        # When the target was at work, for whoever reports it to take away.
-        self.busy_spans: deque[tuple[float, float]] = deque(maxlen=_HISTORY)
-        # Only where other loops use the card too: it, and its bookmark before the last clean reply.
-        self.card = share(self.info)
-        self.last_known_good = 0
+        self.card = Card()
+        # That of the main worker.
+        self.history = History()
+        # When the target was at work. Whoever reports these takes them away.
+        self.busy_spans: deque[tuple[float, float]] = deque(maxlen=_SPANS_KEPT)
+
+    @property
+    def start_seconds(self) -> float:
+        return self._main.start_seconds
 
     @property
     def restarts_are_cheap(self) -> bool:
-        return self._targets["main"].start_seconds < _CHEAP_RESTART_SECONDS
+        return self.start_seconds < _CHEAP_RESTART_SECONDS
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether the main worker has run nothing."""
+        return self._main.is_fresh
 
     def target(self, role: str) -> Target:
         """Begins to start it, if that has not been done."""
         if role not in self._targets:
-            untouched = TargetSpec(role, op_files=self.spec.op_files, reference=True)
-            spec = replace(self.spec, deterministic=True) if role == "deterministic" else untouched
+            if role == "deterministic":
+                spec = replace(self.spec, deterministic=True)
+            else:
+                spec = TargetSpec(role, op_files=self.spec.op_files, reference=True)
             self._targets[role] = self._launch(spec)
         return self._targets[role]
 
     def refresh(self) -> None:
         """The next case gets a worker that no earlier one can have spoilt."""
-        for target in (self._targets["main"], self._last_used):
-            target.retire()
+        self._main.retire()
+        self._last_used.retire()
 
-    def alone(self) -> AbstractContextManager[None]:
-        """In its block, no other loop uses the card."""
-        return self.card.alone(self._vacate) if self.card else nullcontext()
-
-    def leave_card(self) -> None:
-        """For good, so that no neighbour waits for this loop."""
-        if self.card:
-            self.close()
-            self.card.close()
-            self.card = None
-
-    def _vacate(self) -> None:
+    def vacate_card(self) -> None:
         for target in self._targets.values():
             if not target.spec.reference:
                 target.retire()
 
+    def wait_for_restart(self) -> None:
+        """Lets whoever ended the worker pay for the next, instead of the case that follows."""
+        if self.clock.is_timed and self.card.sharers == 1:
+            self._main.wait()
+
     def exchange(
         self, role: str, request: Request, timeout: float | None, meanwhile: Meanwhile
     ) -> Reply:
-        case, target = request.case, self.target(role)
-        self._clock.pulse()
-        card = None if target.spec.reference else self.card
-        if card:
-            card.enter(self._vacate)
+        case = request.case
+        target = self.target(role)
+        is_under_test = not target.spec.reference
+        self.clock.pulse()
+        if is_under_test:
+            self.card.enter()
+        asked_at = self.clock.now()
         target.wait()
-        if role == "main" and target.is_fresh:
-            self.history, self.growth, self._memory = deque(maxlen=_HISTORY), Counter(), 0
-        # An expanded operand stores little, and is as much work as any.
-        stored = sum(max(operand.stored_elements, operand.elements) for operand in case.operands)
-        allowed = (timeout or self.timeout) + stored * _SECONDS_PER_STORED_ELEMENT
-        allowed = allowed * request.arguments.get("repeats", 1) + self.pace.allowance(case)
-        bookmark = card.bookmark if card else 0
+        began = self.clock.now()
+        if target is self._main and target.is_fresh:
+            self.history = History()
         target.submit(request)
-        began = self._clock.now()
-        with self._clock.patiently():
+        with self.clock.holding_the_deadline():
             meanwhile(lambda: target.has_answered)
-            reply = target.collect(allowed)
-        if self._clock.stop_requested and any(f.kind == "crash" for f in reply.failures):
+            reply = target.collect(self._seconds_allowed(request, timeout))
+        if self.clock.stop_requested and any(f.kind == "crash" for f in reply.failures):
             # A signal to the whole process tree kills the worker too, which is no finding.
             raise StoppedError
-        if not target.spec.reference:
+        if is_under_test:
             self._last_used = target
-            self.pace.note(case, reply)
+            self.pace.note(case, reply, restart_seconds=began - asked_at)
             self.busy_spans.append((began, began + reply.seconds))
-        if card:
-            self._tell_neighbours(card, case, reply, bookmark)
-        if role == "main":
-            self.history.append(case)
-            self.growth[case.op] += (reply.memory or 0) - self._memory
-            self._memory = reply.memory or 0
+            self.card.note(case, reply)
+        if target is self._main:
+            self.history.note(case, reply.memory or 0)
         return reply
 
-    def _tell_neighbours(self, card: SharedCard, case: Case, reply: Reply, bookmark: int) -> None:
-        if case.elements > LARGE:
-            card.announce("memory")
-        if not reply.failures:
-            self.last_known_good = bookmark
-            return
-        if any(failure.kind == "crash" for failure in reply.failures):
-            card.announce("crash")
-        with self._clock.finishing():
-            card.doubt()
+    def _seconds_allowed(self, request: Request, timeout: float | None) -> float:
+        case = request.case
+        # An expanded operand stores little, and is as much work as any.
+        elements = sum(max(operand.stored_elements, operand.elements) for operand in case.operands)
+        each_call = (timeout or self.timeout) + elements * _SECONDS_PER_STORED_ELEMENT
+        calls: int = request.arguments.get("repeats", 1)
+        return each_call * calls + self.pace.allowance(case)
 
     def close(self) -> None:
         for target in self._targets.values():

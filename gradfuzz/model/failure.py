@@ -58,9 +58,18 @@ class Failure:
             for value, bound in element.expected
         )
 
+    def is_no_worse_than(self, other: "Failure") -> bool:
+        """Whether it is of the same kind, or a near miss where the other is a wrong value."""
+        return self.kind == other.kind or (self.kind == "imprecise" and other.kind == "wrong-value")
+
     @property
     def signature(self) -> tuple[str, str, str]:
         """What stays the same while a case shrinks."""
+        return self.kind, self.result, self.words
+
+    @property
+    def words(self) -> str:
+        """Those of an error or a violation, without what changes from case to case."""
         text = self.message if self.kind in ("error", "violation") else ""
         if self.kind == "violation":
             # What follows a colon is evidence, which varies from case to case.
@@ -70,4 +79,4 @@ class Failure:
         # Sizes, dtypes and addresses vary from case to case; CANN's six-digit codes do not.
         text = re.sub(r"\[[^\]]*\]|\([^)]*\)|0x[0-9a-f]+|-?(?<!\d)(?!\d{6}\b)\d+", "", text)
         text = re.sub(r"(?i)\b(dt_)?(b?float|half|double)\b", "", text)
-        return self.kind, self.result, " ".join(re.findall(r"\w+", text))[:160]
+        return " ".join(re.findall(r"\w+", text))[:160]

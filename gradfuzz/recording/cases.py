@@ -12,12 +12,12 @@ from gradfuzz.model.dtypes import FLOATS, INTEGERS, dtype_name
 from gradfuzz.model.errors import UsageError
 from gradfuzz.model.giant import repeating
 from gradfuzz.model.op import Op
-from gradfuzz.recording.examples import declared_specs
 from gradfuzz.recording.indices import Values, integers_like, with_usual_forms
 from gradfuzz.recording.seen import SeenCall, SeenTensor, UnusableCallError
 from gradfuzz.recording.values import floats_like
 from gradfuzz.store.structure import MOST_ELEMENTS_IF_LARGE, check_structure, total_elements
 from gradfuzz.store.validation import check_case, outputs_without_computing
+from gradfuzz.strategies.drawing import declared_specs
 
 Arguments = dict[str, Any]
 

@@ -7,9 +7,9 @@ from gradfuzz.model.domains import DEFAULT_IGNORE_INDEX, class_count
 from gradfuzz.model.op import Op
 from gradfuzz.model.pooling import UNPOOL_RANKS, per_axis, pooling_for, pools_to
 from gradfuzz.model.recipes import Recipe
-from gradfuzz.recording.examples import declared_specs
 from gradfuzz.recording.seen import SeenTensor, UnusableCallError
 from gradfuzz.recording.values import integers_between
+from gradfuzz.strategies.drawing import declared_specs
 
 Arguments = dict[str, Any]
 Values = Recipe | tuple[float, ...]

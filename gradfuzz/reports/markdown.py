@@ -30,6 +30,7 @@ def render_markdown(summary: Summary, folder: Path, changes: Changes | None = No
         wording.versions(summary),
         wording.seeds(summary),
         wording.busy(summary),
+        wording.cost_of_findings(summary),
     ]
     findings = [
         fenced(wording.finding_text(f, folder)) for f in (*summary.new_findings, *summary.warnings)

@@ -17,7 +17,9 @@ from gradfuzz.reports.text import cycle_of, literal, variable_name
 from gradfuzz.targets.spec import ASCEND, TargetSpec
 
 # Up to the first, values are always written out; up to the second, unless they repeat.
-_FEW_ELEMENTS, _LITERAL_ELEMENTS = 16, 256
+_FEW_ELEMENTS = 16
+_LITERAL_ELEMENTS = 256
+_MOST_ODD_ELEMENTS = 4
 # The lowest level of zlib that finds long repetitions. Its default takes seconds on large indices.
 _QUICK = 4
 
@@ -25,6 +27,12 @@ _CYCLE = """
 def cycle(values, dtype, shape):
     count = math.prod(shape)
     return torch.tensor(values, dtype=dtype).repeat(count // len(values) + 1)[:count].view(shape)
+"""
+_ALL_BUT = """
+def all_but(value, odd, dtype, shape):
+    tensor = torch.full(shape, value, dtype=dtype)
+    tensor.view(-1)[list(odd)] = torch.tensor(list(odd.values()), dtype=dtype)
+    return tensor
 """
 _UNPACK = """
 def unpack(text, dtype, shape):
@@ -36,6 +44,7 @@ def unpack(text, dtype, shape):
 # By the text that shows that a script needs it.
 HELPERS = {
     "cycle(": _CYCLE,
+    "all_but(": _ALL_BUT,
     "unpack(": _UNPACK,
     "fill_with_repeats(": inspect.getsource(fill_with_repeats),
 }
@@ -55,8 +64,8 @@ def _operand(operand: Operand, array: Array, spec: TargetSpec, is_watched: bool)
     name = variable_name(operand.name)
     if operand.same_as:
         return [f"{name} = {variable_name(operand.same_as)}"]
-    if operand.repeat:
-        lines = _repeating(operand, operand.repeat.axis, array)
+    if operand.repeat or (operand.strides and operand.elements > _FEW_ELEMENTS):
+        lines = _filled_in(operand, array)
     else:
         lines = [f"{name} = {_tensor(storage_of(operand, array), operand.dtype)}.to(device)"]
     if operand.format != formats.NO_CAST and spec.kind in ASCEND:
@@ -81,21 +90,28 @@ def cut(operand: Operand, storage: str) -> str:
     return view
 
 
-def _repeating(operand: Operand, axis: int, period: Array) -> list[str]:
-    name, strides = variable_name(operand.name), operand.strides
-    shape = strides.storage_shape(operand.shape) if strides else operand.shape
+def _filled_in(operand: Operand, array: Array) -> list[str]:
+    """The storage, and then its own values. Written out together, they would show no pattern."""
+    name = variable_name(operand.name)
+    shape = operand.strides.storage_shape(operand.shape) if operand.strides else operand.shape
     filler = FILLER if operand.is_float else 0
-    values = _shortest(operand, unexpanded(operand, period))
+    values = _shortest(operand, unexpanded(operand, array))
+    if operand.repeat:
+        filling = f"fill_with_repeats({cut(operand, name)}, {values}, {operand.repeat.axis})"
+    else:
+        filling = f"{cut(operand, name)}.copy_({values})"
     return [
         f"{name} = torch.full({shape}, {filler}, dtype=torch.{operand.dtype})",
-        f"fill_with_repeats({cut(operand, name)}, {values}, {axis})",
+        filling,
         f"{name} = {name}.to(device)",
     ]
 
 
 def _shortest(operand: Operand, array: Array) -> str:
     """A period of a million elements mostly holds just one cycle of its recipe, many times."""
-    text, flat, dtype = _tensor(array, operand.dtype), array.ravel(), operand.dtype
+    dtype = operand.dtype
+    text = _tensor(array, dtype)
+    flat = array.ravel()
     if isinstance(operand.values, Recipe) and flat.size > (length := cycle_length(operand.values)):
         once = f"cycle({_tensor(flat[:length], dtype)}.tolist(), torch.{dtype}, {array.shape})"
         if flat[length:].tobytes() == flat[:-length].tobytes():
@@ -108,6 +124,8 @@ def _tensor(array: Array, dtype: str) -> str:
         return f"torch.zeros({array.shape}, dtype=torch.{dtype})"
     if array.size > _FEW_ELEMENTS and (pattern := cycle_of(array)) is not None:
         return f"cycle({literal(pattern, dtype)}, torch.{dtype}, {array.shape})"
+    if array.size > _FEW_ELEMENTS and (odd := _all_but_a_few(array, dtype)):
+        return odd
     if array.size <= _LITERAL_ELEMENTS:
         return f"torch.tensor({literal(array, dtype)}, dtype=torch.{dtype})"
     flat = array.ravel()
@@ -115,3 +133,18 @@ def _tensor(array: Array, dtype: str) -> str:
     # Twice, as one pass leaves a long repetition repetitive.
     packed = base64.b64encode(zlib.compress(zlib.compress(raw.tobytes(), _QUICK), 9)).decode()
     return f'unpack("{packed}", torch.{dtype}, {array.shape})'
+
+
+def _all_but_a_few(array: Array, dtype: str) -> str | None:
+    """For a tensor that holds one value everywhere, but for a few odd elements."""
+    flat = array.ravel()
+    # By their bits, so that NaN equals NaN and -0 differs from 0.
+    bits = flat.view(f"u{flat.itemsize}")
+    # If so few are odd, the value is the median of the first ones.
+    first = bits[: 2 * _MOST_ODD_ELEMENTS + 1]
+    usual = int(np.argsort(first)[_MOST_ODD_ELEMENTS])
+    odd = np.flatnonzero(bits != bits[usual])
+    if len(odd) > _MOST_ODD_ELEMENTS:
+        return None
+    places = ", ".join(f"{index}: {literal(flat[index], dtype)}" for index in odd)
+    return f"all_but({literal(flat[usual], dtype)}, {{{places}}}, torch.{dtype}, {array.shape})"

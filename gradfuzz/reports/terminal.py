@@ -34,6 +34,7 @@ def closing_lines(
     place = [
         wording.seeds(summary),
         wording.busy(summary),
+        wording.cost_of_findings(summary),
         f"reports in {folder} (open {HTML_FILE})",
     ]
     if held_back:

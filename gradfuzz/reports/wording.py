@@ -245,6 +245,15 @@ def busy(summary: Summary) -> str:
     return f"target busy {summary.busy:.0%} of the time"
 
 
+def cost_of_findings(summary: Summary) -> str:
+    """The counts leave out the cases that were run to confirm, shrink and explain a failure."""
+    if not (summary.new_findings or summary.warnings):
+        return ""
+    seconds = sum(op.finding_seconds for op in summary.ops)
+    reruns = sum(op.reruns for op in summary.ops)
+    return f"findings took {seconds:,.1f} s and {counted(reruns, 'more case')}" if reruns else ""
+
+
 def only_replayed(summary: Summary) -> bool:
     return bool(summary.replayed) and not summary.seeds
 

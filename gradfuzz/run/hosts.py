@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from gradfuzz.engine.clock import Clock
+from gradfuzz.engine.schedule import Clock
 from gradfuzz.model.errors import TargetError, UsageError
 from gradfuzz.run.local import run_here
 from gradfuzz.run.plan import Plan

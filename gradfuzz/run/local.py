@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
-from gradfuzz.engine.clock import Clock
+from gradfuzz.engine.schedule import Clock
 from gradfuzz.model.pytorch import torch
 from gradfuzz.run.loop import Loop
 from gradfuzz.run.plan import Plan

@@ -5,25 +5,25 @@ import socket
 from collections.abc import Callable
 from pathlib import Path
 
-from gradfuzz.engine.bench import Shared
-from gradfuzz.engine.bugs import Bug
-from gradfuzz.engine.search import Search
+from gradfuzz.engine.check import Checker
+from gradfuzz.engine.findings import Finding
 from gradfuzz.model.case import Case
-from gradfuzz.reports.finding import Found, Writer
-from gradfuzz.store.summary import FindingSummary, Replayed, TargetSummary
+from gradfuzz.run.finding_files import summary_and_files
+from gradfuzz.store.summary import FindingSummary, OpSummary, Replayed, TargetSummary
 from gradfuzz.store.update import Update
 from gradfuzz.targets.spec import TargetSpec
 
 
 class Reporter:
-    def __init__(self, shared: Shared, spec: TargetSpec, emit: Callable[[Update], None]) -> None:
-        self._shared, self._spec, self._emit = shared, spec, emit
-        self._info = shared.judge.workers.info
-        self._writer = Writer(spec, self._info)
+    def __init__(self, checker: Checker, spec: TargetSpec, emit: Callable[[Update], None]) -> None:
+        self._checker = checker
+        self._spec = spec
+        self._emit = emit
+        self._info = checker.workers.info
         # Without cards, each loop has a process of its own to keep busy.
         self._card = f"{socket.gethostname()} {spec.name if spec.has_cards else os.getpid()}"
-        # By bug or issue: what its finding was last written from, and that finding.
-        self._written: dict[object, tuple[object, FindingSummary]] = {}
+        # For each finding: the state that its files were last written in, and its summary then.
+        self._written: dict[Finding, tuple[object, FindingSummary]] = {}
 
     def announce_target(self) -> None:
         info = self._info
@@ -42,70 +42,57 @@ class Reporter:
         self._emit(Update(target=target, notes=[self._spec.remark] if self._spec.remark else []))
 
     def replayed(self, entry: Replayed, path: Path, case: Case, *, listed: bool) -> None:
-        known = self._shared.known
-        issues = known.issues if entry.status == "passes" else []
-        issues = [issue for issue in issues if known.is_on_its_route(issue, case)]
-        own = [i for i in issues if i.case and i.case.resolve() == path.resolve()]
-        mended = [issue.id for issue in own if issue.is_expected_on(self._info)]
+        """A case that is not `listed` is a known issue's own, and gets no line in the reports."""
+        mended = self._issues_shown_by(path, case) if entry.status == "passes" else []
         shown = entry if listed else None
         self._emit(Update(replayed=shown, settled=[entry.path], no_longer_failing=mended))
 
-    def report(self, search: Search) -> None:
-        op, tally, files = search.op.name, search.tally, dict[str, str]()
-
-        def written(key: object, state: object, found: Found, **counts: object) -> FindingSummary:
-            if key not in self._written or self._written[key][0] != state:
-                finding, texts = self._writer.write(found)
-                self._written[key] = state, finding
-                files.update(texts)
-            return self._written[key][1].model_copy(update=counts)
-
-        findings = [
-            written(
-                bug,
-                (bug.hit, id(bug.symptom), bug.confirmed, bug.pending, bug.tries, len(bug.needs)),
-                _found(bug),
-                hits=max(bug.hits, 1),
-                confirmed=bug.confirmed,
-                warning=self._shared.is_warning(bug.hit.failure),
-                after_cases=bug.after_cases,
-                after_seconds=bug.after_seconds,
-            )
-            for bug in self._shared.bugs.of_op(op)
-        ]
-        for name, (issue, case, failure, request) in tally.known.items():
-            found = Found(case, failure, request, issue)
-            findings.append(written((op, name), None, found, hits=tally.known_hits[name]))
-        summary = tally.snapshot()
-        summary.notes += [self._info.caveats[op]] if op in self._info.caveats else []
-        casts = [f"a cast was refused: {text}" for text in self._shared.casts.values()]
-        settled = search.supply.settled
-        update = Update(
-            op=summary, findings=findings, files=files, settled=settled, notes=casts[:1]
-        )
-        spans = self._shared.judge.workers.busy_spans
-        update.card, update.busy_spans = self._card, list(spans)
+    def report(self, op: str) -> None:
+        update = Update(op=self._summary_of(op), card=self._card)
+        for finding in self._checker.findings.of_op(op):
+            update.files |= self._rewrite_if_changed(finding)
+            update.findings.append(self._with_counts(finding))
+        spans = self._checker.workers.busy_spans
+        update.busy_spans = list(spans)
         spans.clear()
         self._emit(update)
 
+    def _issues_shown_by(self, path: Path, case: Case) -> list[str]:
+        """The ids of the known issues that the file should fail by on this target."""
+        known = self._checker.known
+        return [
+            issue.id
+            for issue in known.issues
+            if issue.case and issue.case.resolve() == path.resolve()
+            if known.is_on_its_route(issue, case) and issue.is_expected_on(self._info)
+        ]
 
-def _found(bug: Bug) -> Found:
-    remarks = []
-    if not bug.confirmed and not bug.needs:
-        remarks.append("unconfirmed: its case has not been run again")
-    elif bug.confirmed and bug.tries > 1:
-        remarks.append("flaky: it does not fail every time")
-    if not bug.symptom.shrunk and bug.hit.failure.kind != "leak":
-        remarks.append("not fully shrunk")
-    return Found(
-        bug.hit.case,
-        bug.hit.failure,
-        bug.hit.request,
-        symptom=bug.symptom.model_copy(),
-        others=bug.hit.others,
-        first=bug.first.failure,
-        needs=bug.needs,
-        remarks=remarks,
-        flaky=bug.tries > 1 and (bug.confirmed or bool(bug.needs)),
-        tries=bug.tries,
-    )
+    def _summary_of(self, op: str) -> OpSummary:
+        tally = self._checker.tallies[op]
+        tally.has_changed = False
+        summary = tally.snapshot()
+        summary.seconds = self._checker.schedule.seconds_on(op)
+        summary.finding_seconds = self._checker.schedule.seconds_on_findings_of(op)
+        if op in self._info.caveats:
+            summary.notes.append(self._info.caveats[op])
+        return summary
+
+    def _rewrite_if_changed(self, finding: Finding) -> dict[str, str]:
+        """The texts of its files by name, or none if those that were last sent still hold."""
+        progress = finding.is_confirmed, finding.tries, list(finding.needs_in_words)
+        state = finding.verdict, finding.symptom, progress
+        if finding in self._written and self._written[finding][0] == state:
+            return {}
+        summary, files = summary_and_files(finding, self._spec, self._info)
+        self._written[finding] = state, summary
+        return files
+
+    def _with_counts(self, finding: Finding) -> FindingSummary:
+        _, written = self._written[finding]
+        summary = written.model_copy(update={"hits": max(finding.hits, 1)})
+        if not finding.issue:
+            summary.confirmed = finding.is_confirmed
+            summary.warning = self._checker.findings.is_warning(finding.failure)
+            summary.after_cases = finding.after_cases
+            summary.after_seconds = finding.after_seconds
+        return summary

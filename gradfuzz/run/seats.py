@@ -2,12 +2,15 @@
 
 import glob
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from gradfuzz.model.memory import available_bytes
 from gradfuzz.targets.spec import EMULATED_CARDS, TargetInfo, TargetSpec, visible_cards
+
+T = TypeVar("T")
 
 # The loop, which draws and judges, takes one, and the process that drives the card another.
 _CORES_PER_WORKER = 2
@@ -30,6 +33,10 @@ class Seat:
     run: str = ""
     # Where a file that the plan names lies on this host.
     locate: Callable[[Path], Path] = Path
+
+    def part_of(self, items: Sequence[T]) -> Sequence[T]:
+        """Those that fall to this worker, when all are dealt round."""
+        return items[self.worker :: self.workers]
 
     def sharers(self, spec: TargetSpec, info: TargetInfo) -> int:
         """How many workers its card has, itself included."""

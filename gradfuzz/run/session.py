@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import TextIO
 
-from gradfuzz.engine.clock import Clock
+from gradfuzz.engine.schedule import Clock
 from gradfuzz.model.errors import GradfuzzError, own_error
 from gradfuzz.run.hosts import distribute
 from gradfuzz.run.local import run_here

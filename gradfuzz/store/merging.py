@@ -38,6 +38,8 @@ def merge_ops(parts: Iterable[OpSummary]) -> list[OpSummary]:
         total.cases += part.cases
         total.draws += part.draws
         total.seconds += part.seconds
+        total.finding_seconds += part.finding_seconds
+        total.reruns += part.reruns
         total.largest = max(total.largest, part.largest)
         total.worst = max(total.worst, part.worst)
         total.outcomes = _added(total.outcomes, part.outcomes)

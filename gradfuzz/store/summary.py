@@ -91,7 +91,11 @@ class OpSummary(BaseModel):
     built_in: bool = False
     cases: int = 0
     draws: int = 0
+    # All the time spent on the op, and the part of it that its findings cost.
     seconds: float = 0.0
+    finding_seconds: float = 0.0
+    # Further cases, which were run to excuse, confirm, shrink or explain a failure.
+    reruns: int = 0
     largest: int = 0
     # The largest error of any passing element, as a fraction of its bound.
     worst: float = 0.0
@@ -185,7 +189,7 @@ class FindingSummary(BaseModel, populate_by_name=True, serialize_by_alias=True):
             return True
         if self.symptom is None or other.symptom is None:
             return False
-        return self.symptom.is_same_bug(other.symptom)
+        return self.symptom.is_same_finding(other.symptom)
 
     @property
     def target_kind(self) -> str:

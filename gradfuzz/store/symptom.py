@@ -109,7 +109,7 @@ class Symptom(BaseModel):
         switches = [name for name in cures if isinstance(options.get(name), bool | str)]
         return any(options[name] in cures[name] for name in switches)
 
-    def is_same_bug(self, other: "Symptom") -> bool:
+    def is_same_finding(self, other: "Symptom") -> bool:
         if not (self.looks_like(other) or other.looks_like(self)):
             return False
         if self.result == "cast":

@@ -4,6 +4,7 @@ import contextlib
 import pickle
 import socket
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -14,7 +15,7 @@ from gradfuzz.model.dtypes import Array
 from gradfuzz.model.failure import Failure
 
 # Reasons why a case says nothing about the kernel.
-Excuse = Literal[
+Gap = Literal[
     "unsupported",
     "absent",
     "not-emulated",
@@ -56,7 +57,7 @@ class Reply:
     origins: dict[str, Origins] = field(default_factory=dict)
     # Exceptions, crashes, hangs and modified inputs.
     failures: list[Failure] = field(default_factory=list)
-    excuse: Excuse | None = None
+    excuse: Gap | None = None
     detail: str = ""
     # The operands that did not get the format they asked for.
     downgraded: list[str] = field(default_factory=list)
@@ -102,10 +103,10 @@ def send(connection: socket.socket, message: Any) -> None:
         return True
 
     body = pickle.dumps(message, protocol=5, buffer_callback=inline)
-    connection.sendall(_HEADER.pack(len(body), len(large)) + body)
+    _write(connection, _HEADER.pack(len(body), len(large)) + body)
     for buffer in large:
-        connection.sendall(_SIZE.pack(buffer.nbytes))
-        connection.sendall(buffer)
+        _write(connection, _SIZE.pack(buffer.nbytes))
+        _write(connection, buffer)
 
 
 def receive(connection: socket.socket) -> Any:
@@ -116,11 +117,25 @@ def receive(connection: socket.socket) -> Any:
     return pickle.loads(body, buffers=large)
 
 
+def _write(connection: socket.socket, data: bytes | memoryview) -> None:
+    rest = memoryview(data)
+    while rest.nbytes:
+        rest = rest[_despite_a_pause(connection.send, rest) :]
+
+
+def _despite_a_pause(transfer: Callable[[memoryview], int], buffer: memoryview) -> int:
+    """A socket's timeout also runs out while both of its ends are paused, so it gets two."""
+    try:
+        return transfer(buffer)
+    except TimeoutError:
+        return transfer(buffer)
+
+
 def _read(connection: socket.socket, size: int) -> memoryview:
     buffer = np.empty(size, np.uint8).data
     done = 0
     while done < size:
-        received = connection.recv_into(buffer[done:])
+        received = _despite_a_pause(connection.recv_into, buffer[done:])
         if not received:
             raise EOFError
         done += received

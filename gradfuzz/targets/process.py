@@ -75,12 +75,16 @@ class WorkerProcess:
 
     def wait_for_message(self, seconds: float, pulse: Pulse) -> bool:
         """False if the time ran out. Raises EOFError if the worker died with its nursery."""
-        deadline = time.monotonic() + seconds
-        while not _is_readable(self.connection, max(0, min(PULSE_SECONDS, seconds))):
+        # The waits are added up, and the clock is not read. So a pause of the whole process, as
+        # by `docker pause`, counts as one short wait and is not taken for a hang.
+        step = max(0, min(PULSE_SECONDS, seconds))
+        waited = 0.0
+        while not _is_readable(self.connection, step):
             pulse()
             if self._parent.poll() is not None:
                 raise EOFError
-            if time.monotonic() >= deadline:
+            waited += step
+            if waited >= seconds:
                 # The pulse may have taken a while.
                 return _is_readable(self.connection, 0)
         return True

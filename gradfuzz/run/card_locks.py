@@ -36,7 +36,7 @@ class _Lock:
         fcntl.flock(self.descriptor, fcntl.LOCK_UN)
 
 
-class SharedCard:
+class CardLocks:
     def __init__(self, folder: Path, seat: int, sharers: int, pulse: Callable[[], None]) -> None:
         """`folder` is the same for the card's `sharers` loops, and `seat` differs."""
         self.sharers, self._folder, self._seat, self._pulse = sharers, folder, str(seat), pulse

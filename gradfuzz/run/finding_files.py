@@ -1,0 +1,121 @@
+"""Turning a finding into its entry in the summary, its case file and its script."""
+
+from gradfuzz.catalog import find_op
+from gradfuzz.engine.findings import Finding
+from gradfuzz.model.failure import Failure
+from gradfuzz.model.op import BUILT_IN
+from gradfuzz.reports.picture import picture_of
+from gradfuzz.reports.script import script_for
+from gradfuzz.reports.text import describe
+from gradfuzz.store.casefile import CaseFile, Recorded
+from gradfuzz.store.needs import Needs
+from gradfuzz.store.summary import FindingSummary, Picture
+from gradfuzz.targets.messages import Request
+from gradfuzz.targets.spec import TargetInfo, TargetSpec
+
+
+def summary_and_files(
+    finding: Finding, spec: TargetSpec, info: TargetInfo
+) -> tuple[FindingSummary, dict[str, str]]:
+    """The files are given as their texts, by name."""
+    case = finding.case
+    failure = finding.failure
+    issue = finding.issue
+    file = CaseFile.of(case, finding=_recorded(finding, info))
+    lines = {"needs": "; ".join(finding.needs_in_words), "note": "; ".join(_remarks(finding))}
+    summary = FindingSummary(
+        op=case.op,
+        kind=failure.kind,
+        status="known" if issue else "new",
+        case=f"{file.stem}.json",
+        elements=case.elements,
+        property=case.property_name,
+        flaky=_is_flaky(finding),
+        result=failure.result,
+        script=f"{file.stem}.py",
+        report=describe(file.case, failure, info.label, lines),
+        replay_options=replay_options(spec),
+        symptom=None if issue else finding.symptom.model_copy(),
+        digest=file.digest,
+        tries=finding.tries,
+        shrunk=finding.symptom.shrunk,
+        issue=issue.id if issue else None,
+        reason=issue.reason if issue else None,
+        picture=_picture(finding),
+    )
+    script = script_for(
+        file,
+        finding.verdict.request or Request(case.plain, {}),
+        failure,
+        spec,
+        info,
+        tries=finding.tries,
+        replay_options=summary.replay_options,
+    )
+    return summary, {summary.case: file.text(), summary.script: script}
+
+
+def replay_options(target: TargetSpec) -> list[str]:
+    """What `gradfuzz replay` needs to meet the same target again."""
+    words = ["--target", target.name]
+    if target.chip:
+        words += ["--chip", target.chip]
+    if target.jit is not None:
+        words.append("--jit" if target.jit else "--no-jit")
+    for path in target.preload:
+        words += ["--preload", str(path)]
+    for path in target.op_files:
+        words += ["--op-file", str(path)]
+    return words
+
+
+def _recorded(finding: Finding, info: TargetInfo) -> Recorded:
+    """What the case file says of the failure."""
+    op = finding.case.op
+    recorded = _failure_alone(finding.failure, info)
+    recorded.own_op = op in BUILT_IN and not find_op(op).built_in
+    if finding.issue:
+        return recorded
+    recorded.needs = finding.symptom.needs or Needs()
+    recorded.flaky = _is_flaky(finding)
+    recorded.tries = finding.tries if finding.tries > 1 else None
+    recorded.also = sorted(finding.symptom.also)
+    # `keep --known` must accept the case's other failures too. Those of its own kind are in `also`.
+    others = [other for other in finding.verdict.unexcused if other != finding.failure]
+    recorded.others = [_failure_alone(o, info) for o in others if o.result not in recorded.also]
+    return recorded
+
+
+def _failure_alone(failure: Failure, info: TargetInfo) -> Recorded:
+    return Recorded(
+        kind=failure.kind, result=failure.result, message=failure.message, target=info.kind
+    )
+
+
+def _has_run_again(finding: Finding) -> bool:
+    return finding.is_confirmed or bool(finding.needs_in_words)
+
+
+def _is_flaky(finding: Finding) -> bool:
+    return finding.tries > 1 and _has_run_again(finding)
+
+
+def _remarks(finding: Finding) -> list[str]:
+    if finding.issue:
+        return []
+    remarks = []
+    if not _has_run_again(finding):
+        remarks.append("unconfirmed: its case has not been run again")
+    elif finding.is_confirmed and finding.tries > 1:
+        remarks.append("flaky: it does not fail every time")
+    if not finding.symptom.shrunk and finding.failure.kind != "leak":
+        remarks.append("not fully shrunk")
+    return remarks
+
+
+def _picture(finding: Finding) -> Picture | None:
+    """Where the wrong elements lay before shrinking."""
+    first = finding.first_failure
+    if finding.issue or first.wrong is None or first.is_sampled:
+        return None
+    return picture_of(first.wrong)

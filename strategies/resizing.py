@@ -1,0 +1,156 @@
+"""The same call at another size, worked out from the call alone. The CPU says what is valid."""
+
+import contextlib
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import islice, product
+from typing import Any
+
+from gradfuzz.model.calling import by_argument
+from gradfuzz.model.case import Option
+from gradfuzz.model.domains import DEFAULT_IGNORE_INDEX, END_OF_LABELS, class_count
+from gradfuzz.model.giant import LOSSES_WITH_IGNORED_LABELS
+from gradfuzz.model.op import Op
+from gradfuzz.model.pooling import UNPOOL_RANKS, pooling_for, pools_to
+from gradfuzz.strategies.calls import Call, InvalidCallError
+from gradfuzz.strategies.shapes import Shape
+from gradfuzz.strategies.specs import TensorSpec, holds
+
+Specs = dict[str, TensorSpec]
+
+# Each guess at how the operands' axes correspond costs a forward pass on the CPU.
+_GUESSES = 16
+
+
+def resized(call: Call, shape: Shape) -> Call | None:
+    """With `shape` for its first tensor. None if the CPU takes no such call."""
+    if len(shape) != len(call.shape):
+        return _with_other_rank(call, shape)
+    result: Call | None = call
+    for axis, length in enumerate(shape):
+        if result is not None and length != result.shape[axis]:
+            result = _resized_axis(result, axis, length)
+    return result
+
+
+def _with_other_rank(call: Call, shape: Shape) -> Call | None:
+    """Only the tensors that are shaped like the first one follow it."""
+    specs = {
+        name: replace(spec, shape=shape) if spec.shape == call.shape else spec
+        for name, spec in call.specs.items()
+    }
+    return _valid_call(call.op, specs, call.options)
+
+
+def _valid_call(op: Op, specs: Specs, options: Mapping[str, Option]) -> Call | None:
+    # The rules for labels and indices raise the last two for a tensor with too few axes.
+    with contextlib.suppress(InvalidCallError, ValueError, IndexError):
+        call = call_of(op, specs, options)
+        # Its outputs come from running it, with the largest labels that it may hold.
+        if call.outputs:
+            return call
+    return None
+
+
+def _resized_axis(call: Call, axis: int, length: int) -> Call | None:
+    first, *others = call.specs.values()
+    shape = with_length(first.shape, axis, length)
+    guesses = product(
+        [shape], *(_followers(spec.shape, first.shape, axis, length) for spec in others)
+    )
+    options = _following_options(call, axis, shape)
+    for shapes in islice(guesses, _GUESSES):
+        specs = {
+            name: _fitted(spec, own, first.shape[axis], length)
+            for (name, spec), own in zip(call.specs.items(), shapes, strict=True)
+        }
+        if candidate := _valid_call(call.op, specs, options):
+            return candidate
+    return None
+
+
+def with_length(shape: Shape, axis: int, length: int) -> Shape:
+    return (*shape[:axis], length, *shape[axis + 1 :])
+
+
+def _followers(own: Shape, first: Shape, axis: int, length: int) -> list[Shape]:
+    """What another tensor's shape may become, the likeliest first."""
+    old, from_the_end = first[axis], axis + len(own) - len(first)
+    likely = [from_the_end] if len(own) == len(first) else [from_the_end, axis, *range(len(own))]
+    # Twice as long is how a GLU's input relates to its gradient.
+    changed = [
+        with_length(own, place, length * factor)
+        for factor in (1, 2)
+        for place in likely
+        if 0 <= place < len(own) and own[place] == old * factor
+    ]
+    # An axis of length 1 that only meets another by chance is more likely not to follow.
+    is_aligned = 0 <= from_the_end < len(own) and own[from_the_end] == old
+    return list(dict.fromkeys([*changed, own] if old != 1 or is_aligned else [own, *changed]))
+
+
+def _fitted(spec: TensorSpec, shape: Shape, old: int, length: int) -> TensorSpec:
+    spec = replace(spec, shape=shape)
+    if not spec.is_float and spec.dtype != "bool" and length <= (spec.high or 0) < old:
+        # They may index the axis that got shorter.
+        return replace(spec, low=min(spec.low or 0, length - 1), high=length - 1)
+    return spec
+
+
+def _following_options(call: Call, axis: int, shape: Shape) -> dict[str, Option]:
+    options, old = dict(call.options), call.shape
+    if isinstance(row := options.get("normalized_shape"), tuple) and row:
+        options["normalized_shape"] = shape[-len(row) :]
+    if call.op.kernel == "ctc_loss" and isinstance(blank := options.get("blank"), int):
+        options["blank"] = min(blank, shape[-1] - 1)
+    sizes, steps = options.get("output_size"), options.get("stride") or options.get("kernel_size")
+    if call.op.kernel in UNPOOL_RANKS and isinstance(sizes, tuple) and isinstance(steps, tuple):
+        scales = (1,) * (len(old) - len(steps)) + steps
+        place = axis + len(sizes) - len(old)
+        if place >= 0:
+            size = sizes[place] + (shape[axis] - old[axis]) * scales[axis]
+            options["output_size"] = with_length(sizes, place, size)
+    return options
+
+
+def call_of(op: Op, specs: Specs, options: Mapping[str, Option]) -> Call:
+    """With labels, lengths and indices held to what the shapes allow."""
+    arguments: dict[str, Any] = by_argument(specs | _valid_integers(op.kernel, specs, options))
+    return Call(op, {**arguments, **options})
+
+
+def _valid_integers(kernel: str, specs: Specs, options: Mapping[str, Option]) -> Specs:
+    if kernel == "ctc_loss":
+        steps, *_, classes = specs["log_probs"].shape
+        return {
+            "targets": _labels(specs["targets"], classes),
+            "input_lengths": _at_most(specs["input_lengths"], steps),
+            "target_lengths": _at_most(specs["target_lengths"], specs["targets"].shape[-1]),
+        }
+    if rank := UNPOOL_RANKS.get(kernel):
+        pooling = pooling_for(rank, specs["indices"].shape, options)
+        indices = _labels(specs["indices"], math.prod(pooling.source))
+        return {
+            "indices": replace(
+                indices, pooling=pooling if pools_to(pooling, indices.shape) else None
+            )
+        }
+    if not kernel or "target" not in specs or specs["target"].is_float:
+        return {}
+    special: Option = None
+    if kernel in LOSSES_WITH_IGNORED_LABELS:
+        special = options.get("ignore_index", DEFAULT_IGNORE_INDEX)
+    elif kernel == "multilabel_margin_loss":
+        special = END_OF_LABELS
+    return {"target": _labels(specs["target"], class_count(specs["input"].shape), special)}
+
+
+def _labels(spec: TensorSpec, classes: int, special: Option = None) -> TensorSpec:
+    dtype = spec.dtype if spec.dtype and holds(spec.dtype, classes - 1) else "int64"
+    kinks = (special,) if isinstance(special, int) and holds(dtype, special) else ()
+    return replace(spec, dtype=dtype, low=0, high=max(classes - 1, 0), kinks=kinks)
+
+
+def _at_most(spec: TensorSpec, most: int) -> TensorSpec:
+    return replace(spec, low=min(spec.low or 0, most), high=min(spec.high or 0, most), kinks=())

@@ -53,7 +53,8 @@ def widened(case: Case, operands: Iterable[Operand]) -> Case:
 def test_autocast(case: Case, device: Device, in_fp32: str) -> None:
     """Under fp16 and bf16 autocast the op runs, its result is within the bound of the dtype that it
     came in, and each gradient has its leaf's dtype."""
-    op, wide = find_op(case.op), widened(case, case.operands)
+    op = find_op(case.op)
+    wide = widened(case, case.operands)
     given = widened(case, [o for o in case.inputs if o.is_float][_IN_FP32[in_fp32]])
     dtypes = {operand.dtype for operand in given.inputs if operand.is_float}
     # Autocast casts nothing for a custom kernel, so that gets only what it is declared to take.

@@ -73,8 +73,8 @@ def along_axis(draft: Draft, name: str, axis: int) -> Draft:
     return with_option(reshaped(draft, swapped), name, axis)
 
 
-def plainer(draft: Draft, support: Support) -> Iterator[tuple[str, Draft]]:
-    """Each single step toward a plainer style, with a name for it. The boldest come first."""
+def simpler(draft: Draft, support: Support) -> Iterator[tuple[str, Draft]]:
+    """Each single step toward a simpler style, with a name for it. The boldest come first."""
     case = draft.case
     yield "no format", draft.changing(format=formats.NO_CAST)
     yield "no strides", draft.changing(strides=())
@@ -148,11 +148,13 @@ def with_other_values(draft: Draft, turn: int, names: list[str] | None = None) -
     return draft
 
 
-def with_plain_values(draft: Draft) -> Draft:
+def with_small_positive_values(draft: Draft) -> Draft:
     """Small positive numbers, none equal to the next one or to its like in another operand."""
     for turn, operand in enumerate(draft.case.operands):
         if operand.is_float:
-            pattern = tuple((5 + 3 * turn + 7 * step) % 23 / 32 + 1 / 64 for step in range(23))
+            # The numbers below a prime, shuffled, and starting elsewhere in each operand.
+            numbers = [(5 + 3 * turn + 7 * step) % 23 for step in range(23)]
+            pattern = tuple((2 * number + 1) / 64 for number in numbers)
             draft = draft.changing([operand.name], values=ValueStyle(exact=pattern))
     return draft
 

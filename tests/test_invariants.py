@@ -12,7 +12,9 @@ from fake_target import (
     Card,
     at_calls,
     checker_on,
+    crash,
     near_miss,
+    out_of_memory,
     raising,
     scaled,
     under,
@@ -125,3 +127,62 @@ def test_a_near_miss_alone_is_only_a_warning(tmp_path):
     given = {"properties": None, "dtypes": "fp32", "imprecise": "warn"}
     status, summary = Card({"relu": near_miss}).run(tmp_path, "relu", cases=40, **given)
     assert (status, found(summary.warnings)) == (0, [("relu", "gradients", "imprecise")])
+
+
+def test_a_known_crash_under_one_property_leaves_the_others_their_cases(tmp_path):
+    (tmp_path / "known.toml").write_text(
+        'format = 2\n[[issue]]\nid = "mine"\nreason = "known"\nops = ["relu"]\n'
+        'kinds = ["crash"]\nproperties = ["backward_twice"]\n'
+    )
+    card = Card({"relu": under("backward_twice", crash)}, restart_seconds=15)
+    given = {"properties": "gradients,backward_twice", "known": [tmp_path / "known.toml"]}
+    _, summary = card.run(tmp_path, "relu", cases=40, **given)
+    outcomes = summary.ops[0].properties
+    assert (summary.cases, outcomes["backward_twice"]["known"]) == (40, 1)
+    assert "avoided" not in outcomes["gradients"]
+
+
+@pytest.mark.parametrize("ending", ["deadline", "signal"])
+def test_the_end_of_the_run_loses_no_failure_that_a_property_has_yet_to_raise(ending):
+    card = Card({"silu": wrong})
+    checker = checker_on(card)
+    if ending == "deadline":
+        checker.workers.clock.end = 0.05
+    else:
+        card.signal_at = 0
+    case = replace(RELU, op="silu", property_name="out_variants")
+    checker.check(replace(case, extras={"buffer": "dense", "public": False}), SEARCH)
+    assert [finding.failure.kind for finding in checker.findings.new] == ["wrong-value"]
+
+
+def test_a_refusal_in_base_formats_excuses_nothing_in_a_format_that_works():
+    square = case_of("relu", "bfloat16", input=[[1.0, 2.0]] * 2, grad=[[1.0, 3.0]] * 2)
+    tiled = square.with_operand("input", format=29).with_operand("grad", format=29)
+
+    def only_tiled(case, reply, worker):
+        if not case.private_formats:
+            return REFUSED(case, reply, worker)
+        return replace(reply, downgraded=[])
+
+    card = Card({"relu": only_tiled})
+    checker = checker_on(card)
+    assert checker.check(square, SEARCH).outcome == "unsupported"
+    assert checker.check(tiled, SEARCH).outcome == "passed"
+    card.faults["relu"] = REFUSED
+    assert checker.check(tiled, SEARCH).outcome == "failed"
+
+
+def test_an_op_whose_cases_are_all_known_to_run_out_of_memory_is_given_up(tmp_path):
+    (tmp_path / "known.toml").write_text(
+        'format = 2\n[[issue]]\nid = "mine"\nreason = "known"\nops = ["relu"]\nkinds = ["error"]\n'
+    )
+    known = [tmp_path / "known.toml"]
+    status, summary = Card({"relu": out_of_memory}).run(tmp_path, "relu", cases=5, known=known)
+    assert (status, summary.cases) == (3, 0)
+
+
+def test_a_wrong_value_stays_open_while_its_case_is_only_imprecise(tmp_path):
+    given = {"cases": 5, "dtypes": "fp32", "imprecise": "warn"}
+    (finding,) = Card({"relu": wrong}).run(tmp_path, "relu", **given)[1].new_findings
+    _, summary = Card(imprecise={"relu"}).run(tmp_path, "relu", **given)
+    assert summary.still_open == [finding]

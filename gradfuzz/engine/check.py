@@ -76,14 +76,14 @@ class Checker:
     ) -> Verdict:
         """Checks the case's property. `draft` is what the case was made from, for shrinking it."""
         began = self.workers.clock.now()
-        # 1. Skip it, with an excuse, if it cannot run.
+        # Skip it, with an excuse, if it cannot run.
         verdict = Verdict(case, draft, skipped=self._why_to_skip(case, purpose))
         if verdict.skipped is None:
-            # 2 and 3. Run the property, and look for an excuse for each failure.
+            # Run the property, and look for an excuse for each failure.
             verdict = self._run_and_excuse(verdict, purpose, role, timeout)
-        # 4. Record each failure that is left.
+        # Record each failure that is left.
         findings = self._record(verdict, purpose)
-        # 5. Count the verdict, and replace the worker if the case has spoilt it.
+        # Count the verdict, and replace the worker if the case has spoilt it.
         self._count(verdict, purpose, findings)
         if purpose.excuses:
             self._learn_from(verdict)
@@ -105,14 +105,16 @@ class Checker:
         if has_giant and case.property_name != GRADIENTS:
             # Other properties look at whole tensors, which a giant case never brings back.
             return _NOT_APPLICABLE
+        # The other processes are searching too, and may want as much memory at the same moment.
         sharing_memory = self.host_workers if purpose.saves_time else 1
         if no_room := why_no_room(case, self.workers.info, sharing_memory):
             return Excuse("out-of-memory", no_room)
         if purpose.avoids and (avoided := self.known.why_avoided(case)):
             return avoided
-        if purpose.saves_time:
-            return self._refusals.why_to_skip(case) or self.health.why_to_skip(case)
-        return None
+        if not purpose.saves_time:
+            return None
+        refused = self._refusals.meet(case)
+        return refused or self.health.why_to_skip(case)
 
     def _run_and_excuse(
         self, blank: Verdict, purpose: Purpose, role: str, timeout: float | None
@@ -128,22 +130,24 @@ class Checker:
             why_avoided=self.known.why_avoided if purpose.avoids else lambda case: None,
         )
         card = self.workers.card
+        self.workers.wait_for(role, blank.case)
         try:
-            with card.during_a_check():
+            with self.workers.clock.finishing(), card.during_a_check():
                 _run_property(device)
                 if not (device.verdict.failures and purpose.excuses):
                     return device.verdict
-                with self.workers.clock.finishing():
-                    for excused in self._excuses.gather(device.verdict, purpose):
-                        device.verdict = excused
-                if not card.is_to_blame(device.verdict):
-                    return device.verdict
+                for excused in self._excuses.gather(device.verdict, purpose):
+                    device.verdict = excused
+                was_upset = card.weigh(device.verdict)
         except BaseException:
-            # No signal, deadline or error of our own may lose a failure that has been seen.
-            self._record(device.verdict, purpose)
+            # No signal or error of our own may lose a failure that has been seen.
+            self._record(_with_all_that_was_seen(device.verdict), purpose)
             raise
+        if not was_upset:
+            return device.verdict
         # Another process stopped the case, so it has not had its run yet.
-        return self._run_and_excuse(blank, purpose, role, timeout)
+        with card.alone():
+            return self._run_and_excuse(blank, purpose, role, timeout)
 
     def _record(self, verdict: Verdict, purpose: Purpose) -> list[Finding]:
         if not (purpose.records and verdict.failures):
@@ -194,6 +198,13 @@ def _run_property(device: Device) -> None:
             raise
         cause = f"{type(error).__name__}: {error}"
         raise UsageError(f"property {property.name!r} raised {cause}") from error
+
+
+def _with_all_that_was_seen(verdict: Verdict) -> Verdict:
+    """A property that is cut short may have found a wrong value, and not have raised it yet."""
+    if verdict.failures or verdict.comparison is None:
+        return verdict
+    return replace(verdict, failures=tuple(verdict.comparison.failures))
 
 
 def _skipped(verdict: Verdict, excuse: Excuse) -> Verdict:

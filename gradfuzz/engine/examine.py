@@ -16,6 +16,7 @@ from gradfuzz.engine.leaks import trace_leak
 from gradfuzz.engine.reproducer import MOST_TRIES, Reproducer
 from gradfuzz.engine.schedule import Task, Work, until
 from gradfuzz.engine.shrink import Shrinker
+from gradfuzz.engine.sources import Source
 from gradfuzz.engine.verdict import Verdict
 from gradfuzz.model.case import CHEAP_ELEMENTS, GRADIENTS, REPEATABLE, Case
 from gradfuzz.model.failure import FATAL, Failure
@@ -27,9 +28,9 @@ _SECONDS = 180.0
 _SECONDS_IF_TIMED = 900.0
 _SECONDS_FOR_A_WARNING = 5.0
 _PART_OF_THE_RUN_FOR_A_WARNING = 1 / 100
-# Bisecting a giant case takes about this long for each of its elements, whatever the limits above.
+# A giant case gets more than that if need be: enough for the 16 or so runs that bisect it.
 _SECONDS_PER_GIANT_ELEMENT = 4e-7
-# Of a finding's time. The rest is kept for learning what it needs.
+# Shrinking gets this part of a finding's time. The rest is kept for learning what it needs.
 _PART_FOR_SHRINKING = 0.75
 # If a failure does not recur alone, this many earlier cases are tried in its place, and before it.
 _SUSPECTS = 8
@@ -137,8 +138,10 @@ class Examination:
         # While it is shrunk, every failure that looks like it is put down to it.
         finding.symptom = finding.symptom.model_copy(update={"needs": None})
         self._smallest = confirmed
+        source = self._checker.source_of(finding.case.op)
         shrinker = Shrinker(
-            self._checker.source_of(finding.case.op),
+            # A source of its own, so that how far shrinking gets does not steer the search's draws.
+            Source(source.op, replace(source.support, shapes=())),
             confirmed.editable,
             finding.failure,
             self._fails,

@@ -132,5 +132,6 @@ class Excuses:
             result = result.removesuffix(".tangent")
         if not result.endswith(FROM_BACKWARD_KERNELS):
             return result == cause.result
-        # A wrong output can spoil these too, but a known issue vouches only for what it names.
+        # These are computed from the gradient's kernel, and may be from the output too. A known
+        # issue in the output does not say that they are, so it excuses nothing here.
         return cause.result.endswith(".grad") or (is_output(cause.result) and not is_excused)

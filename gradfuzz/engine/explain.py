@@ -1,6 +1,7 @@
 """Learning by experiment what a failure needs: edit its case in one thing, and check it."""
 
 from collections.abc import Callable, Iterable, Mapping
+from copy import deepcopy
 from functools import partial
 from typing import Any, TypeVar
 
@@ -132,7 +133,10 @@ class Explainer:
     def _strides(self) -> Work[None]:
         strided = [operand for operand in self._case.operands if operand.strides]
         contiguous = self._draft.changing(strides=())
-        if not strided or (yield from self._ask(contiguous)) is not Answer.PASSES:
+        answer = Answer.FAILS
+        if strided:
+            answer = yield from self._ask(contiguous)
+        if answer is not Answer.PASSES:
             if self._support.strided and self._case.elements > 1:
                 self._say("any strides")
             return
@@ -226,7 +230,8 @@ class Explainer:
                 for value in self._other_draws(name)
             }
             passing, failing = yield from self._sort(drafts)
-            needed[name] += failing
+            needed[name] = [own, *failing]
+            self._need(options=needed)
             if passing:
                 self._say(
                     f"{name}={_any_of(map(repr, needed[name]))} (passes with {_some_of(passing)})"
@@ -245,7 +250,9 @@ class Explainer:
         return list(values)[:_MOST_VALUES_TRIED]
 
     def _values(self) -> Work[None]:
-        if (yield from self._ask(edits.with_plain_values(self._draft))) is not Answer.PASSES:
+        if (
+            yield from self._ask(edits.with_small_positive_values(self._draft))
+        ) is not Answer.PASSES:
             return
         self.symptom.particular_values = True
         extremes = self.symptom.extremes
@@ -253,11 +260,10 @@ class Explainer:
             self._need(non_finite=True)
             self._say("Inf or NaN")
             return
-        is_large = extremes.magnitude >= edits.LARGE_MAGNITUDE
-        if (
-            is_large
-            and (yield from self._ask(edits.with_tame_values(self._draft))) is Answer.PASSES
-        ):
+        tamed = Answer.UNCLEAR
+        if extremes.magnitude >= edits.LARGE_MAGNITUDE:
+            tamed = yield from self._ask(edits.with_tame_values(self._draft))
+        if tamed is Answer.PASSES:
             self._need(min_magnitude=edits.LARGE_MAGNITUDE)
             self._say("large values")
         else:
@@ -269,7 +275,7 @@ class Explainer:
             return
         ours = self._failure.result
         with_all_gradients = self._draft.changing(requires_grad=True)
-        for draft in (with_all_gradients, edits.with_plain_values(with_all_gradients)):
+        for draft in (with_all_gradients, edits.with_small_positive_values(with_all_gradients)):
             verdict = self._checker.check(draft.case, EXAMINE, draft=draft)
             wrong = {failure.result for failure in verdict.unexcused if failure.kind in NUMERIC}
             if ours in wrong:
@@ -292,7 +298,7 @@ class Explainer:
         return "no CPU kernel" if verdict.gap else f"{cpu} fails in another way"
 
     def _need(self, **keys: Any) -> None:
-        self.symptom.needs = (self.symptom.needs or Needs()).model_copy(update=keys)
+        self.symptom.needs = (self.symptom.needs or Needs()).model_copy(update=deepcopy(keys))
 
     def _say(self, words: str) -> None:
         self.in_words.append(words)
@@ -316,9 +322,8 @@ class Explainer:
     def _fails_reshaped(self, *reshapes: Callable[[Shape], Shape]) -> Work[bool]:
         """Whether any of the reshaped calls fails."""
         for reshape in reshapes:
-            if (
-                yield from self._ask_invented(edits.reshaped(self._draft, reshape))
-            ) is Answer.FAILS:
+            answer = yield from self._ask_invented(edits.reshaped(self._draft, reshape))
+            if answer is Answer.FAILS:
                 return True
         return False
 

@@ -45,7 +45,7 @@ class Finding:
 
     # What it costs to meet it again.
     spoils_the_worker: bool = False
-    is_slow: bool = False
+    fails_slowly: bool = False
     # By dtype: the fewest elements that it has been met with.
     smallest: dict[str, int] = field(default_factory=dict)
 
@@ -67,7 +67,7 @@ class Finding:
 
     @property
     def is_costly(self) -> bool:
-        return self.costs_a_worker or self.is_slow
+        return self.costs_a_worker or self.fails_slowly
 
     @property
     def final(self) -> "Finding":
@@ -92,7 +92,7 @@ class Findings:
     ) -> None:
         """`on_change` gets the ops whose findings are no longer as they were last reported."""
         self.new: list[Finding] = []
-        # By op and issue.
+        # Each known issue has one finding for each op that meets it.
         self._known: dict[tuple[str, str], Finding] = {}
         self._references = references
         self._progress_of = progress_of
@@ -125,7 +125,10 @@ class Findings:
         """Gives each failure its finding: one that accounts for it already, or else a new one."""
         recorded = {}
         for failure in to_report(verdict):
-            recorded[failure] = self.accounting_for(verdict, failure) or self.open(verdict, failure)
+            finding = self.accounting_for(verdict, failure)
+            if finding is None:
+                finding = self.open(verdict, failure)
+            recorded[failure] = finding
         for failure, issue in verdict.issues.items():
             recorded[failure] = self._known_finding(verdict, failure, issue)
         case = verdict.case
@@ -183,8 +186,9 @@ class Findings:
         for other in same:
             if not other.is_being_examined:
                 ops.add(other.case.op)
-                finding, dropped = sorted((other, finding), key=_preference)
-                self._merge(finding, dropped)
+                kept, dropped = sorted((other, finding), key=_preference)
+                self._merge(kept, dropped)
+                finding = kept
         self._on_change(ops)
 
     def symptom_of(self, verdict: Verdict, failure: Failure) -> Symptom:
@@ -204,7 +208,8 @@ class Findings:
         return self._known[key]
 
     def _merge(self, kept: Finding, dropped: Finding) -> None:
-        symptom = _widened(_widened(kept.symptom, dropped.first_symptom), dropped.symptom)
+        symptom = _widened(kept.symptom, dropped.first_symptom)
+        symptom = _widened(symptom, dropped.symptom)
         also = sorted({*symptom.also, dropped.symptom.result} - {symptom.result})
         kept.symptom = symptom.model_copy(update={"also": also})
         kept.hits += dropped.hits

@@ -10,14 +10,14 @@ from gradfuzz.engine.verdict import Excuse, Verdict
 from gradfuzz.engine.workers import Workers
 from gradfuzz.model.case import CHEAP_ELEMENTS, GRADIENTS, Case
 
-# A fault that fires one time in three fails the canary this often in a row once in 81.
+# The canary gets several tries, so that a flaky fault is seldom taken for a spoilt worker.
 _CANARY_TRIES = 4
 # A known hang is told from a pass in this many times the slowest pass, or in the least time.
 _SLOWEST_PASSES = 10
 _SHORTEST_TIMEOUT = 0.25
 # How often a costly finding is met again before the cases that would show it are left out.
-_REPEATS = 30
-_REPEATS_OF_A_HANG = 6
+_MOST_HITS = 30
+_MOST_HITS_OF_A_HANG = 6
 _LEFT_OUT = Excuse("avoided", "a crash, hang, leak, device fault or slow failure already found")
 
 
@@ -63,7 +63,7 @@ class Health:
 
     def why_to_skip(self, case: Case) -> Excuse | None:
         for finding in self._costly_in(case):
-            if finding.hits > self._repeats_allowed(finding):
+            if finding.hits > self._hits_allowed(finding):
                 return _LEFT_OUT
             # The findings' time is better spent on examining it than on meeting it again.
             is_wasteful = finding.is_pending or not self._schedule.findings_have_time
@@ -106,7 +106,7 @@ class Health:
             if finding.failure.kind == "hang":
                 self._schedule.make_up_for_a_hang(self._workers.timeout)
             elif was_slow and not (finding.issue or self._findings.is_warning(finding.failure)):
-                finding.is_slow = True
+                finding.fails_slowly = True
         if any(finding.is_costly for finding in findings):
             self._workers.wait_for_restart()
             self._schedule.charge_to_findings(case.op, clock.now() - began)
@@ -126,15 +126,15 @@ class Health:
         return [finding for finding in costly if self._may_show(finding, case)]
 
     def _may_show(self, finding: Finding, case: Case) -> bool:
+        # Every property makes the plain call, and any call may leak.
+        is_in_reach = finding.case.property_name in (GRADIENTS, case.property_name)
+        if not (is_in_reach or finding.failure.kind == "leak"):
+            return False
         if finding.issue:
             return self._known.covers(finding.issue, case)
-        # Every property makes the plain call, and any call may leak.
-        is_shared = finding.case.property_name == GRADIENTS or finding.failure.kind == "leak"
-        if not is_shared and finding.case.property_name != case.property_name:
-            return False
         return self._findings.meets_needs(case, finding)
 
-    def _repeats_allowed(self, finding: Finding) -> int:
+    def _hits_allowed(self, finding: Finding) -> int:
         if finding.costs_a_worker and not self._workers.restarts_are_cheap:
             return 0
-        return _REPEATS_OF_A_HANG if finding.failure.kind == "hang" else _REPEATS
+        return _MOST_HITS_OF_A_HANG if finding.failure.kind == "hang" else _MOST_HITS

@@ -10,7 +10,7 @@ from gradfuzz.model.case import CHEAP_ELEMENTS, Case
 from gradfuzz.targets.messages import Reply
 from gradfuzz.targets.spec import TargetInfo
 
-# Of the whole run. The rest always goes to cases that are ready to run.
+# Compiling gets this part of the whole run. The rest always goes to cases that are ready to run.
 COMPILING_SHARE = 0.45
 _PART_FOR_STORED_CASES = 0.7
 # A cheap case that takes longer than this was being compiled.
@@ -33,7 +33,7 @@ class Pace:
         self._seconds = seconds
 
     @property
-    def is_slow(self) -> bool:
+    def compiles_slowly(self) -> bool:
         """Whether compiling takes a real part of the run."""
         return self._spent > self._seconds * COMPILING_SHARE / 4
 
@@ -46,10 +46,12 @@ class Pace:
         small = case.elements <= CHEAP_ELEMENTS
         return small and seconds > _SLOW_SECONDS and self.may_compile(case)
 
-    def note(self, case: Case, reply: Reply, *, restart_seconds: float) -> None:
+    def note_restart(self, case: Case, seconds: float) -> None:
+        """Where kernels are compiled, a refusal costs a fresh worker, which takes as long."""
         if self.may_compile(case):
-            # On this route each refusal costs a fresh worker, which takes as long as compiling.
-            self._spent += restart_seconds
+            self._spent += seconds
+
+    def note(self, case: Case, reply: Reply) -> None:
         hung = any(failure.kind == "hang" for failure in reply.failures)
         if not hung and self.was_compiled(case, reply.seconds):
             self._spent += reply.seconds
@@ -80,8 +82,8 @@ class Pace:
         left_then, spent_then = self._search_began
         share_left = max(0, COMPILING_SHARE * self._seconds - spent_then)
         progress = 1 - self._clock.remaining / max(left_then, 1)
-        is_behind = self._spent <= spent_then + share_left * progress
-        return is_behind and self._fits(self._longest, 1)
+        is_within_share = self._spent <= spent_then + share_left * progress
+        return is_within_share and self._fits(self._longest, 1)
 
     def _fits(self, seconds: float, part: float) -> bool:
         within_share = self._spent + seconds <= part * COMPILING_SHARE * self._seconds

@@ -1,4 +1,4 @@
-"""Why a case is run, and what follows from that. `Checker.check` has no other rules."""
+"""Why a case is run, and what follows from that."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -18,7 +18,8 @@ class Purpose:
     excuses: bool = True
     # It is left out if a known issue says to avoid it.
     avoids: bool = True
-    # It is left out if it would only meet a refusal or a costly finding again.
+    # It is left out if it would only meet a refusal or a costly finding again, or if it needs more
+    # than this process's part of the memory.
     saves_time: bool = False
     # A refusal is left for the caller to weigh, who is gathering the evidence for one.
     believes_refusals: bool = False

@@ -14,8 +14,8 @@ from gradfuzz.engine.verdict import Excuse, Verdict
 from gradfuzz.engine.workers import Workers
 from gradfuzz.model import formats
 from gradfuzz.model.case import Case
+from gradfuzz.model.dtypes import FLOATS
 from gradfuzz.model.failure import Failure
-from gradfuzz.targets.limits import documented_limit
 
 # Of the cases in a refused pair, one in this many is run all the same, in case it passes by now.
 _RETRY_ONE_IN = 64
@@ -47,7 +47,8 @@ class Refusals:
         self._taken: set[Pair] = set()
         self._ops_that_work: set[str] = set()
 
-    def why_to_skip(self, case: Case) -> Excuse | None:
+    def meet(self, case: Case) -> Excuse | None:
+        """Counts the case against the refusal that it comes under, and says why to skip it."""
         if not self._refused:
             return None
         # The two routes have kernels of their own, and one may have what the other refuses.
@@ -59,7 +60,12 @@ class Refusals:
 
     def excuse_for(self, verdict: Verdict) -> Excuse | None:
         """For a case whose error reads like a refusal."""
-        for pair in (*_private_pairs(verdict.case), *_base_pairs(verdict.case)):
+        private_pairs = _private_pairs(verdict.case)
+        for pair in (*private_pairs, *_base_pairs(verdict.case)):
+            dtypes_that_work = {other.dtype for other in private_pairs if other in self._taken}
+            if pair.format == formats.BASE and pair.dtype in dtypes_that_work:
+                # The case's own route takes this dtype, whatever the other route refuses.
+                continue
             if pair not in self._taken and not self._refusal_of(pair):
                 self._gather_evidence(pair, verdict)
             if refusal := self._refusal_of(pair):
@@ -72,9 +78,13 @@ class Refusals:
         pair = _only_pair(verdict.case)
         if pair is None or verdict.outcome != "passed":
             return []
-        disproved = [pair, pair._replace(op=_EVERY_OP)]
-        self._taken.update(disproved)
-        return [self._refused.pop(each).evidence for each in disproved if each in self._refused]
+        revoked = []
+        for disproved in (pair, pair._replace(op=_EVERY_OP)):
+            self._taken.add(disproved)
+            if disproved in self._refused:
+                revoked.append(self._refused[disproved].evidence)
+                del self._refused[disproved]
+        return revoked
 
     def _refusal_of(self, pair: Pair) -> _Refusal | None:
         return self._refused.get(pair) or self._refused.get(pair._replace(op=_EVERY_OP))
@@ -84,43 +94,59 @@ class Refusals:
         # a dtype is unsupported, so words spare a card the many seconds of a restart.
         if self._workers.restarts_are_cheap or verdict.reply.refusal != "stated":
             self._workers.refresh()
-        refused = self._refused_probes(pair)
-        is_stated = all(probe.reply.refusal == "stated" for probe in refused)
+        probes = self._probe(pair)
+        if not probes:
+            # There is no evidence either way.
+            return
+        is_stated = all(probe.reply.refusal == "stated" for probe in probes)
         # A code alone may mean anything, unless the op works somewhere else.
-        if not refused or not (is_stated or self._works_elsewhere(pair)):
+        if not _was_refused(probes[-1]) or not (is_stated or self._works_elsewhere(pair)):
             self._taken.add(pair)
             return
         for_every_op = pair._replace(op=_EVERY_OP)
-        if all(map(self._is_refused_cast, refused)) and for_every_op not in self._taken:
+        is_the_cast = all(_error_of(probe).result == "cast" for probe in probes)
+        if is_the_cast and for_every_op not in self._taken:
             pair = for_every_op
-        evidence = replace(refused[-1].without_arrays(), excuses={})
+        evidence = replace(probes[-1].without_arrays(), excuses={})
         self._refused[pair] = _Refusal(Excuse("unsupported", _error_of(evidence).message), evidence)
 
-    def _refused_probes(self, pair: Pair) -> list[Verdict]:
-        """The verdicts of the pair's plain cases if each was refused, and otherwise none."""
+    def _probe(self, pair: Pair) -> list[Verdict]:
+        """The verdicts of the pair's plain cases, up to the first that is not refused."""
         verdicts = []
         for draft in self._source_of(pair.op).plain(pair.dtype, pair.format):
+            if pair.dtype in FLOATS:
+                # CANN documents no cast of a vector, such as a weight, so that would tell nothing.
+                vectors = [o.name for o in draft.case.operands[1:] if len(o.shape) < 2]
+                draft = draft.changing(vectors, format=formats.NO_CAST)
             verdict = self._check(draft.case, PROBE, draft=draft)
-            error = verdict.error
-            if not (error and verdict.reply.refusal and error.result in ("cast", "forward")):
-                return []
+            if _has_another_reason(verdict):
+                continue
             verdicts.append(verdict)
+            if not _was_refused(verdict):
+                break
         return verdicts
 
-    def _is_refused_cast(self, verdict: Verdict) -> bool:
-        """A cast that breaks a documented limit says nothing of other ops' tensors."""
-        if _error_of(verdict).result != "cast":
-            return False
-        return documented_limit(verdict.case, self._workers.info, "cast") is None
-
     def _works_elsewhere(self, pair: Pair) -> bool:
-        source = self._source_of(pair.op)
-        others = [Pair(pair.op, dtype, formats.BASE) for dtype in source.support.dtypes]
-        for other in others:
-            if other != pair and pair.op not in self._ops_that_work:
-                # A probe that passes comes back through `note_pass`.
-                self._refused_probes(other)
-        return pair.op in self._ops_that_work
+        if pair.op in self._ops_that_work:
+            return True
+        dtypes = self._source_of(pair.op).support.dtypes
+        others = [Pair(pair.op, dtype, formats.BASE) for dtype in dtypes]
+        return any(
+            probe.passed for other in others if other != pair for probe in self._probe(other)
+        )
+
+
+def _was_refused(verdict: Verdict) -> bool:
+    error = verdict.error
+    return bool(error and verdict.reply.refusal and error.result in ("cast", "forward"))
+
+
+def _has_another_reason(verdict: Verdict) -> bool:
+    """Whether a probe was not run, or was refused for a documented limit or a known issue."""
+    if not _was_refused(verdict):
+        return verdict.skipped is not None
+    error = _error_of(verdict)
+    return verdict.excuses.get(error) != Excuse("unsupported", error.message)
 
 
 def _error_of(verdict: Verdict) -> Failure:

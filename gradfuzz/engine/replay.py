@@ -57,6 +57,10 @@ def _check_as_often_as_needed(
     passes = 0
     for _ in range(tries_of(file.finding)):
         verdict = checker.check(case, purpose)
+        # A warning may be the flaky failure at its mildest, so the tries go on after one.
+        is_warning = verdict.unexcused and all(map(checker.findings.is_warning, verdict.unexcused))
+        if is_warning:
+            continue
         if verdict.failures or _why_it_is_no_evidence(verdict):
             break
         passes += 1

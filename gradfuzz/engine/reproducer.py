@@ -13,15 +13,15 @@ from gradfuzz.model.giant import is_slow
 from gradfuzz.strategies.calls import InvalidCallError
 from gradfuzz.strategies.draft import Draft
 
-# How many runs a case gets to fail again. It gets fewer if the case, or a restart, is slow.
-_SLOW_TRIES = 6
-_TRIES_OF_A_GIANT = 2
+# How many runs a case gets to fail again. It gets fewer if each run is costly.
+_COSTLY_ATTEMPTS = 6
+_ATTEMPTS_OF_A_GIANT = 2
 # How many more runs it then gets, to show whether it is flaky.
-_REPEATS = 4
-_SLOW_REPEATS = 1
+_RUNS_FOR_FLAKINESS = 4
+_COSTLY_RUNS_FOR_FLAKINESS = 1
 # How many runs each edit of a flaky case gets.
 _FLAKY_RUNS = 12
-_SLOW_FLAKY_RUNS = 3
+_COSTLY_FLAKY_RUNS = 3
 # A fault is called fixed once it would have escaped less than one time in this many.
 _ESCAPE_ODDS = 3000
 MOST_TRIES = 200
@@ -42,7 +42,7 @@ class Reproducer:
         self._failure = finding.failure
         self._ran_out_of_memory = finding.verdict.out_of_memory
         self._costs_a_worker = finding.costs_a_worker
-        self._fails_slowly = finding.is_slow
+        self._fails_slowly = finding.fails_slowly
         self._is_warning = checker.findings.is_warning(finding.failure)
         # How many passes it takes to call the failure fixed.
         self.tries = 1
@@ -66,12 +66,12 @@ class Reproducer:
             self._workers.refresh()
         purpose = RETRY if case is self._first_case else EXAMINE
         timeout = None if whole_timeout else self._timeout
-        for attempt in range(1, self._tries_to_confirm(case) + 1):
+        for attempt in range(1, self._attempts_to_confirm(case) + 1):
             verdict = self._checker.check(case, purpose, draft=draft, timeout=timeout)
             if self.failure_in(verdict):
-                repeats = 0 if whole_timeout else self._repeats(case)
-                again = [self._fails_once(case, purpose) for _ in range(repeats)]
-                self._note_rate((1 + sum(again)) / (attempt + repeats))
+                more_runs = 0 if whole_timeout else self._runs_for_flakiness(case)
+                again = [self._fails_once(case, purpose) for _ in range(more_runs)]
+                self._note_rate((1 + sum(again)) / (attempt + more_runs))
                 return verdict
             self._forget_earlier_calls(case)
         return None
@@ -137,29 +137,29 @@ class Reproducer:
             return False
         pace = self._workers.pace
         # A warning is not worth a slow compilation.
-        return not (self._is_warning and pace.is_slow and pace.may_compile(case))
+        return not (self._is_warning and pace.compiles_slowly and pace.may_compile(case))
 
-    def _is_slow(self, case: Case) -> bool:
+    def _is_costly(self, case: Case) -> bool:
         restarts_slowly = self._costs_a_worker and not self._workers.restarts_are_cheap
         return self._fails_slowly or restarts_slowly or case.elements > CHEAP_ELEMENTS
 
-    def _tries_to_confirm(self, case: Case) -> int:
+    def _attempts_to_confirm(self, case: Case) -> int:
         if self._ran_out_of_memory:
             # Memory that runs out only after more calls is a leak, which is traced in another way.
             return 1
         if is_slow(case):
-            return _TRIES_OF_A_GIANT
-        return _SLOW_TRIES if self._is_slow(case) else FLAKY_TRIES
+            return _ATTEMPTS_OF_A_GIANT
+        return _COSTLY_ATTEMPTS if self._is_costly(case) else FLAKY_TRIES
 
-    def _repeats(self, case: Case) -> int:
-        if not self._is_slow(case):
-            return _REPEATS
-        return 0 if is_slow(case) or self._costs_a_worker else _SLOW_REPEATS
+    def _runs_for_flakiness(self, case: Case) -> int:
+        if not self._is_costly(case):
+            return _RUNS_FOR_FLAKINESS
+        return 0 if is_slow(case) or self._costs_a_worker else _COSTLY_RUNS_FOR_FLAKINESS
 
     def _runs_of(self, case: Case) -> int:
         if not self.is_flaky:
             return 1
-        return _SLOW_FLAKY_RUNS if self._is_slow(case) else _FLAKY_RUNS
+        return _COSTLY_FLAKY_RUNS if self._is_costly(case) else _FLAKY_RUNS
 
     def _note_rate(self, rate: float) -> None:
         """`rate` is the share of the runs that failed."""

@@ -23,7 +23,7 @@ _TURNS_PER_OP = 8
 _SHORTEST_TURN = 0.25
 _LONGEST_TURN = 5.0
 _TICK_SECONDS = 0.5
-# How long the search for an excuse may go on after a signal.
+# How long the case under way may go on after a signal.
 _GRACE_SECONDS = 5.0
 # The account of all the time that findings have cost.
 _FINDINGS = object()
@@ -37,10 +37,9 @@ class Clock:
     def __init__(self, now: Callable[[], float] = time.monotonic) -> None:
         self.now = now
         self.end = math.inf
-        # Signal handlers and other threads set this.
-        self.stop_requested = False
-        self._deadline_is_held = False
-        self._signals_held_until = -math.inf
+        # Signal handlers and other threads set this, through `request_stop`.
+        self._stop_requested_at = math.inf
+        self._is_finishing = False
         self._listeners: list[Callable[[], object]] = []
         self._next_tick = 0.0
 
@@ -53,8 +52,12 @@ class Clock:
     def remaining(self) -> float:
         return self.end - self.now()
 
+    @property
+    def stop_requested(self) -> bool:
+        return self._stop_requested_at < math.inf
+
     def request_stop(self) -> None:
-        self.stop_requested = True
+        self._stop_requested_at = min(self._stop_requested_at, self.now())
 
     def on_tick(self, listener: Callable[[], object]) -> None:
         self._listeners.append(listener)
@@ -66,32 +69,25 @@ class Clock:
             self._next_tick = now + _TICK_SECONDS
             for listener in self._listeners:
                 listener()
-        if self.stop_requested and now >= self._signals_held_until:
+        if self._is_finishing:
+            must_end = now > self._stop_requested_at + _GRACE_SECONDS
+        else:
+            must_end = self.stop_requested or now > self.end
+        if must_end:
             raise StoppedError
-        if now > self.end and not self._deadline_is_held:
-            raise StoppedError
-
-    @contextmanager
-    def holding_the_deadline(self) -> Iterator[None]:
-        """For a case under way. To drop it at the deadline would hide a hang."""
-        was_held = self._deadline_is_held
-        self._deadline_is_held = True
-        try:
-            yield
-        finally:
-            self._deadline_is_held = was_held
 
     @contextmanager
     def finishing(self) -> Iterator[None]:
-        """Also holds a signal off briefly, so that a known issue is not left looking new."""
-        outer = self._signals_held_until
-        if outer == -math.inf:
-            self._signals_held_until = self.now() + _GRACE_SECONDS
+        """For a case under way, which outlasts the deadline, and a signal by a few seconds.
+
+        To drop it would hide a hang, or leave a known issue looking new.
+        """
+        was_finishing = self._is_finishing
+        self._is_finishing = True
         try:
-            with self.holding_the_deadline():
-                yield
+            yield
         finally:
-            self._signals_held_until = outer
+            self._is_finishing = was_finishing
 
 
 @dataclass(eq=False)
@@ -200,8 +196,6 @@ class Schedule:
         return self._spent[account] + now - self._charged_since.get(account, now)
 
     def _turn_seconds(self, searches: int) -> float:
-        if not self.clock.is_timed:
-            return math.inf
         seconds = self.clock.remaining / (_TURNS_PER_OP * max(searches, 1))
         return min(max(seconds, _SHORTEST_TURN), _LONGEST_TURN)
 

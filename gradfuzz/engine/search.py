@@ -10,9 +10,9 @@ from gradfuzz.catalog import find_property
 from gradfuzz.engine.check import Checker
 from gradfuzz.engine.purposes import SEARCH
 from gradfuzz.engine.references import MOST_AHEAD
-from gradfuzz.engine.repeats import look_for_a_second_finding
 from gradfuzz.engine.schedule import Work
 from gradfuzz.engine.sources import Source
+from gradfuzz.engine.spot_checks import look_for_a_second_finding
 from gradfuzz.engine.verdict import Verdict
 from gradfuzz.model import formats
 from gradfuzz.model.case import CHEAP_ELEMENTS, GRADIENTS, Case
@@ -137,7 +137,8 @@ class Search:
         case = draft.case
         verdict = self._checker.check(case, SEARCH, draft=draft)
         self.tally.summary.draws = self.source.draws
-        self._fruitless = self._fruitless + 1 if verdict.gap else 0
+        was_counted = verdict.gap is None and not verdict.out_of_memory
+        self._fruitless = 0 if was_counted else self._fruitless + 1
         self._shares.note(case.property_name, verdict)
         if verdict.unexcused:
             look_for_a_second_finding(self._checker, verdict)
@@ -224,7 +225,7 @@ class Search:
         if not self._clock.is_timed:
             return is_its_turn
         is_queued = any(draft.case.elements > LARGE for draft in self._queue)
-        if summary.largest <= LARGE and not is_queued and not self._pace.is_slow:
+        if summary.largest <= LARGE and not is_queued and not self._pace.compiles_slowly:
             return is_its_turn or large.turns < _TRIES_AT_A_LARGE_CASE
         seconds = self._checker.schedule.seconds_on(self.op)
         return is_its_turn and self._large_seconds <= _LARGE_SHARE_OF_TIME * seconds
@@ -249,8 +250,11 @@ class Search:
         property = self._property_for(draft.case)
         if property is None:
             self._fruitless += 1
-        elif self.check(self.source.under(property, draft)).outcome != "not-applicable":
-            return
+        else:
+            verdict = self.check(self.source.under(property, draft))
+            if verdict.outcome != "not-applicable":
+                return
+        # The draft is not wasted on a property that says nothing of it.
         if self._has_gradients:
             self.check(draft)
         elif self._fruitless >= _FRUITLESS_CASES:

@@ -4,6 +4,7 @@ benchmarks/shrinking.py measures what each pass is worth.
 """
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import count, islice
 
@@ -90,7 +91,9 @@ class Shrinker:
             yield from self.shrink_options()
             if self._size > LARGE:
                 break
-            if self.best.call.arguments == before and not (yield from self.draw_afresh()):
+            if self.best.call.arguments == before:
+                yield from self.draw_afresh()
+            if self.best.call.arguments == before:
                 break
         yield from self.simplify_values()
         yield from self.simplify_style()
@@ -111,7 +114,8 @@ class Shrinker:
                 # A failure that is a matter of size often starts just below, and one try tells.
                 slack = _NEAR_ENOUGH_IF_SLOW
                 shorter = self._with_length(axis, max(1, int(shape[axis] * (1 - slack))))
-                if shorter and not (yield from self._adopt_a_call(shorter)):
+                was_adopted = yield from self._adopt_a_call(shorter)
+                if shorter and not was_adopted:
                     continue
             yield from self._bisect(axis, slack)
 
@@ -202,10 +206,10 @@ class Shrinker:
                 continue
             yield from self._adopt_a_call([without])
 
-    def draw_afresh(self) -> Work[bool]:
+    def draw_afresh(self) -> Work[None]:
         """Looks for a tiny call of the same rank: options or values may have to change too."""
         if self._size <= _TINY or self._is_flaky or not examples_of(self._source.op):
-            return False
+            return
         for seed in range(_FRESH_DRAWS):
             origin = Origin(seed, Wanted(_TINY))
             call = call_from(origin, self._source.op, self._support)
@@ -217,8 +221,7 @@ class Shrinker:
             if seed % 2:
                 tiny = self._source.with_new_values(tiny)
             if (yield from self._adopt(tiny)):
-                return True
-        return False
+                return
 
     def _adopt_a_call(self, drafts: list[Draft]) -> Work[bool]:
         """Adopts the first of these other calls that fails with some set of values."""
@@ -261,12 +264,12 @@ class Shrinker:
         """Toward no format, no strides, separate tensors, few gradients and the first dtype."""
         tried: set[str] = set()
         while True:
-            steps = edits.plainer(self.best, self._support)
-            step, draft = next((each for each in steps if each[0] not in tried), ("", None))
-            if draft is None:
+            steps = dict(edits.simpler(self.best, self._support))
+            untried = [step for step in steps if step not in tried]
+            if not untried:
                 return
-            tried.add(step)
-            yield from self._adopt(draft)
+            tried.add(untried[0])
+            yield from self._adopt(steps[untried[0]])
 
     def simplify_at_once(self) -> Work[None]:
         """The boldest steps, for a case that is too slow for many."""
@@ -280,9 +283,8 @@ class Shrinker:
     def simplify_values(self) -> Work[None]:
         # The upstream gradients go first, while the inputs still give them something to act on.
         for name in sorted(self.best.names, key=lambda name: name in self.best.call.specs):
-            for values in self._plain_values(name):
-                is_there = values == self.best.style.of(name).values
-                if is_there or (yield from self._adopt_values(name, values)):
+            for values in self._simple_values(name):
+                if (yield from self._adopt_values(name, values)):
                     break
             exact = self.best.style.of(name).values.exact
             if exact in _PATTERNS:
@@ -294,7 +296,7 @@ class Shrinker:
             elif self._size <= _COSTLY:
                 yield from self.simplify_elements(name)
 
-    def _plain_values(self, name: str) -> Iterator[ValueStyle]:
+    def _simple_values(self, name: str) -> Iterator[ValueStyle]:
         """Constants, short patterns and, for a tensor too long to list, ramps and one odd value."""
         for pattern in _PATTERNS if self._size <= _COSTLY else _PATTERNS_IF_COSTLY:
             yield ValueStyle(exact=pattern)
@@ -319,20 +321,31 @@ class Shrinker:
         if not 0 < array.size <= EXACT_ELEMENTS:
             return
         values: list[float] = array.astype(float).ravel().tolist()
-        stretches = [(0, len(values))]
-        # The list grows while it is gone through.
-        for start, stop in islice(stretches, _STRETCHES_TRIED):
+        stretches = deque([(0, len(values))])
+        for _ in range(_STRETCHES_TRIED):
+            if not stretches:
+                return
+            start, stop = stretches.popleft()
             is_single = stop - start == 1
-            for value in _round_numbers(values[start]) if is_single else [0.0, 1.0]:
-                changed = [*values[:start], *[value] * (stop - start), *values[stop:]]
-                style = ValueStyle(exact=tuple(changed))
-                if changed == values or (yield from self._adopt_values(name, style)):
-                    values = changed
-                    break
-            else:
-                if not is_single:
-                    middle = (start + stop) // 2
-                    stretches += [(start, middle), (middle, stop)]
+            candidates = _round_numbers(values[start]) if is_single else [0.0, 1.0]
+            changed = yield from self._set_stretch(name, values, range(start, stop), candidates)
+            if changed is not None:
+                values = changed
+            elif not is_single:
+                middle = (start + stop) // 2
+                stretches += [(start, middle), (middle, stop)]
+
+    def _set_stretch(
+        self, name: str, values: list[float], stretch: range, candidates: list[float]
+    ) -> Work[list[float] | None]:
+        """The values with the stretch set to the first candidate that still fails, if one does."""
+        for value in candidates:
+            changed = [*values[: stretch.start], *[value] * len(stretch), *values[stretch.stop :]]
+            if changed == values:
+                return values
+            if (yield from self._adopt_values(name, ValueStyle(exact=tuple(changed)))):
+                return changed
+        return None
 
     def _adopt_values(self, name: str, values: ValueStyle) -> Work[bool]:
         return self._adopt_first([edits.with_values(self.best, name, values)])
@@ -345,8 +358,8 @@ class Shrinker:
         return max(_extent(operand.shape) for operand in self.best.case.operands)
 
     def _adopt_first(self, drafts: Iterable[Draft | None]) -> Work[bool]:
-        for draft in drafts:
-            if draft is not None and (yield from self._adopt(draft)):
+        for draft in filter(None, drafts):
+            if (yield from self._adopt(draft)):
                 return True
         return False
 
@@ -377,7 +390,7 @@ def _next_length(start: int, passing: int, failing: int, slack: float) -> int | 
     """The next to try between a length that passes and one that fails. None when they are close."""
     if passing == 0 and failing == start and start > 1:
         return 1
-    # Halving that rounds up keeps one past a power of two so, and many faults need that.
+    # Many faults need a length of one past a power of two. Rounding up, half of 513 is 257.
     halves: set[int] = {math.ceil(start / 2**times) for times in range(1, start.bit_length() + 1)}
     between = sorted(half for half in halves if passing < half < failing)
     if between:

@@ -42,8 +42,8 @@ class Card:
         """In its block, no other process of the run uses the card."""
         return nullcontext()
 
-    def is_to_blame(self, verdict: Verdict) -> bool:
-        """Whether there is evidence that it was another process that stopped the case."""
+    def weigh(self, verdict: Verdict) -> bool:
+        """Looks for evidence that another process stopped the case. Returns whether there is."""
         return False
 
     def leave(self) -> None:
@@ -73,7 +73,7 @@ class Workers:
         self.may_risk_faults = risky or not self.info.hardware
         self.pace = Pace(clock, self.info)
         self.card = Card()
-        # That of the main worker.
+        # Only the main worker runs enough cases for its history to matter.
         self.history = History()
         # When the target was at work. Whoever reports these takes them away.
         self.busy_spans: deque[tuple[float, float]] = deque(maxlen=_SPANS_KEPT)
@@ -116,30 +116,37 @@ class Workers:
         if self.clock.is_timed and self.card.sharers == 1:
             self._main.wait()
 
+    def wait_for(self, role: str, case: Case) -> None:
+        """Until that role's worker may be given the case."""
+        target = self.target(role)
+        self.clock.pulse()
+        if target.spec.reference:
+            target.wait()
+            return
+        self.card.enter()
+        began = self.clock.now()
+        target.wait()
+        self.pace.note_restart(case, self.clock.now() - began)
+
     def exchange(
         self, role: str, request: Request, timeout: float | None, meanwhile: Meanwhile
     ) -> Reply:
         case = request.case
         target = self.target(role)
         is_under_test = not target.spec.reference
-        self.clock.pulse()
-        if is_under_test:
-            self.card.enter()
-        asked_at = self.clock.now()
-        target.wait()
+        self.wait_for(role, case)
         began = self.clock.now()
         if target is self._main and target.is_fresh:
             self.history = History()
         target.submit(request)
-        with self.clock.holding_the_deadline():
-            meanwhile(lambda: target.has_answered)
-            reply = target.collect(self._seconds_allowed(request, timeout))
+        meanwhile(lambda: target.has_answered)
+        reply = target.collect(self._seconds_allowed(request, timeout))
         if self.clock.stop_requested and any(f.kind == "crash" for f in reply.failures):
             # A signal to the whole process tree kills the worker too, which is no finding.
             raise StoppedError
         if is_under_test:
             self._last_used = target
-            self.pace.note(case, reply, restart_seconds=began - asked_at)
+            self.pace.note(case, reply)
             self.busy_spans.append((began, began + reply.seconds))
             self.card.note(case, reply)
         if target is self._main:

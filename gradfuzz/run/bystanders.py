@@ -54,8 +54,7 @@ class SharedCard(Card):
             return
         if any(failure.kind == "crash" for failure in reply.failures):
             self._locks.announce("crash")
-        with self._clock.finishing():
-            self._locks.doubt()
+        self._locks.doubt()
 
     @contextmanager
     def during_a_check(self) -> Iterator[None]:
@@ -70,16 +69,16 @@ class SharedCard(Card):
     def alone(self) -> AbstractContextManager[None]:
         return self._locks.alone(self._workers.vacate_card)
 
-    def is_to_blame(self, verdict: Verdict) -> bool:
+    def weigh(self, verdict: Verdict) -> bool:
         if not self._may_be_to_blame(verdict):
             self._own_up(verdict)
             return False
         bookmark = self._last_known_good
-        with self._clock.holding_the_deadline():
-            with self.alone():
-                if self._fails_alone(verdict):
-                    return False
-            incidents = self._locks.incidents_since(bookmark)
+        with self.alone():
+            fails_alone = self._fails_alone(verdict)
+        if fails_alone:
+            return False
+        incidents = self._locks.incidents_since(bookmark)
         if incidents & _possible_causes(verdict):
             self._emit(Update(notes=[_CLEARED]))
             return True

@@ -21,7 +21,7 @@ def retest(finding: FindingSummary, later: list[Summary]) -> Retest:
     findings = [other for run in later for other in run.findings if _is_own(finding, other)]
     found_again = any(other.fails_the_run or finding.is_same_failure(other) for other in findings)
     replays = [entry for run in later for entry in run.replayed if _is_own(finding, entry)]
-    if found_again or any(map(_failed_again, replays)):
+    if found_again or any(_failed_again(finding, entry) for entry in replays):
         return Retest.STILL_FAILS
     if any(entry.status == "passes" and entry.passes >= finding.tries for entry in replays):
         return Retest.FIXED
@@ -34,7 +34,10 @@ def _is_own(finding: FindingSummary, evidence: FindingSummary | Replayed) -> boo
     return finding.digest == evidence.digest and finding.platform == evidence.platform
 
 
-def _failed_again(entry: Replayed) -> bool:
+def _failed_again(finding: FindingSummary, entry: Replayed) -> bool:
+    if entry.warning and finding.kind != "imprecise":
+        # A warning is not kept open, so it cannot take the place of something worse.
+        return False
     if entry.status == "fails differently":
         # Another failure may hide the finding's own. If the run does not fail for that one either,
         # nothing would take the finding's place.

@@ -49,7 +49,7 @@ def _spot_check(checker: Checker, symptom: Symptom, verdict: Verdict, failure: F
     draft = verdict.editable
     reproducer = Reproducer(checker, findings.new_finding(verdict, failure))
     if symptom.particular_values:
-        cured = reproducer.run(edits.with_plain_values(draft))
+        cured = reproducer.run(edits.with_small_positive_values(draft))
         if cured and (survivor := reproducer.failure_in(cured)):
             findings.open(cured, survivor)
             return

@@ -126,7 +126,20 @@ def _differentiates(
     except UsageError:
         # PyTorch refuses a gradient for some arguments, such as nll_loss's weight.
         return False
-    return any(output.requires_grad for output in outputs.values())
+    has_gradient = any(output.requires_grad for output in outputs.values())
+    return has_gradient and not _lacks_a_derivative(outputs)
+
+
+def _lacks_a_derivative(outputs: Mapping[str, Tensor]) -> bool:
+    """An op without one, such as scatter with `reduce`, raises only in the backward pass."""
+    waiting = [output.grad_fn for output in outputs.values()]
+    seen = set()
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return any(node.name() == "torch::autograd::NotImplemented" for node in seen)
 
 
 def _leaves(tensors: Mapping[str, Tensor], inputs: list[Operand]) -> dict[str, Tensor]:

@@ -15,6 +15,16 @@ def _addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float 
     return product.add(bias, alpha=beta) if beta else product
 
 
+def _scatter_number(x: Tensor, dim: int, index: Tensor, value: float, **options: Any) -> Tensor:
+    return x.scatter(dim, index, x.new_full(index.shape, value), **options)
+
+
+def _scatter_reducing(x: Tensor, dim: int, index: Tensor, source: Tensor, *, reduce: str) -> Tensor:
+    if reduce == "add":
+        return x.scatter_add(dim, index, source)
+    return x.scatter_reduce(dim, index, source, "prod")
+
+
 def _glu_jvp(result: Tensor, x: Tensor, tangent: Tensor, dim: int) -> Tensor:
     opening = x.chunk(2, dim)[1].sigmoid()
     value_tangent, gate_tangent = tangent.chunk(2, dim)
@@ -100,6 +110,9 @@ def _flash_attention_backward(
 
 COMPOSITES: dict[str, Callable[..., Any]] = {
     "addmm": _addmm,
+    "scatter.value": _scatter_number,
+    "scatter.value_reduce": _scatter_number,
+    "scatter.reduce": _scatter_reducing,
     "glu_jvp": _glu_jvp,
     "glu_backward_jvp": _glu_backward_jvp,
     "_scaled_dot_product_flash_attention_for_cpu": _flash_attention,

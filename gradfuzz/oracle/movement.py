@@ -1,11 +1,15 @@
-"""Ops that only move or add up elements. PyTorch's own kernel carries both values and errors."""
+"""Ops that only move or add up elements. PyTorch's own kernel carries both values and errors.
+
+The kernel would apply an option to the errors too. So an op that scales by a number, or writes one,
+does not belong here: it needs a rule or a composite.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from gradfuzz.model.dtypes import Array
+from gradfuzz.model.dtypes import FLOAT_INFO, Array
 from gradfuzz.model.pytorch import Tensor, torch
 from gradfuzz.oracle.approx import Approx
 from gradfuzz.oracle.summation import summation_error
@@ -16,14 +20,12 @@ VIEWS = frozenset(
     | {"split", "split_with_sizes", "unsafe_split", "unbind"}
 )
 _COPIES = frozenset(
-    {"cat", "stack", "flip", "roll", "repeat", "tril", "triu", "constant_pad_nd", "masked_select"}
+    {"cat", "stack", "flip", "roll", "repeat", "tril", "triu", "masked_select"}
     | {"gather", "index", "index_select", "masked_scatter", "masked_scatter_backward"}
     | {"select_backward", "slice_backward", "diagonal_backward", "select_scatter", "slice_scatter"}
     | {"max_unpool2d", "max_unpool3d", "scatter"}
 )
-ACCUMULATING = frozenset(
-    {"scatter_add", "index_add", "index_put", "_index_put_impl", "unfold_backward"}
-)
+ACCUMULATING = frozenset({"scatter_add", "index_put", "_index_put_impl", "unfold_backward"})
 MOVEMENTS = VIEWS | _COPIES | ACCUMULATING
 
 
@@ -37,19 +39,16 @@ def move(name: str, kernel: Callable[..., Any], args: list[Any], kwargs: dict[st
         return result.numpy() if isinstance(result, Tensor) else [t.numpy() for t in result]
 
     value = carry(lambda x: x.value)
-    # A number to pad or scatter with lands among the errors too, so it is taken out again.
-    baseline = (
-        carry(lambda x: np.zeros(x.shape)) if name in ("constant_pad_nd", "scatter") else None
-    )
     if name in ACCUMULATING:
         terms = carry(lambda x: np.sign(np.abs(x.value)))
-        rounding = carry(lambda x: np.abs(x.value)) * 2 * summation_error(terms)
+        magnitude = carry(lambda x: np.abs(x.value))
+        rounding = magnitude * 2 * summation_error(terms)
+        # Partial sums of fp32 can overflow even where the whole does not.
+        rounding = np.where(magnitude > FLOAT_INFO["float32"].largest, np.inf, rounding)
         return Approx(value, carry(lambda x: x.errors) + np.where(np.isfinite(value), rounding, 0))
     error = carry(lambda x: x.errors) if _inexact(args) else None
     if isinstance(value, list):
         return [Approx(v, error and error[index]) for index, v in enumerate(value)]
-    if baseline is not None and error is not None:
-        error = np.where(baseline == 0, error, 0)
     return Approx(value, error)
 
 

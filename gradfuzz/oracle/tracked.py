@@ -94,9 +94,15 @@ def plain_array(tensor: Tensor) -> Array:
 
 @cache
 def _describe(func: Any) -> tuple[str, bool]:
-    """The op's name without its overload, and whether it writes to its first argument."""
-    name = func.name().partition("::")[2].partition(".")[0]
-    return name.removesuffix("_"), name.endswith("_")
+    """The op's name, and whether it writes to its first argument.
+
+    The name includes the overload only if that has a composite of its own.
+    """
+    spelling, _, overload = func.name().partition("::")[2].partition(".")
+    name, in_place = spelling.removesuffix("_"), spelling.endswith("_")
+    if f"{name}.{overload}" in COMPOSITES:
+        return f"{name}.{overload}", in_place
+    return name, in_place
 
 
 def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -114,14 +120,16 @@ def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if position is not None and args[position].dtype != dtype:
             dtype = args[position].dtype
             results = held(results.result, dtype)
-    elif name in COMPOSITES and not in_place:
-        return COMPOSITES[name](*args, **kwargs)
+    elif name in COMPOSITES:
+        result = COMPOSITES[name](*args, **kwargs)
+        return _overwrite(name, args[0], result.contents) if in_place else result
     elif name in MOVEMENTS:
-        dtype = _promoted(args)
+        # Only the ops that join a list promote. The others cast to their first operand's dtype.
+        dtype = args[0].dtype if isinstance(args[0], Tensor) else _promoted(args)
         kernel = getattr(torch.ops.aten, "index_put" if "index_put" in name else name)
         if "index_put" in name:
             args = args[:4]
-        moved = move(name, kernel, [_unwrap(arg, None) for arg in args], kwargs)
+        moved = move(name, kernel, [_unwrap(arg, dtype) for arg in args], kwargs)
         if name in ("gather", "scatter", "scatter_add"):
             moved = choices.routed(moved, args[2].numpy(), gathers=name == "gather")
         results = _contents(moved, dtype, FUSED if name in ACCUMULATING else EXACT)
@@ -188,8 +196,9 @@ def _wrap(results: Any, dtype: torch.dtype, origin: tuple[Contents, int] | None)
 def _overwrite(name: str, tensor: Tensor, contents: Contents) -> Tensor:
     if not isinstance(tensor, Tracked) or tensor.origin is not None:
         raise UntrackableError(
-            f"the bound cannot follow {name}_ into a slice, a view or a tensor made from nothing. "
-            "Build the result with torch.where, torch.cat or another out-of-place op"
+            f"the bound cannot follow {name.partition('.')[0]}_ into a slice, a view or a tensor "
+            "made from nothing. Build the result with torch.where, torch.cat or another "
+            "out-of-place op"
         )
     tensor.contents.writes += 1
     if name in VIEWS:

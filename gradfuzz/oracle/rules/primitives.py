@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from gradfuzz.model.dtypes import Array
+from gradfuzz.model.pytorch import torch
 from gradfuzz.oracle import branches
 from gradfuzz.oracle import functions as fn
 from gradfuzz.oracle.approx import STEP, Approx, Number, compare, lift, one_more_step
 from gradfuzz.oracle.elementary import exp, maximum, minimum, monotone, sign, where
+from gradfuzz.oracle.movement import on_arrays
 from gradfuzz.oracle.rules.table import EXACT, PLAIN, rule
 from gradfuzz.oracle.summation import summation_error
 
@@ -159,6 +161,17 @@ def _atan2(y: Approx, x: Approx) -> Approx:
 @rule("fill", "copy", roundings=EXACT)
 def _fill(x: Approx, value: Number, non_blocking: bool = False) -> Approx:
     return lift(value).expand(x.shape)
+
+
+@rule("constant_pad_nd", roundings=EXACT)
+def _pad(x: Approx, widths: Sequence[int], value: Number = 0) -> Approx:
+    def padded(inside: Array, outside: Array) -> Array:
+        return on_arrays(torch.constant_pad_nd, np.asarray(inside), widths, float(outside))
+
+    fill = lift(value)
+    is_exact = x.error is None and fill.error is None
+    error = None if is_exact else padded(x.errors, fill.errors)
+    return Approx(padded(x.value, fill.value), error)
 
 
 @rule("zero", roundings=EXACT)

@@ -89,8 +89,7 @@ class Call:
 
     @cached_property
     def overwritten(self) -> tuple[str, ...]:
-        written = self.op.overwritten(next(iter(self.specs)), self.options)
-        return tuple(name for name in self.specs if {name, name.partition("[")[0]} & set(written))
+        return self.op.overwritten_among(list(self.specs), self.options)
 
     @cached_property
     def twins(self) -> tuple[tuple[str, str], ...]:

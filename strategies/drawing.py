@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from hypothesis.database import InMemoryExampleDatabase
 from hypothesis.errors import Flaky
 
-from gradfuzz.model.calling import argument_name
 from gradfuzz.model.case import Option
 from gradfuzz.model.errors import UsageError
 from gradfuzz.model.op import Op
+from gradfuzz.model.operand import argument_name
 from gradfuzz.strategies.calls import Call
 from gradfuzz.strategies.cases import draw_call, support_for
 from gradfuzz.strategies.seeded import choices_for, drawn, quiet_settings

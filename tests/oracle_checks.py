@@ -50,7 +50,7 @@ class Check:
             {o.name: tensors[o.name] for o in case.inputs},
             {name: tensors[o.name] for name, o in case.upstreams.items()},
             Place("cpu"),
-            op.overwritten(case.inputs[0].name, case.options),
+            op.overwritten_among(case.input_names, case.options),
         )
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

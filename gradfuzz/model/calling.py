@@ -8,7 +8,7 @@ from functools import cache, lru_cache, wraps
 from typing import Any, TypeVar
 
 from gradfuzz.model.op import Function
-from gradfuzz.model.operand import Option
+from gradfuzz.model.operand import Option, argument_name
 from gradfuzz.model.pytorch import F, Tensor, torch
 
 Item = TypeVar("Item")
@@ -42,11 +42,6 @@ def resolve(implementation: Function | str) -> Function:
         return getattr(F, name)(*args, **kwargs)
 
     return replacement
-
-
-def argument_name(operand_name: str) -> str:
-    """The argument that an operand is, or is a member of."""
-    return operand_name.partition("[")[0]
 
 
 def by_argument(operands: Mapping[str, Item]) -> dict[str, Item | list[Item]]:

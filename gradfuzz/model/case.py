@@ -51,6 +51,10 @@ class Case(CallData):
     def inputs(self) -> tuple[Operand, ...]:
         return self.operands[: -len(self.upstreams)]
 
+    @property
+    def input_names(self) -> list[str]:
+        return [operand.name for operand in self.inputs]
+
     @cached_property
     def upstreams(self) -> dict[str, Operand]:
         """By the name of the output that each belongs to. An output may have none."""

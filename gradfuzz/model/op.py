@@ -5,7 +5,7 @@ import importlib
 import re
 import sys
 import traceback
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,6 +17,7 @@ from hypothesis.strategies import SearchStrategy
 from gradfuzz.model import formats as storage_formats
 from gradfuzz.model.dtypes import FLOATS, Array, dtype_name
 from gradfuzz.model.errors import UsageError
+from gradfuzz.model.operand import argument_name
 
 Function = Callable[..., Any]
 Arguments = Mapping[str, Any]
@@ -65,9 +66,10 @@ class Op:
             coupled |= {axis % rank for axis in axes or range(rank)}
         return coupled
 
-    def overwritten(self, first_input: str, options: Arguments) -> tuple[str, ...]:
-        """The inputs that a call may write to."""
-        return (*self.overwrites, first_input) if options.get("inplace") else self.overwrites
+    def overwritten_among(self, inputs: Sequence[str], options: Arguments) -> tuple[str, ...]:
+        """The inputs that a call may write to. A list's name stands for each of its members."""
+        declared = {*self.overwrites, inputs[0]} if options.get("inplace") else {*self.overwrites}
+        return tuple(name for name in inputs if declared & {name, argument_name(name)})
 
 
 # Every op by name. A user's op takes the place of a built-in one of the same name.
@@ -136,7 +138,7 @@ def define(
         formats: the private Ascend formats that it supports.
         strided: whether it takes tensors that are not contiguous.
         mixed_dtypes: whether its operands may differ in float dtype.
-        overwrites: the inputs that it is documented to write to.
+        overwrites: the inputs that it is documented to write to; a list by its name.
         coupled_axes: the axes along which elements affect each other, as numbers or option
             names; `()` for an elementwise op. Large cases are then checked in pieces.
         constrain: mends generated values that must agree across operands. Takes the NumPy arrays

@@ -110,6 +110,11 @@ class CallData(PrintsBriefly):
     options: dict[str, Option]
 
 
+def argument_name(operand_name: str) -> str:
+    """The argument that an operand is, or is a member of."""
+    return operand_name.partition("[")[0]
+
+
 def shortened(operand: Operand, length: int | None = None) -> Operand:
     """The operand that is repeated, or one of another length along that axis."""
     if operand.repeat is None:

@@ -189,7 +189,7 @@ class Reference:
             {operand.name: tensors[operand.name] for operand in case.inputs},
             {name: tensors[operand.name] for name, operand in case.upstreams.items()},
             _PLACE,
-            op.overwritten(case.inputs[0].name, case.options),
+            op.overwritten_among(case.input_names, case.options),
         )
         results: dict[str, Approx | None] = {}
         for named in self.steps(bound):

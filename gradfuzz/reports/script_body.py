@@ -114,8 +114,10 @@ def _plainly(
     wanted = [o.name for o in case.inputs if o.requires_grad and not o.same_as]
     if wanted:
         lines.append(f"leaves = [{', '.join(map(variable_name, wanted))}]")
-    for name in set(op.overwritten(case.inputs[0].name, case.options)) & set(wanted):
-        lines.append(f"{name} = Writable.apply({name})")
+    overwritten = op.overwritten_among(case.input_names, case.options)
+    written = [variable_name(name) for name in overwritten if name in wanted]
+    if written:
+        lines += [f"{variable} = Writable.apply({variable})" for variable in written]
         definitions += definitions_of(Writable)
     if spec.kind == "inductor":
         # Options are passed in, as the worker passes them, and so are traced as symbols too.
@@ -169,7 +171,7 @@ def _by_steps(
             f"    {_dict_text(inputs)},",
             f"    {_dict_text(upstream)},",
             "    Place(device),",
-            f"    {op.overwritten(case.inputs[0].name, case.options)},",
+            f"    {op.overwritten_among(case.input_names, case.options)},",
             ")",
         ]
         definitions += more

@@ -91,7 +91,7 @@ def _unchanged(case: Case, name: str) -> list[Line]:
         ),
         "after = storage.cpu()",
     ]
-    if name in find_op(case.op).overwritten(case.inputs[0].name, case.options):
+    if name in find_op(case.op).overwritten_among(case.input_names, case.options):
         lines += [
             "# The call may write to the view, but not around it.",
             f"{cut(operand, 'before')}.copy_({cut(operand, 'after')})",

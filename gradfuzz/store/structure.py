@@ -8,9 +8,10 @@ from dataclasses import replace
 import numpy as np
 
 from gradfuzz.model import formats
-from gradfuzz.model.calling import MEMBER_NAME, argument_name, by_argument
+from gradfuzz.model.calling import MEMBER_NAME, by_argument
 from gradfuzz.model.case import UPSTREAM, Case, Operand
 from gradfuzz.model.dtypes import FLOATS, INTEGERS
+from gradfuzz.model.operand import argument_name
 from gradfuzz.model.pooling import pools_to
 from gradfuzz.model.recipes import Recipe
 

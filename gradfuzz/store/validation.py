@@ -18,7 +18,7 @@ import numpy as np
 from hypothesis.errors import NoSuchExample
 
 from gradfuzz.catalog import all_properties, find_op
-from gradfuzz.model.calling import argument_name, call
+from gradfuzz.model.calling import call
 from gradfuzz.model.case import GRADIENTS, Case, Operand
 from gradfuzz.model.domains import check_domains
 from gradfuzz.model.dtypes import FLOATS, dtype_name
@@ -26,6 +26,7 @@ from gradfuzz.model.errors import UsageError
 from gradfuzz.model.giant import axes_of, independent_axes, period_of
 from gradfuzz.model.memory import available_bytes
 from gradfuzz.model.op import Op
+from gradfuzz.model.operand import argument_name
 from gradfuzz.model.pytorch import Tensor, torch
 from gradfuzz.model.steps import BoundCall, Place
 from gradfuzz.model.values import Arrays, arrays_of, checksum
@@ -227,7 +228,7 @@ def _forward(op: Op, case: Case, tensors: Mapping[str, Tensor]) -> dict[str, Ten
     inputs = {o.name: tensors[o.same_as or o.name] for o in case.inputs}
     for operand in case.inputs:
         inputs[operand.name].requires_grad_(operand.requires_grad)
-    overwritten = op.overwritten(case.inputs[0].name, case.options)
+    overwritten = op.overwritten_among(case.input_names, case.options)
 
     def reference(given: dict[str, Tensor]) -> object:
         return call(op.reference, given, case.options)

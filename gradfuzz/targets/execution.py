@@ -100,7 +100,7 @@ def _bound(adapter: Adapter, case: Case, placed: dict[str, Placed]) -> BoundCall
         {operand.name: placed[operand.name].leaf for operand in case.inputs},
         {output: placed[operand.name].leaf for output, operand in case.upstreams.items()},
         adapter,
-        op.overwritten(case.inputs[0].name, case.options),
+        op.overwritten_among(case.input_names, case.options),
     )
 
 
@@ -117,7 +117,7 @@ def _note_giant(case: Case, name: str, tensor: Tensor, reply: Reply) -> None:
 
 
 def _check_inputs(adapter: Adapter, case: Case, placed: dict[str, Placed], reply: Reply) -> None:
-    overwritten = find_op(case.op).overwritten(case.inputs[0].name, case.options)
+    overwritten = find_op(case.op).overwritten_among(case.input_names, case.options)
     for name, item in placed.items():
         if name != item.operand.name:
             continue

@@ -136,7 +136,7 @@ def _working_bytes(case: Case) -> int | None:
             {operand.name: tensors[operand.name] for operand in case.inputs},
             {name: tensors[operand.name] for name, operand in case.upstreams.items()},
             Place("cpu"),
-            op.overwritten(case.inputs[0].name, case.options),
+            op.overwritten_among(case.input_names, case.options),
         )
         with warnings.catch_warnings(), _Watch(list(tensors.values())) as watch:
             warnings.simplefilter("ignore")

@@ -9,7 +9,7 @@ from gradfuzz.model.dtypes import Array
 from gradfuzz.oracle import functions as fn
 from gradfuzz.oracle.approx import STEP, Approx, Number, compare, lift
 from gradfuzz.oracle.elementary import distributed, exp, maximum, where
-from gradfuzz.oracle.lossy import or_textbook
+from gradfuzz.oracle.lossy import in_any_order, or_textbook
 from gradfuzz.oracle.rules.primitives import clamp
 from gradfuzz.oracle.rules.table import EXACT, rule
 
@@ -65,7 +65,7 @@ def _glu(x: Approx, dim: int = -1) -> Approx:
 def _glu_backward(grad: Approx, x: Approx, dim: int) -> Approx:
     value, gate = _halves(x, dim)
     opening = fn.sigmoid(gate)
-    parts = (opening * grad, distributed((1 - opening) * opening * value * grad))
+    parts = (opening * grad, distributed(in_any_order(1 - opening, opening, value, grad)))
     return Approx(
         np.concatenate([part.value for part in parts], dim),
         np.concatenate([part.errors for part in parts], dim),
@@ -197,6 +197,6 @@ def _elu_backward(
     grad: Approx, alpha: Number, scale: Number, input_scale: Number, is_result: bool, x: Approx
 ) -> Approx:
     floor = lift(alpha) * scale
-    slope = x + floor if is_result else exp(x * input_scale) * floor
+    slope_factors = (x + floor,) if is_result else (exp(x * input_scale), floor)
     negative: Array = x <= 0
-    return where(negative, grad * (slope * input_scale), grad * scale)
+    return where(negative, in_any_order(*slope_factors, input_scale, grad), grad * scale)

@@ -35,6 +35,8 @@ REFERENCES = {
     "scatter, multiplying by a number": scatter_reducing("multiply", -0.3),
     "scatter of a fraction": lambda x, y: x.scatter(1, PLACES[:, :2], 0.1),
     "scatter of a large whole number": lambda x, y: x.clone().scatter_(1, PLACES[:, :2], 2**12 + 1),
+    "masked_fill with a large whole number": lambda x, y: x.masked_fill(PLACES > 1, -10001),
+    "clamp to a large whole number": lambda x, y: x.clamp(min=2**12 + 1),
     "padding with a fraction": lambda x, y: F.pad(x, (1, -1), value=0.1),
     "slice_scatter that casts": lambda x, y: x.slice_scatter(y[:2].float() / 3, 0, 1),
 }

@@ -115,6 +115,9 @@ def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return alias
     if name in RULES:
         dtype = args[0].dtype if in_place else kwargs.get("dtype") or _promoted(args)
+        if RULES[name].roundings == EXACT:
+            # No rounding of the result covers that of a whole number, such as a fill of -10000.
+            args = _scalars_as_floats(func, args)
         results = _apply_rule(name, args, kwargs, dtype)
         position = RULES[name].dtype_of
         if position is not None and args[position].dtype != dtype:
@@ -157,6 +160,21 @@ def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         (args[0].origin or (args[0].contents, args[0].contents.writes)) if name in VIEWS else None
     )
     return _wrap(results, dtype, origin)
+
+
+@cache
+def _scalar_positions(func: Any) -> list[int]:
+    """Where the op takes a number to compute with, rather than an axis or a size."""
+    types = [str(argument.type) for argument in func._schema.arguments]
+    return [place for place, name in enumerate(types) if name in ("number", "Optional[number]")]
+
+
+def _scalars_as_floats(func: Any, args: Any) -> list[Any]:
+    converted = list(args)
+    for place in _scalar_positions(func):
+        if place < len(args) and type(args[place]) is int:
+            converted[place] = float(args[place])
+    return converted
 
 
 def _apply_rule(name: str, args: Any, kwargs: dict[str, Any], dtype: torch.dtype) -> Any:

@@ -62,13 +62,13 @@ def _commands() -> None:
 
 
 @_commands.command()
-@_with(options.SEARCH | options.COMMON)
+@_with(options.SEARCH | options.COMMON | options.REPLAY)
 @click.option(
     "--tx", multiple=True, metavar="SPEC", help="an xdist gateway to run on, such as 8*ssh=host"
 )
 @_verbose
 def run(tx: tuple[str, ...], **given: Any) -> None:
-    """Generate cases, and shrink and save what fails."""
+    """Replay your own corpus, generate cases, and shrink and save what fails."""
     with _head_start(given, wanted=not tx) as nursery:
         with lasting_imports():
             from gradfuzz.commands.run import run

@@ -41,7 +41,7 @@ def test_a_summary_opens_whole():
     del stored["findings"][0]["signature"]
     assert stored["ops"][0].pop("unattributed") == 0
     added = {"findings": {"__all__": {"digest", "tries", "platform"}}}
-    added["ops"] = {"__all__": {"finding_seconds", "reruns"}}
+    added["ops"] = {"__all__": {"finding_seconds", "reruns", "named_dtypes", "named_formats"}}
     read = Summary.read(path).model_dump(mode="json", exclude_none=True, exclude=added)
     assert read == stored
 

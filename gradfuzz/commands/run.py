@@ -23,6 +23,7 @@ def run(given: Mapping[str, Any], gateways: list[str], nursery: Nursery | None) 
     plan = Plan.of(settings)
     properties = [property.name for property in select_properties(settings.properties)]
     plan.search(dict.fromkeys(plan.chosen_ops(), properties))
+    plan.replay_own_corpus()
     heading = settings.heading()
     recorder = Recorder(plan)
     print(f"gradfuzz: {heading}", flush=True)

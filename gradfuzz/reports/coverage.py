@@ -151,7 +151,7 @@ def _cell_outcomes(op: OpSummary, dtype: str, format: int) -> Mapping[Outcome, i
     if cell := op.cell(dtype, format):
         return cell.outcomes
     # An op that is given up at once has no cells, and that explains them all.
-    at_once = ("absent", "not-applicable", "unfit-shape")
+    at_once = ("absent", "not-applicable", "unfit-shape", "not-recorded")
     return {outcome: n for outcome, n in op.outcomes.items() if outcome in at_once}
 
 

@@ -15,7 +15,7 @@ from gradfuzz.reports.wording import (
     only_replayed,
     untested_ops,
 )
-from gradfuzz.store.summary import OpSummary, Summary
+from gradfuzz.store.summary import OpSummary, Summary, TargetSummary
 
 # In brief, more ops or properties than this are counted.
 _MOST_NAMED = 2
@@ -50,6 +50,8 @@ def gaps(summary: Summary, *, brief: bool = False) -> list[str]:
         found += [gap for op in ops for gap in _pair_gaps(op, summary)]
         found += [gap for op in ops for gap in _property_gaps(op)]
     lines = list(_by_reason(found, names) if brief else _by_place(found, names))
+    # The user asked for these by name, so even a brief list names them.
+    lines += _by_place([gap for op in ops for gap in _lacking(op, summary.target)], names)
     if summary.unreached:
         named = listed(summary.unreached, brief=brief, most=_MOST_UNREACHED_NAMED)
         lines.append(f"not run ({counted(len(summary.unreached), 'case')}): {named}")
@@ -98,6 +100,18 @@ def _pair_gaps(op: OpSummary, summary: Summary) -> Iterator[_Gap]:
             if not in_every_dtype:
                 where += f", {_dtypes(lacking)}"
             yield _Gap(op.op, reason, where, len(lacking) * len(numbers))
+
+
+def _lacking(op: OpSummary, target: TargetSummary) -> Iterator[_Gap]:
+    """What --dtypes and --formats named, and the op could not be searched in."""
+    for dtype in op.named_dtypes:
+        if dtype not in op.dtypes:
+            whose = "op" if dtype in target.dtypes else "target"
+            yield _Gap(op.op, f"the {whose} lacks it", _dtypes([dtype]), len(op.formats))
+    for format in op.named_formats:
+        if format not in op.formats:
+            whose = "op" if format in (formats.BASE, *target.formats) else "target"
+            yield _Gap(op.op, f"the {whose} lacks it", _formats([format]), len(op.dtypes))
 
 
 def _property_gaps(op: OpSummary) -> Iterator[_Gap]:

@@ -37,6 +37,7 @@ MARKS: dict[str, Mark] = {
     "avoided": Mark("skip", "avoided: it would crash or hang"),
     "not-applicable": Mark("n/a", "does not apply"),
     "unfit-shape": Mark("shape", "the shape does not fit the op, or memory"),
+    "not-recorded": Mark("none", "--like has no usable call"),
     "not-reached": Mark("-", "not reached"),
 }
 # A flag follows a count, so that failing cases never look like passes.
@@ -51,6 +52,7 @@ OUTCOME_WORDS = {
     "fallback": "fell back",
     "not-emulated": "not emulated",
     "out-of-memory": "out of memory",
+    "not-recorded": "not recorded",
 }
 # The notes that quote why some of an op's cases were not compared.
 EXPLANATIONS: dict[Outcome, str] = {

@@ -9,9 +9,10 @@ from gradfuzz.model.case import FREES_MEMORY, GRADIENTS, REPEATABLE, Case
 from gradfuzz.model.errors import TargetError, UsageError
 from gradfuzz.model.giant import GIANT_CASES, is_giant, repeating
 from gradfuzz.recording.reading import read_calls
+from gradfuzz.reports.wording import grouped, listed
 from gradfuzz.run.settings import Settings
 from gradfuzz.store.casefile import CaseFile
-from gradfuzz.store.corpus import corpus_folders, is_shipped, known_files
+from gradfuzz.store.corpus import corpus_folders, is_shipped, known_files, own_cases
 from gradfuzz.store.known import read_known
 from gradfuzz.store.retest import open_findings, summary_to_replace
 from gradfuzz.store.summary import FindingSummary, Summary, folder_of, summary_path
@@ -79,6 +80,18 @@ class Plan:
             raise UsageError(f"--like {settings.like} has no call to run. {' '.join(self.notes)}")
         return recorded
 
+    @property
+    def unrecorded_ops(self) -> list[str]:
+        """Those that --ops names and --like has no call of. One call is enough for a family."""
+        if self.settings.like is None or self.settings.ops is None:
+            return []
+        unrecorded = []
+        for word in filter(str.strip, self.settings.ops.split(",")):
+            named = [op.name for op in select_ops(word)]
+            if self.recorded.keys().isdisjoint(named):
+                unrecorded += named
+        return list(dict.fromkeys(unrecorded))
+
     def search(self, searches: dict[str, list[str]]) -> None:
         """Also takes up the open findings of those ops and properties, on this kind of target."""
         self.searches = searches
@@ -119,6 +132,27 @@ class Plan:
                 self.optional_cases.append(path)
             else:
                 self.owed_cases.append(path)
+
+    def replay_own_corpus(self) -> None:
+        """The user's cases of the ops that are searched. A note names the others."""
+        left_out = []
+        for path in own_cases(self.settings.corpus):
+            if reason := self._why_not_replayed(path):
+                left_out.append((reason, str(path)))
+            else:
+                self.replay([path])
+        for reason, paths in grouped(left_out).items():
+            self.notes.append(f"not replayed, as {reason}: {listed(paths, brief=True)}")
+
+    def _why_not_replayed(self, path: Path) -> str | None:
+        try:
+            file = CaseFile.read(path)
+        except UsageError:
+            # The loop reports a bad file, and goes on with the others.
+            return None
+        if file.op in all_ops() and file.op not in self.searches:
+            return "its op is not in this run"
+        return why_left_out(path, file, self.settings)
 
 
 def why_left_out(path: Path, file: CaseFile, settings: Settings, flag: str = "--") -> str | None:

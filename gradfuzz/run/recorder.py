@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from gradfuzz.catalog import find_op
+from gradfuzz.model import formats
 from gradfuzz.model.errors import UsageError
 from gradfuzz.reports.changes import Changes, changes_between, lost_cells
 from gradfuzz.reports.publish import publish
@@ -49,7 +50,7 @@ class Recorder:
             ending="running",
             notes=plan.notes,
             # All that is owed counts against the run until it is heard of.
-            ops=[OpSummary(op=op, family=find_op(op).family) for op in plan.searches],
+            ops=_ops_asked_for(plan),
             unreached=plan.owed,
         )
         # By worker, since the hosts of one run may have different chips.
@@ -187,6 +188,24 @@ class Recorder:
         for name in self._made - kept:
             with contextlib.suppress(OSError):
                 (self.folder / name).unlink()
+
+
+def _ops_asked_for(plan: Plan) -> list[OpSummary]:
+    """As they stand before any case has run."""
+    ops = [
+        OpSummary(
+            op=op,
+            family=find_op(op).family,
+            named_dtypes=list(plan.settings.dtypes or ()),
+            named_formats=[formats.canonical(format) for format in plan.settings.formats or ()],
+        )
+        for op in plan.searches
+    ]
+    unrecorded = [
+        OpSummary(op=op, family=find_op(op).family, outcomes={"not-recorded": 1})
+        for op in plan.unrecorded_ops
+    ]
+    return ops + unrecorded
 
 
 def _seen_on(target: TargetSummary, update: Update) -> Update:

@@ -1,6 +1,6 @@
 """Finding the shipped corpus, the user's, and the case files in them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from gradfuzz.model.errors import UsageError
@@ -27,6 +27,12 @@ def known_files(folders: Iterable[Path]) -> list[Path]:
 def is_shipped(path: Path) -> bool:
     """In a checkout, `keep` puts the user's own cases at the top of the shipped folder."""
     return path.resolve().parent.parent == SHIPPED
+
+
+def own_cases(given: Sequence[Path]) -> list[Path]:
+    """All that the given folders hold, and what `keep` has put in the usual place."""
+    kept = [path for path in case_paths(corpus_folders([])) if not is_shipped(path)]
+    return case_paths([*given, *kept])
 
 
 def case_paths(paths: Iterable[Path]) -> list[Path]:

@@ -53,6 +53,8 @@ def merge_ops(parts: Iterable[OpSummary]) -> list[OpSummary]:
             total.detectable[dtype] = max(error, total.detectable.get(dtype, error))
         total.dtypes = list(dict.fromkeys(total.dtypes + part.dtypes))
         total.formats = sorted({*total.formats, *part.formats})
+        total.named_dtypes = list(dict.fromkeys(total.named_dtypes + part.named_dtypes))
+        total.named_formats = sorted({*total.named_formats, *part.named_formats})
         total.notes = list(dict.fromkeys(total.notes + part.notes))
         for cell in part.cells:
             if same := total.cell(cell.dtype, cell.format):

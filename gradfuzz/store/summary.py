@@ -30,6 +30,7 @@ Outcome = Literal[
     "avoided",
     "not-applicable",
     "unfit-shape",
+    "not-recorded",
 ]
 # The outcomes of cases that ran on the target as asked, and whose results meant something.
 COMPARED: tuple[Outcome, ...] = ("passed", "failed", "known")
@@ -104,6 +105,9 @@ class OpSummary(BaseModel):
     # The dtypes and formats that the op should be tested in on this target, 0 included.
     dtypes: list[str] = []
     formats: list[int] = []
+    # Those that --dtypes and --formats named, whether or not the op and the target have them.
+    named_dtypes: list[str] = []
+    named_formats: list[int] = []
     # For each chosen property. One that has no outcome was not reached.
     properties: dict[str, dict[Outcome, int]] = {}
     # By dtype: the smallest relative error, in every element of a gradient, that would have shown.

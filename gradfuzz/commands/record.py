@@ -15,6 +15,7 @@ from gradfuzz.catalog import load_op_files
 from gradfuzz.model.errors import UsageError
 from gradfuzz.recording.folder import prepare_folder, write_recording
 from gradfuzz.recording.journal import Journal, recording_of
+from gradfuzz.reports.wording import counted
 from gradfuzz.targets.spec import ASCEND, TargetSpec
 
 # How a shell reports a process that a signal ended: this plus the signal's number.
@@ -40,9 +41,15 @@ def record(command: list[str], out: Path, target: TargetSpec) -> int:
         if not journal.exists():
             return status
         recording = recording_of(Journal(journal).events())
-    write_recording(recording, out, note=f"Recorded {_where(target)}, from {Path(command[0]).name}")
+    note = f"Recorded {_where(target)}, from {Path(command[0]).name}"
+    # An earlier recording may have taken hours, so only a whole new one takes its place.
+    is_whole = status == 0 and bool(recording.cases)
+    kept = write_recording(recording, out, note, replace=is_whole)
     for line in recording.lines():
         _say(line)
+    if kept:
+        why = "failed" if status else "made no call to save"
+        _say(f"The script {why}, so {out} also keeps its {counted(kept, 'earlier call')}")
     if recording.cases:
         _say(f"Saved in {out}. Next: gradfuzz run --like {shlex.quote(str(out))}")
     return status

@@ -53,7 +53,7 @@ def is_random(op: Op, options: Mapping[str, Option]) -> bool:
 
 
 def _readings(op: Op, arguments: Arguments, call: SeenCall) -> Iterator[Case]:
-    """The cases that the call may have been, the most literal first."""
+    """The cases that the call may have been, the likeliest first."""
     tensors, options = _tensors_and_options(arguments)
     if is_random(op, options):
         raise UnusableCallError("its slopes are random")
@@ -67,14 +67,24 @@ def _readings(op: Op, arguments: Arguments, call: SeenCall) -> Iterator[Case]:
         for index, output in outputs.items()
         if index == 0 or (index in call.upstreams and output.dtype in FLOATS)
     }
-    yield Case(op.name, (*inputs, *upstreams.values()), options)
-    if len(upstreams) > 1:
-        # The API may return statistics that the op's reference does not.
-        yield Case(op.name, (*inputs, upstreams[0]), options)
-    if any(operand.is_float and operand.dtype != first.dtype for operand in inputs):
-        # Under autocast, the kernel got its inputs in the output's dtype.
-        cast = (replace(o, dtype=first.dtype) if o.is_float else o for o in inputs)
-        yield Case(op.name, (*cast, upstreams[0]), options)
+    for kernel_inputs in _as_the_kernel_got(op, inputs, first.dtype, call):
+        yield Case(op.name, (*kernel_inputs, *upstreams.values()), options)
+        if len(upstreams) > 1:
+            # The API may return statistics that the op's reference does not.
+            yield Case(op.name, (*kernel_inputs, upstreams[0]), options)
+
+
+def _as_the_kernel_got(
+    op: Op, inputs: tuple[Operand, ...], output_dtype: str, call: SeenCall
+) -> list[tuple[Operand, ...]]:
+    """The inputs as they were passed, or as autocast cast them, the likelier first."""
+    dtypes = {operand.dtype for operand in inputs if operand.is_float}
+    if dtypes <= {output_dtype}:
+        return [inputs]
+    cast = tuple(replace(o, dtype=output_dtype) if o.is_float else o for o in inputs)
+    # A case runs without autocast, where mixed dtypes are an error unless the op takes them.
+    needs_autocast = call.may_be_autocast and len(dtypes) > 1 and not op.mixed_dtypes
+    return [cast, inputs] if needs_autocast else [inputs, cast]
 
 
 def _tensors_and_options(arguments: Arguments) -> tuple[dict[str, SeenTensor], dict[str, Option]]:

@@ -4,12 +4,14 @@ import atexit
 import contextlib
 import importlib
 import json
+import os
 import sys
 from pathlib import Path
 
 from gradfuzz import emulator
 from gradfuzz.emulator.script import run_as_main
 from gradfuzz.model.errors import GradfuzzError, TargetError, UsageError
+from gradfuzz.targets.spec import is_ascend_host
 
 
 def main() -> None:
@@ -44,8 +46,19 @@ def _start_target(kind: str, chip: str | None) -> None:
             # It may print a notice, which is no part of the script's output.
             with contextlib.redirect_stdout(sys.stderr):
                 importlib.import_module("torch_npu")
+        elif not is_ascend_host():
+            _hide_torch_npu()
     except Exception as error:
         raise TargetError(f"{kind} cannot start: {error}. See `gradfuzz doctor`") from None
+
+
+def _hide_torch_npu() -> None:
+    """The wheel is installed for the emulator, and cannot load without CANN.
+
+    Libraries such as transformers import it if they find it, and so does torch in a new process.
+    """
+    sys.modules["torch_npu"] = None  # type: ignore[assignment]
+    os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
 
 
 if __name__ == "__main__":

@@ -16,6 +16,9 @@ from gradfuzz.recording.seen import SeenCall, UnusableCallError, layout_of, tens
 UNKNOWN = "no op has this name"
 _APIS_SHOWN = 20
 
+# Sorts calls from the earliest to the latest, in whatever order they are read.
+Place = tuple[int | str, ...]
+
 
 @dataclass(frozen=True)
 class LeftOut:
@@ -63,11 +66,14 @@ class _Distinct:
     op: Op
     arguments: Arguments
     call: SeenCall
+    # The place of the call that is kept, and of the earliest like it.
+    place: Place
+    first_place: Place
     calls: int = 0
 
 
 class Collector:
-    """Of calls that differ only in their values it keeps the one with the largest."""
+    """Of calls that differ only in their values it keeps the earliest with the largest."""
 
     def __init__(self) -> None:
         self._distinct: dict[Hashable, _Distinct] = {}
@@ -76,7 +82,7 @@ class Collector:
     def leave_out(self, api: str, why: str = UNKNOWN, calls: int = 1) -> None:
         self._left_out[api, why] += calls
 
-    def add(self, call: SeenCall) -> Hashable | None:
+    def add(self, call: SeenCall, place: Place) -> Hashable | None:
         """Returns what the call is kept under, if it is. It may be filled in afterwards."""
         if (op := op_of(call.api)) is None:
             self.leave_out(call.api)
@@ -87,16 +93,17 @@ class Collector:
             self.leave_out(call.api, str(error))
             return None
         key = op.name, layout_of(arguments), _special_values(arguments)
-        kept = self._distinct.setdefault(key, _Distinct(op, arguments, call))
+        kept = self._distinct.setdefault(key, _Distinct(op, arguments, call, place, place))
         kept.calls += 1
-        if _magnitude(arguments) > _magnitude(kept.arguments):
-            kept.arguments, kept.call = arguments, call
+        kept.first_place = min(kept.first_place, place)
+        if (-_magnitude(arguments), place) < (-_magnitude(kept.arguments), kept.place):
+            kept.arguments, kept.call, kept.place = arguments, call, place
         return key if kept.call is call else None
 
     def recording(self) -> Recording:
         cases, strange_formats = [], set()
         left_out = [LeftOut(api, why, calls) for (api, why), calls in self._left_out.items()]
-        for kept in self._distinct.values():
+        for kept in sorted(self._distinct.values(), key=lambda distinct: distinct.first_place):
             try:
                 cases.append(case_of(kept.op, kept.arguments, kept.call))
             except UnusableCallError as error:

@@ -8,7 +8,7 @@ from gradfuzz.catalog import find_op
 from gradfuzz.model.case import Case
 from gradfuzz.model.errors import UsageError
 from gradfuzz.recording.cases import MOST_ELEMENTS_COMPUTED
-from gradfuzz.recording.collector import LeftOut, Recording
+from gradfuzz.recording.collector import LeftOut, Recording, tallied
 from gradfuzz.store.casefile import CaseFile
 from gradfuzz.store.files import NEWEST_FORMAT, read_json, write_atomically
 from gradfuzz.store.validation import check_case
@@ -42,20 +42,27 @@ def prepare_folder(folder: Path) -> None:
         raise UsageError(f"--out {folder}: {error.strerror}") from None
 
 
-def write_recording(recording: Recording, folder: Path, note: str) -> None:
-    """In place of the recording that the folder holds, if any."""
+def write_recording(recording: Recording, folder: Path, note: str, *, replace: bool = True) -> int:
+    """In place of the folder's recording, or added to it. Returns how many earlier calls stay."""
     index = folder / INDEX_FILE
-    earlier = set(read_json(index, _Index).cases) if index.exists() else set()
+    earlier = read_json(index, _Index) if index.exists() else _Index(cases=[])
+    kept = _Index(cases=[]) if replace else earlier
     names = []
     for case in recording.cases:
         file = CaseFile.as_it_is(case, note=note)
         names.append(f"{file.stem}.json")
         write_atomically(folder / names[-1], file.text())
-    left_out, notes = list(recording.left_out), list(recording.notes)
-    _write_index(folder, _Index(cases=names, left_out=left_out, notes=notes))
+    written = _Index(
+        cases=list(dict.fromkeys([*kept.cases, *names])),
+        left_out=list(tallied([*kept.left_out, *recording.left_out])),
+        notes=list(dict.fromkeys([*kept.notes, *recording.notes])),
+    )
+    _write_index(folder, written)
+    replaced = set(earlier.cases) - set(written.cases)
     for path in folder.glob("*.json"):
-        if path.name in earlier.difference(names):
+        if path.name in replaced:
             path.unlink()
+    return len(kept.cases)
 
 
 def _write_index(folder: Path, index: _Index) -> None:

@@ -72,7 +72,7 @@ def recording_of(events: Iterable[Event]) -> Recording:
     skipped: dict[tuple[str, str], int] = {}
     for event in events:
         if isinstance(event, Called):
-            if collector.add(event.call) is not None:
+            if collector.add(event.call, (event.number,)) is not None:
                 kept[event.number] = event.call
         elif isinstance(event, Skipped):
             skipped[event.api, event.why] = event.calls

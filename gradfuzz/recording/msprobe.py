@@ -2,9 +2,9 @@
 
 import math
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gradfuzz.model.dtypes import dtype_name
 from gradfuzz.model.errors import UsageError
@@ -17,26 +17,63 @@ from gradfuzz.store.files import encoding_of
 DUMP_FILE = "dump.json"
 _FOREIGN = "not an msprobe dump.json"
 # A module's entry has its count last, and repeats what its APIs' entries say.
-_API_ENTRY = re.compile(r"(?P<call>(?P<api>\w+\.[\w.]+)\.\d+)\.(?P<direction>forward|backward)")
+_API_ENTRY = re.compile(r"(?P<api>\w+\.[\w.]+)\.(?P<number>\d+)\.(?P<direction>forward|backward)")
 _LARGEST_FLOAT32 = 3.5e38
 _LONGEST_BYTE_ORDER_MARK = 4
 
 
+class _Entry(NamedTuple):
+    key: str
+    api: str
+    # Each API's calls are counted from 0.
+    number: int
+    is_forward: bool
+    content: dict[str, Any]
+
+
 def read_dump(path: Path, collector: Collector) -> None:
+    """The order of a JSON object's keys means nothing, so a backward entry may come first.
+
+    A dump can be too large to hold. So it is read twice: for its calls, and then for the upstream
+    gradients of those that the collector keeps.
+    """
     try:
-        with path.open("rb") as raw:
-            encoding = encoding_of(path, raw.read(_LONGEST_BYTE_ORDER_MARK))
-        # A dump can be too large to hold, so only its start tells the encoding. That is enough,
-        # since only paths and strings among the options can be anything but ASCII.
-        with path.open(encoding=encoding, errors="replace") as file:
-            _read(JsonStream(file), collector)
+        kept = _collect_calls(path, collector)
+        for entry in _entries(path):
+            if not entry.is_forward and (call := kept.get((entry.api, entry.number))):
+                call.upstreams = _by_position(entry.content.get("input"))
     except OSError as error:
         raise UsageError(f"{path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path}: {error}") from None
 
 
-def _read(stream: JsonStream, collector: Collector) -> None:
+def _collect_calls(path: Path, collector: Collector) -> dict[tuple[str, int], SeenCall]:
+    """Returns those that the collector keeps, by API and number."""
+    kept: dict[Hashable, tuple[tuple[str, int], SeenCall]] = {}
+    for entry in _entries(path):
+        if not entry.is_forward:
+            continue
+        if op_of(entry.api) is None:
+            collector.leave_out(entry.api)
+            continue
+        call = _call(entry.api, entry.key, entry.content)
+        distinct = collector.add(call, (str(path), entry.number, entry.api))
+        if distinct is not None:
+            kept[distinct] = (entry.api, entry.number), call
+    return dict(kept.values())
+
+
+def _entries(path: Path) -> Iterator[_Entry]:
+    with path.open("rb") as raw:
+        encoding = encoding_of(path, raw.read(_LONGEST_BYTE_ORDER_MARK))
+    # Only the file's start tells the encoding. That is enough, since only paths and strings among
+    # the options can be anything but ASCII.
+    with path.open(encoding=encoding, errors="replace") as file:
+        yield from _entries_of_dump(JsonStream(file))
+
+
+def _entries_of_dump(stream: JsonStream) -> Iterator[_Entry]:
     if stream.peek() != "{":
         raise ValueError(
             f"{_FOREIGN}: {'it is no JSON object' if stream.peek() else 'it is empty'}"
@@ -45,7 +82,7 @@ def _read(stream: JsonStream, collector: Collector) -> None:
     for key in stream.keys():  # noqa: SIM118
         if key == "data" and stream.peek() == "{":
             has_data = True
-            _read_entries(stream, collector)
+            yield from _entries_of_data(stream)
         elif (value := stream.value()) != "pytorch" and key == "framework":
             raise ValueError(f"it is a dump of {value!r:.40}, and gradfuzz reads PyTorch's")
     if not has_data:
@@ -54,27 +91,18 @@ def _read(stream: JsonStream, collector: Collector) -> None:
         raise ValueError("there is more text after the dump; give each dump a file of its own")
 
 
-def _read_entries(stream: JsonStream, collector: Collector) -> None:
-    # Only the calls that the collector keeps are remembered for their backward entries.
-    kept: dict[str, SeenCall] = {}
-    names: dict[Hashable, str] = {}
+def _entries_of_data(stream: JsonStream) -> Iterator[_Entry]:
     entries = apis = 0
     for key in stream.keys():  # noqa: SIM118
-        entry, entries = stream.value(), entries + 1
+        content = stream.value()
+        entries += 1
         if not (match := _API_ENTRY.fullmatch(key)) or key.startswith("Module."):
             continue
         apis += 1
-        name, api = match["call"], match["api"]
-        if not isinstance(entry, dict):
+        if not isinstance(content, dict):
             raise ValueError(f"{_FOREIGN}: the entry {key!r:.80} is no object")
-        if match["direction"] == "backward":
-            if name in kept:
-                kept[name].upstreams = _by_position(entry.get("input"))
-        elif op_of(api) is None:
-            collector.leave_out(api)
-        elif (distinct := collector.add(call := _call(api, key, entry))) is not None:
-            kept.pop(names.get(distinct, ""), None)
-            kept[name], names[distinct] = call, name
+        is_forward = match["direction"] == "forward"
+        yield _Entry(key, match["api"], int(match["number"]), is_forward, content)
     if entries and not apis:
         raise ValueError(
             'it has no entry for an API, such as "Functional.relu.0.forward"; '

@@ -35,8 +35,9 @@ class Observer:
         if op_of(api) is None:
             result = function(*args, **kwargs)
             # What has no gradient, such as `.size()` or `.item()`, is not worth listing.
-            if any(output.grad_fn is not None for output in _outputs(result).values()):
-                self._skip(api, UNKNOWN)
+            with self._guarded(api):
+                if _differentiable(_outputs(result)):
+                    self._skip(api, UNKNOWN)
             return result
         number = None
         # Before the call, which may overwrite its input or never return.
@@ -58,18 +59,19 @@ class Observer:
         if not _is_due(self._calls[key]):
             return None
         number = next(self._numbers)
-        self._write(Called(number, SeenCall(api, *_described((args, kwargs), {}, read=True))))
+        call = SeenCall(api, *_described((args, kwargs), {}, read=True))
+        call.may_be_autocast = _is_under_autocast()
+        self._write(Called(number, call))
         return number
 
     def _after(self, api: str, number: int, result: Any) -> None:
         outputs = _outputs(result)
         shapes = {i: SeenTensor(tuple(t.shape), dtype_name(t.dtype)) for i, t in outputs.items()}
         self._write(Returned(number, shapes))
-        for index, output in outputs.items():
+        for index, node in _differentiable(outputs).items():
             # A hook on the tensor itself would show when the script pickles it.
-            if output.grad_fn is not None:
-                hook = partial(self._before_backward, api, number, index, output.output_nr)
-                output.grad_fn.register_prehook(hook)
+            hook = partial(self._before_backward, api, number, index, outputs[index].output_nr)
+            node.register_prehook(hook)
 
     def _before_backward(self, api: str, number: int, index: int, slot: int, grads: Any) -> None:
         with self._guarded(api):
@@ -95,9 +97,22 @@ def _is_due(count: int) -> bool:
     return count <= _CALLS_ALWAYS_READ or count.bit_count() == 1
 
 
+def _is_under_autocast() -> bool:
+    devices = [device for device in ("cpu", "cuda", "npu") if hasattr(torch, device)]
+    return any(map(torch.is_autocast_enabled, devices))
+
+
 def _outputs(result: Any) -> dict[int, Tensor]:
     results = result if isinstance(result, tuple | list) else [result]
     return {index: item for index, item in enumerate(results) if isinstance(item, Tensor)}
+
+
+def _differentiable(outputs: dict[int, Tensor]) -> dict[int, torch.autograd.graph.Node]:
+    """The backward node of each output that has one."""
+    # Under no_grad a call makes none, and asking a view that it has overwritten is an error.
+    if not torch.is_grad_enabled():
+        return {}
+    return {index: output.grad_fn for index, output in outputs.items() if output.grad_fn}
 
 
 def _described(value: Any, seen: dict[int, SeenTensor], *, read: bool) -> Any:

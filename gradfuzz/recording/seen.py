@@ -64,6 +64,8 @@ class SeenCall:
     # These two are by the output's position, and are filled in if the program gets that far.
     outputs: dict[int, SeenTensor] = field(default_factory=dict)
     upstreams: dict[int, SeenTensor] = field(default_factory=dict)
+    # A dump does not tell, so only a recording can rule it out.
+    may_be_autocast: bool = True
 
 
 def tensors_in(value: Any) -> Iterator[SeenTensor]:

@@ -45,7 +45,8 @@ def options(given: list[str]) -> list[str]:
     for file in op_files():
         words += ["--op-file", file]
     for corpus in sorted((ROOT / KERNELS / "corpus").iterdir()):
-        words += ["--corpus", corpus.relative_to(ROOT)]
+        # Under --corpus a run would owe each of these slow cases a replay, however short it is.
+        words += ["--known", corpus.relative_to(ROOT) / "known.toml"]
     has_budget = any(word.startswith(("--time=", "--cases")) or word == "--time" for word in given)
     return [*map(str, words), *([] if has_budget else BUDGET), *given]
 

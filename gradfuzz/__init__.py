@@ -16,13 +16,21 @@ if TYPE_CHECKING:
     from gradfuzz.model.case import Case
     from gradfuzz.model.errors import UsageError
     from gradfuzz.model.op import define
+    from gradfuzz.model.operand import Operand, Repeat, Strides
     from gradfuzz.model.property import for_all
+    from gradfuzz.model.recipes import Pooling, Recipe, Run
     from gradfuzz.model.steps import BoundCall
 
 __all__ = [
     "BoundCall",
     "Case",
     "Device",
+    "Operand",
+    "Pooling",
+    "Recipe",
+    "Repeat",
+    "Run",
+    "Strides",
     "UsageError",
     "assert_gradients_match",
     "assert_within_bound",
@@ -43,6 +51,13 @@ _HOMES = {
     "check": "by_hand.check",
     "define": "model.op",
     "implements": "catalog",
+    # The parts of a case, so that one that Hypothesis has printed can be pasted.
+    "Operand": "model.operand",
+    "Repeat": "model.operand",
+    "Strides": "model.operand",
+    "Pooling": "model.recipes",
+    "Recipe": "model.recipes",
+    "Run": "model.recipes",
 }
 
 

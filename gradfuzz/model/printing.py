@@ -1,5 +1,6 @@
 """How Hypothesis prints a case: as the code that builds it, less the fields at their defaults."""
 
+import math
 from dataclasses import MISSING, fields
 from typing import Any
 
@@ -19,4 +20,21 @@ class PrintsBriefly:
                     printer.text(",")
                     printer.breakable()
                 printer.text(f"{name}=")
-                printer.pretty(value)
+                printer.pretty(_pasteable(value))
+
+
+class _NonFinite(float):
+    """Python prints these as `inf` and `nan`, which are no names in a user's test."""
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(f'float("{self}")')
+
+
+def _pasteable(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_pasteable, value))
+    if isinstance(value, dict):
+        return {key: _pasteable(item) for key, item in value.items()}
+    if isinstance(value, float) and not math.isfinite(value):
+        return _NonFinite(value)
+    return value

@@ -31,7 +31,7 @@ class Pooling:
 
 
 @dataclass(frozen=True)
-class Run:
+class Run(PrintsBriefly):
     """Stretches of one value, as padding and masks give.
 
     "leading" starts each row of the last axis with some, and never fills a row. "causal" puts them

@@ -61,7 +61,9 @@ def body_of(
 def comments(*lines: str) -> str:
     # Each line is escaped, so that no message can end its comment.
     escaped = (line.replace("±", "+-").encode("unicode_escape").decode() for line in lines)
-    return "".join(f"# {line}\n" for line in escaped)
+    text = "".join(f"# {line}\n" for line in escaped)
+    # In a file's first two lines, Python takes the word after "coding:" for the file's encoding.
+    return re.sub(r"coding(?=[:=])", "coding ", text)
 
 
 def imports(code: str, spec: TargetSpec) -> str:

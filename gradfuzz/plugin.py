@@ -63,6 +63,15 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         _controller(metafunc.config, []).parametrize(metafunc, property_name)
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node: Any) -> None:
+    """Under xdist, the worker that conducted the run sends its ending to the main process."""
+    if data := getattr(node, "workeroutput", {}).get("gradfuzz"):
+        from gradfuzz.pytest_run.ending import Ending
+
+        node.config.pluginmanager.register(Ending(**data))
+
+
 @pytest.fixture
 def gradfuzz_run(request: pytest.FixtureRequest) -> Any:
     """For the tests that `gradfuzz.for_all` makes: what the run found."""
@@ -78,9 +87,8 @@ def _controller(config: pytest.Config, gateways: list[str]) -> Any:
             from gradfuzz.pytest_run.controller import Controller
 
         if hasattr(config, "workerinput"):
-            raise pytest.UsageError(
-                "for properties of your own, give --fuzz-workers in place of -n"
-            )
+            # xdist has taken -n for itself, and the run is to have as many workers of its own.
+            config.option.fuzz_workers = str(config.workerinput["workercount"])
         config.addinivalue_line("markers", "large: a corpus case that only --fuzz-large replays")
         try:
             config.pluginmanager.register(Controller(config, gateways), _CONTROLLER)

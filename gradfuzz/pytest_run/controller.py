@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Generator, Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,9 @@ import pytest
 from gradfuzz.catalog import adopt, all_ops, find_property, select_properties
 from gradfuzz.model.case import GRADIENTS
 from gradfuzz.model.errors import UsageError
+from gradfuzz.pytest_run.ending import Ending
 from gradfuzz.pytest_run.outcomes import Outcomes
+from gradfuzz.pytest_run.xdist_workers import once_for_all_workers
 from gradfuzz.reports.statistics import statistics_lines
 from gradfuzz.reports.terminal import closing_lines
 from gradfuzz.run.options import FUZZ_OPTIONS, PROFILES
@@ -21,7 +23,8 @@ from gradfuzz.run.session import conduct
 from gradfuzz.run.settings import Settings
 from gradfuzz.store.casefile import CaseFile
 from gradfuzz.store.corpus import case_paths, corpus_folders
-from gradfuzz.store.exit_status import FOUND, exit_status_of
+from gradfuzz.store.exit_status import exit_status_of
+from gradfuzz.store.summary import Summary
 
 
 class Controller:
@@ -34,8 +37,8 @@ class Controller:
         self._plan = Plan.of(Settings.parse(given, default_seconds=PROFILES.get(profile)))
         self._ops, self._gateways = self._plan.chosen_ops(), gateways
         self.outcomes: Outcomes | None = None
-        self._closing: list[str] = []
-        self._verbose = config.get_verbosity() > 0
+        self._ending: Ending | None = None
+        self._config = config
 
     def pytest_report_header(self) -> str:
         return f"gradfuzz: {self._plan.settings.heading()}"
@@ -107,11 +110,37 @@ class Controller:
         plan.replay(filter(None, map(_stored_case_of, items)))
         if not (searches or plan.owed_cases):
             return
-        recorder = Recorder(plan)
-        summary = conduct(plan, recorder, gateways=self._gateways, progress=sys.stdout)
-        self.outcomes, changes = Outcomes(summary, plan), recorder.changes(summary)
-        self._closing = closing_lines(
-            summary, recorder.folder, with_findings=False, changes=changes, verbose=self._verbose
+        if hasattr(self._config, "workerinput"):
+            summary = once_for_all_workers(self._config, self._conduct_for_xdist)
+            self.outcomes = Outcomes(summary, plan)
+        else:
+            summary, ending = self._conduct(with_findings=False)
+            self.outcomes = Outcomes(summary, plan)
+            self._ending = ending
+            self._config.pluginmanager.register(ending)
+
+    def _conduct_for_xdist(self) -> Summary:
+        # No one process knows which findings the tests have shown, so the ending has them all.
+        summary, ending = self._conduct(with_findings=True)
+        self._config.workeroutput["gradfuzz"] = asdict(ending)  # type: ignore[attr-defined]
+        return summary
+
+    def _conduct(self, *, with_findings: bool) -> tuple[Summary, Ending]:
+        recorder = Recorder(self._plan)
+        summary = conduct(self._plan, recorder, gateways=self._gateways, progress=sys.stdout)
+        lines = closing_lines(
+            summary,
+            recorder.folder,
+            with_findings=with_findings,
+            changes=recorder.changes(summary),
+            verbose=self._config.get_verbosity() > 0,
+        )
+        wants_statistics = self._config.getoption("hypothesis_show_statistics", False)
+        return summary, Ending(
+            status=exit_status_of(summary).status,
+            interrupted=summary.ending == "interrupted",
+            statistics=statistics_lines(summary) if wants_statistics else [],
+            lines=lines,
         )
 
     @pytest.hookimpl(wrapper=True)
@@ -123,32 +152,10 @@ class Controller:
             crash.message = crash.message.partition("\n")[0]
         return report
 
-    def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if self.outcomes is None:
-            return
-        summary = self.outcomes.summary
-        if summary.ending == "interrupted":
-            session.exitstatus = pytest.ExitCode.INTERRUPTED
-        elif (status := exit_status_of(summary).status) > FOUND or not session.exitstatus:
-            session.exitstatus = status
-
-    def pytest_terminal_summary(self, terminalreporter: Any, config: pytest.Config) -> None:
-        if self.outcomes is None:
-            return
-        wanted = config.getoption("hypothesis_show_statistics", False)
-        sections = {
-            "gradfuzz statistics": statistics_lines(self.outcomes.summary) if wanted else [],
-            "gradfuzz": [*self.outcomes.unprinted(), *self._closing[:-1]],
-        }
-        for title, lines in sections.items():
-            if lines:
-                terminalreporter.section(title)
-                terminalreporter.write_line("\n".join(lines))
-
-    def pytest_unconfigure(self) -> None:
-        # After pytest's own last line, which does not say what the tests ran on.
-        for line in self._closing[-1:]:
-            print(line)
+    def pytest_sessionfinish(self) -> None:
+        """The ending shows the findings that no test has."""
+        if self.outcomes and self._ending:
+            self._ending.lines[:0] = self.outcomes.unprinted()
 
 
 def _property_of(item: Any) -> str | None:

@@ -80,7 +80,7 @@ def test_a_dtype_that_one_op_lacks_is_a_gap_of_that_op(here):
         from hypothesis import strategies as st
 
         arguments = st.just({"input": gs.tensor((3,))})
-        gradfuzz.define("mine", reference=torch.relu, arguments=arguments, dtypes=["fp32"])
+        gradfuzz.define("mine", reference=torch.relu, arguments=arguments, dtypes=["float32"])
     """
     file = here.write("mine.py", declaration)
     done = here.gradfuzz(f"{RUN} --op-file {file} --ops mine,relu --cases 8 --dtypes fp32,fp16")

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -113,7 +114,8 @@ def test_a_property_of_ones_own_gets_the_whole_tool(here):
     assert "  needs " in finding["report"]
     assert "AssertionError: input.grad" in here.python(f"findings/{finding['script']}").output
 
-    case, replay_options = f"findings/{finding['case']}", finding["replay_options"]
+    case = f"findings/{finding['case']}"
+    _, *replay_options = shlex.split(re.search(r"replay +gradfuzz replay (.*)", done.output)[1])
     assert here.gradfuzz(f"replay {case}", *replay_options).status == 1
     assert here.gradfuzz(f"keep {case} --known planted").status == 0
     done = here.gradfuzz(f"replay {case}", *replay_options)

@@ -17,7 +17,7 @@ from gradfuzz.reports.regression_test import regression_test
 from gradfuzz.run.local import launcher
 from gradfuzz.run.settings import Settings
 from gradfuzz.store.casefile import CaseFile
-from gradfuzz.store.corpus import corpus_folders, known_files
+from gradfuzz.store.corpus import corpus_folders, is_shipped, known_files
 from gradfuzz.store.files import write_atomically
 from gradfuzz.store.known import read_known
 from gradfuzz.store.validation import check_file
@@ -50,6 +50,10 @@ def export(path: Path, out: Path, given: Mapping[str, Any]) -> None:
     write_new(out, texts)
     print(f"{path}: fails on {evidence.info.label}")
     print("\n".join(f"wrote {out / name}" for name in texts))
+    # A recorded call has no finding to say where its values are from.
+    has_own_values = file.finding.own_values if file.finding else not is_shipped(path)
+    if has_own_values:
+        print("Both files hold the case's values, which may be your model's. Look before you send.")
     if spec.preload:
         hint = "; give them to `gradfuzz emulate --preload`" if spec.kind == "emulator" else ""
         print(f"The test does not load your --preload files{hint}.")

@@ -8,12 +8,20 @@ from pydantic import BaseModel
 
 from gradfuzz.model.errors import UsageError
 from gradfuzz.reports.changes import changes_between
-from gradfuzz.reports.publish import folder_lock, write_json, write_reports
+from gradfuzz.reports.publish import folder_lock, write_reports
+from gradfuzz.reports.sharing import shareable, write_with_private
 from gradfuzz.reports.terminal import closing_lines
 from gradfuzz.store.files import NEWEST_FORMAT, file_within, read_json, read_text, write_atomically
 from gradfuzz.store.merging import each_once, merge_summaries
 from gradfuzz.store.retest import open_findings, still_open, summary_to_replace
-from gradfuzz.store.summary import RUNS_FOLDER, FindingSummary, Summary, folder_of, summary_path
+from gradfuzz.store.summary import (
+    RUNS_FOLDER,
+    FindingSummary,
+    PrivateFindings,
+    Summary,
+    folder_of,
+    summary_path,
+)
 
 _PARTS_FILE = Path(RUNS_FOLDER, "merged", "parts.json")
 
@@ -59,9 +67,15 @@ def report(
         merged = merge_summaries(runs)
         merged.still_open = each_once(finding for findings, _ in left_open for finding in findings)
         merged.notes = list(dict.fromkeys(merged.notes + notes))
-        write_json(out / _PARTS_FILE, _Parts(runs=runs))
+        _write_parts(out / _PARTS_FILE, runs)
         write_reports(merged, out, changes)
     return merged, closing_lines(merged, out, with_findings=True, changes=changes, verbose=verbose)
+
+
+def _write_parts(path: Path, runs: list[Summary]) -> None:
+    private = PrivateFindings()
+    parts = _Parts(runs=[shareable(run, path, private) for run in runs])
+    write_with_private(path, parts, private)
 
 
 def _read(source: Path) -> _Stored:
@@ -86,9 +100,11 @@ def _runs_behind(stored: _Stored) -> list[Summary]:
     summary, folder = stored
     try:
         runs = read_json(folder / _PARTS_FILE, _Parts).runs
+        private = PrivateFindings.of(folder / _PARTS_FILE)
     except UsageError:
         return [summary]
     for run in runs:
+        private.put_back(run.findings)
         run.complete_older_findings(folder)
         # The merged summary knows best what is open, since `report` adds and closes some.
         run.still_open = summary.still_open

@@ -1,6 +1,7 @@
 """A finding as text, short enough to paste."""
 
 import math
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +25,9 @@ _LABEL_WIDTH = 8
 # A larger operand is described from a smaller one with the same recipe.
 _MOST_ELEMENTS_READ = 2**24
 
+# Neither the digits of a name such as float16 or EZ9999, nor one of CANN's error codes.
+_NUMBER = re.compile(r"(?<!\w)(?<!code )(?<!code is )\d+(\.\d*)?(e[-+]?\d+)?")
+
 _DERIVED = {"grad": "gradient of", "grad2": "second derivative of", "tangent": "JVP of"}
 _TITLES = {
     "wrong-value": "wrong {}",
@@ -43,6 +47,24 @@ _TITLES = {
 def describe(case: Case, failure: Failure, target: str, lines: dict[str, str]) -> str:
     body = [*describe_call(case), failure.message, *_labelled(lines)]
     return "\n  ".join([f"{case.op}: {title(failure)} on {target}", *body])
+
+
+def describe_without_values(
+    case: Case, failure: Failure, target: str, lines: dict[str, str]
+) -> str:
+    width = max(len(operand.name) for operand in case.operands)
+    body = [_call(case)]
+    body += [f"{operand.name:{width}}  {_layout(operand)}" for operand in case.operands]
+    if case.property_name != GRADIENTS:
+        body += _labelled({"property": case.property_name})
+    body.append(without_numbers(failure.message))
+    body += _labelled({"values": "they may be a model's, so they stay in the case file", **lines})
+    return "\n  ".join([f"{case.op}: {title(failure)} on {target}", *body])
+
+
+def without_numbers(message: str) -> str:
+    """Any number in it may be a tensor's value, or follow from one."""
+    return _NUMBER.sub("#", message)
 
 
 def describe_call(case: Case) -> list[str]:

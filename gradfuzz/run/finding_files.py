@@ -2,26 +2,35 @@
 
 from gradfuzz.catalog import find_op
 from gradfuzz.engine.findings import Finding
+from gradfuzz.model.case import Case
 from gradfuzz.model.failure import Failure
 from gradfuzz.model.op import BUILT_IN
+from gradfuzz.model.recipes import Recipe
 from gradfuzz.reports.picture import picture_of
 from gradfuzz.reports.script import script_for
-from gradfuzz.reports.text import describe
+from gradfuzz.reports.text import describe, describe_without_values
 from gradfuzz.store.casefile import CaseFile, Recorded
 from gradfuzz.store.needs import Needs
 from gradfuzz.store.summary import FindingSummary, Picture
 from gradfuzz.targets.messages import Request
 from gradfuzz.targets.spec import TargetInfo, TargetSpec
 
+_PLAIN_VALUES = frozenset(range(-4, 5))
+
 
 def summary_and_files(
-    finding: Finding, spec: TargetSpec, info: TargetInfo
+    finding: Finding, spec: TargetSpec, info: TargetInfo, *, from_own_cases: bool = False
 ) -> tuple[FindingSummary, dict[str, str]]:
-    """The files are given as their texts, by name."""
+    """The files are given as their texts, by name.
+
+    `from_own_cases` says that it may have come from a call that the user recorded or stored.
+    """
     case = finding.case
     failure = finding.failure
     issue = finding.issue
-    file = CaseFile.of(case, finding=_recorded(finding, info))
+    recorded = _recorded(finding, info)
+    recorded.own_values = from_own_cases and not _has_only_plain_values(case)
+    file = CaseFile.of(case, finding=recorded)
     lines = {"needs": "; ".join(finding.needs_in_words), "note": "; ".join(_remarks(finding))}
     summary = FindingSummary(
         op=case.op,
@@ -43,6 +52,8 @@ def summary_and_files(
         reason=issue.reason if issue else None,
         picture=_picture(finding),
     )
+    if recorded.own_values:
+        summary.report_without_values = describe_without_values(case, failure, info.label, lines)
     script = script_for(
         file,
         finding.verdict.request or Request(case.plain, {}),
@@ -90,6 +101,20 @@ def _failure_alone(failure: Failure, info: TargetInfo) -> Recorded:
     return Recorded(
         kind=failure.kind, result=failure.result, message=failure.message, target=info.kind
     )
+
+
+def _has_only_plain_values(case: Case) -> bool:
+    """Whether they are all small whole numbers, as shrinking leaves them wherever it can."""
+    operands = [operand for call in (case, *case.companions) for operand in call.operands]
+    return all(_are_plain(operand.values) for operand in operands)
+
+
+def _are_plain(values: tuple[float, ...] | Recipe) -> bool:
+    if not isinstance(values, Recipe):
+        return all(value in _PLAIN_VALUES for value in values)
+    ends = values.offset - values.scale, values.offset + values.scale
+    placed = [value for _, value in values.placed]
+    return values.distribution == "whole" and _are_plain((*ends, *values.specials, *placed))
 
 
 def _has_run_again(finding: Finding) -> bool:

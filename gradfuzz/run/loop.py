@@ -23,6 +23,7 @@ from gradfuzz.run.giants import SHARE_OF_TIME, Giants, formats_left_out, shapes_
 from gradfuzz.run.plan import Plan
 from gradfuzz.run.reporter import Reporter
 from gradfuzz.run.seats import Seat
+from gradfuzz.store.corpus import is_shipped
 from gradfuzz.store.known import read_known
 from gradfuzz.store.update import Update
 from gradfuzz.store.validation import load_case
@@ -107,6 +108,7 @@ class Loop:
             self.checker, shrinks=bool(self._plan.searches), guard=self._guarded
         )
         self._reporter = Reporter(self.checker, named.among(workers.info.devices), self._emit)
+        self._reporter.ops_with_own_cases.update(self._plan.recorded)
         sharers = seat.sharers(spec, workers.info)
         if sharers > 1:
             folder = seat.meeting_place(workers.info)
@@ -256,6 +258,8 @@ class Loop:
         if no_room and not optional:
             raise UsageError(f"{path}: too large: {no_room}")
         self._search_of(file.op)
+        if not is_shipped(here):
+            self._reporter.ops_with_own_cases.add(file.op)
         with self._schedule.charging(file.op):
             entry, _ = replay(self.checker, str(path), file, purpose)
         self._replayed.add(here.resolve())

@@ -22,6 +22,8 @@ class Reporter:
         self._info = checker.workers.info
         # Without cards, each loop has a process of its own to keep busy.
         self._card = f"{socket.gethostname()} {spec.name if spec.has_cards else os.getpid()}"
+        # The ops of which the user's own calls have run, recorded or stored.
+        self.ops_with_own_cases: set[str] = set()
         # For each finding: the state that its files were last written in, and its summary then.
         self._written: dict[Finding, tuple[object, FindingSummary]] = {}
 
@@ -83,7 +85,11 @@ class Reporter:
         state = finding.verdict, finding.symptom, progress
         if finding in self._written and self._written[finding][0] == state:
             return {}
-        summary, files = summary_and_files(finding, self._spec, self._info)
+        ops = {call.op for call in (finding.case, *finding.case.companions)}
+        from_own_cases = not ops.isdisjoint(self.ops_with_own_cases)
+        summary, files = summary_and_files(
+            finding, self._spec, self._info, from_own_cases=from_own_cases
+        )
         self._written[finding] = state, summary
         return files
 

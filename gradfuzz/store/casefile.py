@@ -54,6 +54,8 @@ class Recorded(BaseModel):
     needs: Needs = Needs()
     # Whether the op came from an op file, and took the place of a built-in one of its name.
     own_op: bool = False
+    # Whether its values may be those of the user's model.
+    own_values: bool = False
     # How else the same case failed.
     others: "list[Recorded]" = []
 

@@ -1,5 +1,7 @@
 """summary.json: everything that a run established. Every report is made from this alone."""
 
+import hashlib
+import json
 from pathlib import Path
 from typing import Any, Literal
 
@@ -154,6 +156,8 @@ class FindingSummary(BaseModel, populate_by_name=True, serialize_by_alias=True):
     script: str = ""
     # The text to paste, without its replay and script lines.
     report: str = ""
+    # Takes the place of `report` in summary.json, where the case's values may be a model's.
+    report_without_values: str | None = None
     # The options, besides the case, that replaying it takes.
     replay_options: list[str] = []
     # What tells this finding from others of its op. A known one has its issue instead.
@@ -204,6 +208,42 @@ class FindingSummary(BaseModel, populate_by_name=True, serialize_by_alias=True):
         return options[options.index(flag) + 1] if flag in options[:-1] else ""
 
 
+class PrivateFindings(BaseModel):
+    """The findings of a summary that hold a model's values or local paths, as they really are."""
+
+    format: int = NEWEST_FORMAT
+    # By a hash of what the summary says in their place.
+    findings: dict[str, FindingSummary] = {}
+
+    @staticmethod
+    def beside(summary: Path) -> Path:
+        """It holds JSON, but every *.json file in a folder is taken for a case."""
+        return summary.with_suffix(".private")
+
+    @classmethod
+    def of(cls, summary: Path) -> "PrivateFindings":
+        """A summary that was sent to us comes without any."""
+        path = cls.beside(summary)
+        return read_json(path, cls) if path.is_file() else cls()
+
+    def keep(self, whole: FindingSummary, *, shared: FindingSummary) -> None:
+        if self._key(whole) != self._key(shared):
+            self.findings[self._key(shared)] = whole
+
+    def put_back(self, findings: list[FindingSummary]) -> None:
+        for finding in findings:
+            if whole := self.findings.get(self._key(finding)):
+                finding.report = whole.report
+                finding.report_without_values = whole.report_without_values
+                finding.replay_options = whole.replay_options
+                finding.symptom = whole.symptom
+
+    @staticmethod
+    def _key(finding: FindingSummary) -> str:
+        text = json.dumps([finding.case, finding.report, finding.replay_options])
+        return hashlib.sha256(text.encode()).hexdigest()
+
+
 class Replayed(BaseModel):
     path: str
     op: str
@@ -252,6 +292,7 @@ class Summary(BaseModel):
     @classmethod
     def read(cls, path: Path) -> "Summary":
         summary = read_json(path, cls)
+        PrivateFindings.of(path).put_back(summary.all_findings)
         summary.complete_older_findings(folder_of(path))
         return summary
 
@@ -262,11 +303,16 @@ class Summary(BaseModel):
 
     def complete_older_findings(self, folder: Path) -> None:
         """Gives the findings of earlier releases what it takes to close them."""
-        for finding in self.findings + self.still_open:
+        for finding in self.all_findings:
             if not finding.digest and (case := file_within(folder, finding.case)):
                 finding.digest, finding.tries = migration.digest_and_tries(case)
             if finding.platform is None:
                 finding.platform = _platform_of(finding, self.target)
+
+    @property
+    def all_findings(self) -> list[FindingSummary]:
+        """The run's own, and the earlier ones that are still open."""
+        return self.findings + self.still_open
 
     @property
     def new_findings(self) -> list[FindingSummary]:

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
+from operator import itemgetter
 
 from gradfuzz.model import formats
 from gradfuzz.model.case import Case
@@ -101,11 +102,12 @@ class Collector:
         return key if kept.call is call else None
 
     def recording(self) -> Recording:
-        cases, strange_formats = [], set()
+        placed: list[tuple[Place, Case]] = []
+        strange_formats = set()
         left_out = [LeftOut(api, why, calls) for (api, why), calls in self._left_out.items()]
-        for kept in sorted(self._distinct.values(), key=lambda distinct: distinct.first_place):
+        for kept in self._distinct.values():
             try:
-                cases.append(case_of(kept.op, kept.arguments, kept.call))
+                placed.append((kept.first_place, case_of(kept.op, kept.arguments, kept.call)))
             except UnusableCallError as error:
                 left_out.append(LeftOut(kept.call.api, str(error), kept.calls))
             else:
@@ -115,6 +117,7 @@ class Collector:
             f"{op} had a tensor in format {format}, which its case has in a base format"
             for op, format in sorted(strange_formats)
         )
+        cases = (case for _, case in sorted(placed, key=itemgetter(0)))
         return Recording(tuple(cases), tallied(left_out), tuple(notes))
 
 

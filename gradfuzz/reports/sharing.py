@@ -14,8 +14,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from gradfuzz.reports.local_paths import without_paths
-from gradfuzz.reports.text import without_numbers
-from gradfuzz.store.corpus import is_shipped
+from gradfuzz.reports.wording import without_numbers
 from gradfuzz.store.files import write_atomically
 from gradfuzz.store.needs import Extremes
 from gradfuzz.store.summary import FindingSummary, PrivateFindings, Summary
@@ -48,8 +47,8 @@ def shareable(summary: Summary, path: Path, private: PrivateFindings) -> Summary
     shared.unreached = list(map(_from_here, shared.unreached))
     for finding in shared.all_findings:
         finding.replay_options = list(map(_from_here, finding.replay_options))
-    # One file of each folder is enough to make that folder known.
-    files = {file.parent: file for file in (path, *_files_named(summary))}
+    # One file of each folder is enough to make that folder known. A stored name may be no path.
+    files = {file.parent: file for file in (path, *_files_named(summary)) if "\0" not in str(file)}
     _take_out_paths(shared, list(files.values()))
     for whole, finding in zip(summary.all_findings, shared.all_findings, strict=True):
         if finding.symptom and finding.report != whole.report:
@@ -64,7 +63,7 @@ def _take_out_values(summary: Summary) -> None:
     for finding in summary.all_findings:
         _take_out_own_values(finding)
     for entry in summary.replayed:
-        if not (entry.known or entry.status == "cannot run" or is_shipped(Path(entry.path))):
+        if not (entry.known or entry.status == "cannot run"):
             entry.detail = without_numbers(entry.detail)
     summary.notes = list(map(_without_quoted_values, summary.notes))
     summary.errors = list(map(_without_quoted_values, summary.errors))

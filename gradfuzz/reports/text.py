@@ -1,7 +1,6 @@
 """A finding as text, short enough to paste."""
 
 import math
-import re
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +16,7 @@ from gradfuzz.model.op import Function
 from gradfuzz.model.operand import shortened
 from gradfuzz.model.recipes import Recipe
 from gradfuzz.model.values import array_of
+from gradfuzz.reports.wording import without_numbers
 
 _VALUES_SHOWN = 12
 _EXCEPTIONS_SHOWN = 4
@@ -25,8 +25,6 @@ _LABEL_WIDTH = 8
 # A larger operand is described from a smaller one with the same recipe.
 _MOST_ELEMENTS_READ = 2**24
 
-# Neither the digits of a name such as float16 or EZ9999, nor one of CANN's error codes.
-_NUMBER = re.compile(r"(?<!\w)(?<!code )(?<!code is )\d+(\.\d*)?(e[-+]?\d+)?")
 
 _DERIVED = {"grad": "gradient of", "grad2": "second derivative of", "tangent": "JVP of"}
 _TITLES = {
@@ -60,11 +58,6 @@ def describe_without_values(
     body.append(without_numbers(failure.message))
     body += _labelled({"values": "they may be a model's, so they stay in the case file", **lines})
     return "\n  ".join([f"{case.op}: {title(failure)} on {target}", *body])
-
-
-def without_numbers(message: str) -> str:
-    """Any number in it may be a tensor's value, or follow from one."""
-    return _NUMBER.sub("#", message)
 
 
 def describe_call(case: Case) -> list[str]:

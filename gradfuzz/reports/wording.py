@@ -72,6 +72,8 @@ _ENDINGS = {
     "interrupted": " (interrupted)",
     "running": " (still running, or killed)",
 }
+# Neither the digits of a name such as float16 or EZ9999, nor one of CANN's error codes.
+_NUMBER = re.compile(r"(?<!\w)(?<!code )(?<!code is )\d+(\.\d*)?(e[-+]?\d+)?")
 # Terminals obey these, and XML or UTF-8 cannot hold them.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
@@ -313,6 +315,11 @@ def counted(count: int, noun: str) -> str:
 
 def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def without_numbers(message: str) -> str:
+    """Any number in it may be a tensor's value, or follow from one."""
+    return _NUMBER.sub("#", message)
 
 
 def one_line(text: str) -> str:

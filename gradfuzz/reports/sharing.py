@@ -63,7 +63,7 @@ def _take_out_values(summary: Summary) -> None:
     for finding in summary.all_findings:
         _take_out_own_values(finding)
     for entry in summary.replayed:
-        if not (entry.known or entry.status == "cannot run"):
+        if entry.own_values and not (entry.known or entry.status == "cannot run"):
             entry.detail = without_numbers(entry.detail)
     summary.notes = list(map(_without_quoted_values, summary.notes))
     summary.errors = list(map(_without_quoted_values, summary.errors))

@@ -9,6 +9,7 @@ from gradfuzz.engine.check import Checker
 from gradfuzz.engine.findings import Finding
 from gradfuzz.model.case import Case
 from gradfuzz.run.finding_files import summary_and_files
+from gradfuzz.store.corpus import is_shipped
 from gradfuzz.store.summary import FindingSummary, OpSummary, Replayed, TargetSummary
 from gradfuzz.store.update import Update
 from gradfuzz.targets.spec import TargetSpec
@@ -46,6 +47,7 @@ class Reporter:
     def replayed(self, entry: Replayed, path: Path, case: Case, *, listed: bool) -> None:
         """A case that is not `listed` is a known issue's own, and gets no line in the reports."""
         mended = self._issues_shown_by(path, case) if entry.status == "passes" else []
+        entry.own_values = not is_shipped(path)
         shown = entry if listed else None
         self._emit(Update(replayed=shown, settled=[entry.path], no_longer_failing=mended))
 

@@ -253,6 +253,8 @@ class Replayed(BaseModel):
     known: bool = False
     # Whether every other one was lost precision, under --imprecise warn.
     warning: bool = False
+    # Whether the case is the user's, so that `detail` may quote a model's values.
+    own_values: bool = False
     # The case's `CaseFile.digest`, how many times it passed, and where it ran.
     digest: str = ""
     passes: int = 0

@@ -12,7 +12,13 @@ from gradfuzz.model.failure import NUMERIC
 from gradfuzz.store.casefile import CaseFile, Recorded
 from gradfuzz.store.files import write_atomically
 from gradfuzz.store.known import KNOWN_FILE, add_known
+from gradfuzz.store.needs import Needs
 from gradfuzz.targets.spec import ASCEND
+
+# Rounding hides a part of an error, so the same fault can measure a little more in another case.
+_MARGIN = 1.5
+# A negated result is off by this much. What is further off has no relation to the right value.
+_MOST_OFF_BY = 2
 
 
 def keep(path: Path, corpus: Path, reason: str | None) -> None:
@@ -28,10 +34,11 @@ def keep(path: Path, corpus: Path, reason: str | None) -> None:
                 f"{path} records no failure; keep the copy that `gradfuzz replay` saves"
             )
         # The case is to be green, so what else it shows is accepted too, with the same needs.
-        needs = {"needs": file.finding.needs, "own_op": file.finding.own_op}
+        keys = ("needs", "examined", "off_by", "own_op")
+        shared = {key: getattr(file.finding, key) for key in keys}
         failures = [
             file.finding,
-            *(other.model_copy(update=needs) for other in file.finding.others),
+            *(other.model_copy(update=shared) for other in file.finding.others),
         ]
         for number, failure in enumerate(failures, 1):
             suffix = f"-{number}" if number > 1 else ""
@@ -44,6 +51,12 @@ def keep(path: Path, corpus: Path, reason: str | None) -> None:
     print(f"kept {corpus / name}")
     for entry in entries:
         print(f"accepted as known issue {entry['id']} in {corpus / KNOWN_FILE}")
+        if "within" in entry:
+            print(f"  it excuses relative errors of up to {entry['within']:g} (`within`)")
+        if "garbage" in entry:
+            print("  it excuses any answer, so its cases will count as not compared (`garbage`)")
+    if file.finding and entries and not file.finding.examined:
+        print("  the finding was not fully examined, so only cases like this one are covered")
 
 
 def _stem_in(corpus: Path, file: CaseFile) -> str:
@@ -65,6 +78,8 @@ def _entry(file: CaseFile, finding: Recorded, reason: str) -> dict[str, Any]:
     # On other values the same wrong formula is off by less.
     entry["kinds"] = list(NUMERIC) if finding.kind == "wrong-value" else [finding.kind]
     entry["results"] = [finding.result, *finding.also]
+    if finding.kind == "wrong-value":
+        entry |= _wrong_answer(finding.off_by)
     if finding.kind == "error":
         # The longest stretch that holds no size, dtype or address.
         stretches = re.split(
@@ -72,11 +87,35 @@ def _entry(file: CaseFile, finding: Recorded, reason: str) -> dict[str, Any]:
         )
         entry["error"] = max(stretches, key=len).strip()
     entry["targets"] = list(ASCEND) if finding.target == "emulator" else [finding.target]
-    needs = finding.needs.model_dump(mode="json", exclude_none=True)
-    # TOML has no null, so a cure by leaving an option out cannot be written down.
-    cures = {
-        k: [v for v in values if v is not None]
-        for k, values in needs.pop("except_options", {}).items()
-    }
-    cures = {option: values for option, values in cures.items() if values}
-    return entry | needs | ({"except_options": cures} if cures else {})
+    if finding.examined:
+        return entry | _as_toml(finding.needs)
+    # Any trait of the case may be what brings the failure on.
+    return entry | _as_toml(finding.needs) | _as_toml(_traits(file, finding))
+
+
+def _traits(file: CaseFile, finding: Recorded) -> Needs:
+    """Those that a need limits to some operands are left as that need has them."""
+    traits = Needs.like(file.case)
+    if finding.needs.operands is None:
+        return traits
+    return traits.model_copy(update={"formats": None, "strides": None, "ranks": None})
+
+
+def _wrong_answer(off_by: float | None) -> dict[str, Any]:
+    if off_by is None or off_by > _MOST_OFF_BY:
+        return {"garbage": True}
+    return {"within": float(f"{off_by * _MARGIN:.2g}")}
+
+
+def _as_toml(needs: Needs) -> dict[str, Any]:
+    """TOML has no null, so that an option is left out cannot be written down."""
+    keys = needs.model_dump(mode="json", exclude_none=True)
+    for key in ("options", "except_options"):
+        table = {}
+        for option, values in keys.pop(key, {}).items():
+            written = [value for value in values if value is not None]
+            if written:
+                table[option] = written
+        if table:
+            keys[key] = table
+    return keys

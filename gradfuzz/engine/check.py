@@ -161,7 +161,7 @@ class Checker:
             return
         for finding in findings:
             finding.hits += 1
-        tally.count(verdict, findings)
+        tally.count(replace(verdict, leeway=self.known.leeway_for(verdict)), findings)
 
     def _learn_from(self, verdict: Verdict) -> None:
         if verdict.passed and verdict.case.property_name == GRADIENTS:

@@ -1,5 +1,6 @@
 """Matching failures against the known issues."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +12,7 @@ from gradfuzz.engine.purposes import EVIDENCE, Check
 from gradfuzz.engine.references import References
 from gradfuzz.engine.verdict import Excuse, Verdict
 from gradfuzz.engine.workers import Workers
-from gradfuzz.model.case import FROM_BACKWARD_KERNELS, GRADIENTS, Case
+from gradfuzz.model.case import FROM_BACKWARD_KERNELS, GRADIENTS, Case, Option
 from gradfuzz.model.dtypes import FLOAT_INFO
 from gradfuzz.model.errors import UsageError
 from gradfuzz.model.failure import FATAL, NUMERIC, Failure
@@ -80,6 +81,30 @@ class KnownIssues:
                 return Excuse("avoided", issue.id)
         return None
 
+    def leeway_for(self, verdict: Verdict) -> float:
+        """The largest relative error that the issues would have excused in this case."""
+        if verdict.outcome not in ("passed", "known"):
+            return 0.0
+        for failure, issue in verdict.issues.items():
+            # The values of a result are compared only once its shape and its dtype are right.
+            if issue.garbage or failure.kind in ("wrong-shape", "wrong-dtype"):
+                return math.inf
+            # An excuse may be borrowed from another call, and then says nothing of this answer.
+            if failure.kind in NUMERIC and not self._is_its_answer(issue, verdict, failure):
+                return math.inf
+        if verdict.comparison is None:
+            return 0.0
+        case = verdict.case
+        # What spoils one forward and backward pass spoils every property that makes one.
+        properties = {GRADIENTS, case.property_name}
+        leeways = [
+            issue.leeway
+            for issue in self.issues
+            if issue.leeway and properties.intersection(issue.properties)
+            if self.covers(issue, case) and self.holds(issue)
+        ]
+        return max(leeways, default=0.0)
+
     def covers(self, issue: KnownIssue, case: Case) -> bool:
         if not (_is_about(issue, case.op) and self.is_on_its_route(issue, case)):
             return False
@@ -119,27 +144,46 @@ class KnownIssues:
 
     def _matches(self, issue: KnownIssue, verdict: Verdict, failure: Failure) -> bool:
         forms = _causes_in_gradients(issue, failure)
-        # What kills one forward and backward pass kills every property that makes one.
-        is_inherited = failure.kind in FATAL and GRADIENTS in issue.properties
+        # Every property makes the call, and so meets what kills it or changes its inputs.
+        is_inherited = failure.kind in (*FATAL, "mutated-input") and GRADIENTS in issue.properties
         if is_inherited or verdict.case.property_name in issue.properties:
             forms.append(failure)
         return (
             any(issue.describes(form, verdict.failures) for form in forms)
             and self.covers(issue, verdict.case)
-            and _observed(issue, verdict, failure)
-            and (issue.same_as is None or self._is_same_as(issue.same_as, verdict, failure))
+            and self._is_its_answer(issue, verdict, failure)
         )
+
+    def _is_its_answer(self, issue: KnownIssue, verdict: Verdict, failure: Failure) -> bool:
+        """Whether the wrong answer is the one that the issue describes."""
+        if not _observed(issue, verdict, failure):
+            return False
+        if issue.within is not None and failure.off_by > issue.within:
+            return False
+        if isinstance(issue.same_as, dict):
+            return self._is_right_with(issue.same_as, verdict, failure)
+        return issue.same_as is None or self._is_same_as(issue.same_as, verdict, failure)
+
+    def _is_right_with(
+        self, options: dict[str, Option], verdict: Verdict, failure: Failure
+    ) -> bool:
+        """Whether the target gives this very answer with those options, and there it is right."""
+        case = replace(verdict.case, options={**verdict.case.options, **options})
+        other = self._verdict_on("main", case)
+        # A near miss there is reported by the cases that are drawn with those options.
+        kinds = {theirs.kind for theirs in other.failures if theirs.result == failure.result}
+        return kinds <= {"imprecise"} and _same_values(verdict, other, failure)
 
     def _is_same_as(self, target: str, verdict: Verdict, failure: Failure) -> bool:
         spec = self._workers.spec
         if spec.name == target and not spec.preload and not spec.op_files:
             return True
-        if self._agrees(target, verdict.case, verdict, failure):
+        if _fails_alike(verdict, self._verdict_on(target, verdict.case), failure):
             return True
         if not verdict.reply.fallback:
             return False
         # A fallback copies views to the CPU as dense tensors, which may take other code there.
-        return self._agrees(target, self._dense(verdict.case), verdict, failure)
+        return _fails_alike(verdict, self._verdict_on(target, self._dense(verdict.case)), failure)
 
     def _dense(self, case: Case) -> Case:
         arrays = self._references.of(case).arrays
@@ -151,28 +195,10 @@ class KnownIssues:
             case = case.with_operand(operand.name, strides=None)
         return case
 
-    def _agrees(self, target: str, case: Case, verdict: Verdict, failure: Failure) -> bool:
-        other = self._verdict_on(target, case)
-        ours = verdict.reply.results.get(failure.result)
-        theirs = other.reply.results.get(failure.result)
-        if failure.wrong is None or ours is None or theirs is None:
-            return any(failure.signature == their.signature for their in other.failures)
-        dtype, our_values = ours
-        _, their_values = theirs
-        if our_values.shape != their_values.shape or dtype not in FLOAT_INFO:
-            return False
-        return np.allclose(
-            our_values[failure.wrong],
-            their_values[failure.wrong],
-            rtol=_SAME_ANSWER * FLOAT_INFO[dtype].roundoff,
-            atol=FLOAT_INFO[dtype].underflow,
-            equal_nan=True,
-        )
-
     def _verdict_on(self, target: str, case: Case) -> Verdict:
         if self._second_opinion is not None:
             asked, verdict = self._second_opinion
-            if asked == target and verdict.case is case:
+            if asked == target and verdict.case == case:
                 return verdict
         verdict = self._check(case, EVIDENCE, role=target)
         self._second_opinion = target, verdict
@@ -197,12 +223,42 @@ def _causes_in_gradients(issue: KnownIssue, failure: Failure) -> list[Failure]:
     return []
 
 
+def _fails_alike(verdict: Verdict, other: Verdict, failure: Failure) -> bool:
+    have_values = all(each.reply.results.get(failure.result) for each in (verdict, other))
+    if failure.wrong is not None and have_values:
+        return _same_values(verdict, other, failure)
+    return any(failure.signature == theirs.signature for theirs in other.failures)
+
+
+def _same_values(verdict: Verdict, other: Verdict, failure: Failure) -> bool:
+    """In the wrong elements, or in all of them for a failure that names none, such as a lean."""
+    ours = verdict.reply.results.get(failure.result)
+    theirs = other.reply.results.get(failure.result)
+    if ours is None or theirs is None:
+        return False
+    dtype, our_values = ours
+    _, their_values = theirs
+    if our_values.shape != their_values.shape or dtype not in FLOAT_INFO:
+        return False
+    chosen = ... if failure.wrong is None else failure.wrong
+    return np.allclose(
+        our_values[chosen],
+        their_values[chosen],
+        rtol=_SAME_ANSWER * FLOAT_INFO[dtype].roundoff,
+        atol=FLOAT_INFO[dtype].underflow,
+        equal_nan=True,
+    )
+
+
 def _observed(issue: KnownIssue, verdict: Verdict, failure: Failure) -> bool:
-    """Whether the wrong elements are all finite, or none is, as the issue says."""
+    """Whether the wrong elements are what the issue says: finite, not finite, or one number."""
     if issue.observed is None:
         return True
     result = verdict.reply.results.get(failure.result)
     if failure.wrong is None or result is None:
         return False
-    is_finite = np.isfinite(result[1][failure.wrong])
+    values = result[1][failure.wrong]
+    if isinstance(issue.observed, float):
+        return bool((values == issue.observed).all())
+    is_finite = np.isfinite(values)
     return bool(is_finite.all() if issue.observed == "finite" else not is_finite.any())

@@ -129,7 +129,7 @@ class Tally:
             is_zero = errors[name] == math.inf and not (np.abs(values) > 0).any()
             if dtype == case.dtype and not is_zero:
                 # Even where the bound is exact, an error below one rounding leaves no trace.
-                error = max(errors[name], FLOAT_INFO[dtype].roundoff)
+                error = max(errors[name], FLOAT_INFO[dtype].roundoff, verdict.leeway)
                 best = self._detectable[dtype]
                 best[name] = min(error, best.get(name, 1.0))
 

@@ -1,5 +1,6 @@
 """A verdict: what came of checking one property on one case."""
 
+import math
 from collections import Counter, deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -66,6 +67,8 @@ class Verdict:
     seconds: float = 0.0
     # Plain calls that the property's call may come down to, and whose known issues it then has.
     equivalents: tuple[Case, ...] = ()
+    # The largest relative error that a known issue would have excused. It is set for counting.
+    leeway: float = 0.0
 
     def excusing(self, excuses: Mapping[Failure, Excuse]) -> "Verdict":
         """A failure keeps the first excuse that it gets."""
@@ -131,6 +134,8 @@ class Verdict:
             return "fallback"
         if self.reply.downgraded:
             return "downgraded"
+        if self.leeway == math.inf:
+            return "garbage"
         if self.failures:
             return "known"
         return "passed" if self.informative else "uninformative"

@@ -49,6 +49,8 @@ class Failure:
     wrong: Array | None = field(default=None, compare=False)
     # Whether the mask is of the few values that stand for a giant result, and so no map of it.
     is_sampled: bool = False
+    # How far the worst element lies beyond its bound, as a share of its right value.
+    off_by: float = field(default=0.0, compare=False)
 
     @property
     def is_close(self) -> bool:

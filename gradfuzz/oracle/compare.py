@@ -41,6 +41,7 @@ class _Mismatches:
     # With whether each is only imprecise, which sorts it last.
     elements: list[tuple[bool, WrongElement]] = field(default_factory=list)
     beyond_tolerance: bool = False
+    off_by: float = 0.0
 
 
 class _Piece(NamedTuple):
@@ -175,6 +176,8 @@ def _record(found: _Mismatches, piece: _Piece, expected: Approx) -> float:
     if not wrong.any():
         return worst
     found.mask[window] = wrong
+    off_by = np.min([_off_by(piece, option, wrong) for option in options], 0)
+    found.off_by = max(found.off_by, float(off_by.max()))
     gross = ~piece.matches(options, tolerant=True)
     # Once a result is wrong, the wider bound of its other pieces would change nothing.
     if not found.beyond_tolerance and (gross & (np.isfinite(got) | np.isinf(expected.value))).any():
@@ -191,6 +194,25 @@ def _record(found: _Mismatches, piece: _Piece, expected: Approx) -> float:
     return worst
 
 
+def _off_by(piece: _Piece, expected: Approx, wrong: Array) -> Array:
+    """For each wrong element: how far it is beyond its bound, as a share of its right value.
+
+    A passing result that is then doubled is off by at most 1, and one that is negated by 2.
+    """
+    got = np.asarray(piece.got[wrong], float)
+    value = np.asarray(expected.value)[wrong]
+    bound = np.asarray(expected.errors)[wrong]
+    if piece.dtype in FLOAT_INFO:
+        # An overflow shows only that the result was beyond the largest number.
+        largest = FLOAT_INFO[piece.dtype].largest
+        got = got.clip(-largest, largest)
+        value = np.where(np.isfinite(value), value.clip(-largest, largest), value)
+    shares = (np.abs(got - value) - bound) / (np.abs(value) + bound)
+    shares = np.where(np.isnan(shares), np.inf, shares)
+    # There is no such thing as a share of Inf or NaN.
+    return np.where(np.isfinite(value), shares, 0)
+
+
 def _wrong_values(name: str, found: _Mismatches) -> Failure:
     ranked = sorted(found.elements, key=lambda entry: (entry[0], entry[1].index))
     elements = tuple(element for _, element in ranked[:_ELEMENTS_KEPT])
@@ -204,4 +226,4 @@ def _wrong_values(name: str, found: _Mismatches) -> Failure:
     if first.index:
         verb = "differs" if count == 1 else "differ"
         message = f"{count:,} of {found.mask.size:,} elements {verb}: {list(first.index)} is {what}"
-    return Failure(kind, name, message, elements, found.mask)
+    return Failure(kind, name, message, elements, found.mask, off_by=found.off_by)

@@ -105,8 +105,9 @@ def _losses(old: OpSummary, op: OpSummary) -> Iterator[str]:
     for cell in op.cells:
         old_cell = old.cell(cell.dtype, cell.format)
         used_to_pass = old_cell is not None and old_cell.outcomes.get("passed")
-        # An uninformative case did run, so it shows that the pair is still supported.
-        still_runs = cell.compared or cell.outcomes.get("uninformative")
+        # These cases prove nothing, but they did run, so the pair is still supported.
+        ran_in_vain = cell.outcomes.get("uninformative") or cell.outcomes.get("garbage")
+        still_runs = cell.compared or ran_in_vain
         reasons = [word for outcome, word in _LOSSES.items() if cell.outcomes.get(outcome)]
         if used_to_pass and reasons and not still_runs:
             yield f"{op.op} in {cell.dtype}, format {cell.format}: {reasons[0]}"

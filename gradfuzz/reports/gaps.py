@@ -52,10 +52,23 @@ def gaps(summary: Summary, *, brief: bool = False) -> list[str]:
     lines = list(_by_reason(found, names) if brief else _by_place(found, names))
     # The user asked for these by name, so even a brief list names them.
     lines += _by_place([gap for op in ops for gap in _lacking(op, summary.target)], names)
+    lines += _garbage_gap(ops, names)
     if summary.unreached:
         named = listed(summary.unreached, brief=brief, most=_MOST_UNREACHED_NAMED)
         lines.append(f"not run ({counted(len(summary.unreached), 'case')}): {named}")
     return lines
+
+
+def _garbage_gap(ops: list[OpSummary], names: OpNames) -> list[str]:
+    """A known issue cuts across dtypes and formats, so its cases seldom empty a whole pair."""
+    counts = {
+        op.op: sum(outcomes.get("garbage", 0) for outcomes in op.properties.values()) for op in ops
+    }
+    affected = [op for op, count in counts.items() if count]
+    if not affected:
+        return []
+    cases = counted(sum(counts.values()), "case")
+    return [f"not compared in {cases} ({MARKS['garbage'].meaning}): {names.of(affected)}"]
 
 
 def _by_place(found: list[_Gap], names: OpNames) -> Iterator[str]:

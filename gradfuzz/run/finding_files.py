@@ -1,5 +1,7 @@
 """Turning a finding into its entry in the summary, its case file and its script."""
 
+import math
+
 from gradfuzz.catalog import find_op
 from gradfuzz.engine.findings import Finding
 from gradfuzz.model.case import Case
@@ -85,6 +87,10 @@ def _recorded(finding: Finding, info: TargetInfo) -> Recorded:
     op = finding.case.op
     recorded = _failure_alone(finding.failure, info)
     recorded.own_op = op in BUILT_IN and not find_op(op).built_in
+    is_shrunk = finding.symptom.shrunk or finding.failure.kind == "leak"
+    recorded.examined = is_shrunk and finding.symptom.needs is not None
+    off_by = max(failure.off_by for failure in (finding.failure, *finding.verdict.unexcused))
+    recorded.off_by = off_by if 0 < off_by < math.inf else None
     if finding.issue:
         return recorded
     recorded.needs = finding.symptom.needs or Needs()

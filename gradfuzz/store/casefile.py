@@ -52,6 +52,10 @@ class Recorded(BaseModel):
     # How many passes it takes to call a flaky finding fixed.
     tries: int | None = Field(default=None, ge=1, le=_MOST_TRIES)
     needs: Needs = Needs()
+    # False if it was not shrunk and explained to the end, so that it may need more than `needs`.
+    examined: bool = True
+    # The largest `Failure.off_by` of its wrong values. None if that is unknown or has no limit.
+    off_by: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     # Whether the op came from an op file, and took the place of a built-in one of its name.
     own_op: bool = False
     # Whether its values may be those of the user's model.

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from gradfuzz.store.summary import OpSummary, Outcome, Summary
 
 GREEN, FOUND, MISUSED, INCOMPLETE = range(4)
-# Why an op may go uncompared in a green run: the target said so, no chosen property applies,
-# or it cannot take --shape and was not asked for by name.
-_EXCUSES: tuple[Outcome, ...] = ("unsupported", "fallback", "not-emulated")
+# Why an op may go uncompared in a green run: the target or a known issue said so, no chosen
+# property applies, or it cannot take --shape and was not asked for by name.
+_EXCUSES: tuple[Outcome, ...] = ("unsupported", "fallback", "not-emulated", "garbage")
 _EXCUSES_FOR_ALL_DTYPES: tuple[Outcome, ...] = ("absent", "not-applicable", "unfit-shape")
 
 

@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
@@ -9,11 +10,11 @@ from typing import Any, Literal
 import tomli
 import tomlkit
 from packaging.version import InvalidVersion, Version
-from pydantic import Field, field_validator
+from pydantic import Field, FiniteFloat, field_validator
 from tomlkit.exceptions import TOMLKitError
 
 from gradfuzz.catalog import all_ops, all_properties
-from gradfuzz.model.case import GRADIENTS, OUTPUT, UPSTREAM, gradient_of, is_output
+from gradfuzz.model.case import GRADIENTS, OUTPUT, UPSTREAM, Option, gradient_of, is_output
 from gradfuzz.model.errors import UsageError
 from gradfuzz.model.failure import Failure, Kind
 from gradfuzz.model.op import BUILT_IN
@@ -46,10 +47,15 @@ class KnownIssue(Needs):
     error: str | None = None
     # Another kind of failure that the same case must show, where this one is its consequence.
     alongside: Kind | None = None
-    # Only where every wrong element is Inf or NaN, or only where none is.
-    observed: Literal["non-finite", "finite"] | None = None
+    # Only where every wrong element is Inf or NaN, where none is, or where each is this number.
+    observed: Literal["non-finite", "finite"] | FiniteFloat | None = None
     # Only where the answer is the very one that this target gives, untouched by any --preload.
-    same_as: Literal["cpu", "decomp"] | None = None
+    # Or, given options: the one that the target under test gives, rightly, with those instead.
+    same_as: Literal["cpu", "decomp"] | dict[str, Option] | None = None
+    # Only where no wrong element is off by more than this share of its right value.
+    within: FiniteFloat | None = Field(default=None, gt=0)
+    # The wrong answer may be anything, so no case that the entry covers counts as compared.
+    garbage: bool = False
     # Only where torch_npu takes its aclop route: with a private format, or with JIT on.
     aclop: bool = False
     # Generated cases that it covers are not run at all: for what corrupts memory or takes ages.
@@ -72,6 +78,11 @@ class KnownIssue(Needs):
             if not _is_version(version):
                 raise ValueError(f'{version!r} is not a version, such as "2.13.0"')
         return versions
+
+    @property
+    def leeway(self) -> float:
+        """The relative error that it says it would excuse, in a case that it covers."""
+        return math.inf if self.garbage else self.within or 0.0
 
     def applies_to(self, target: TargetInfo) -> bool:
         if any(_at_most(fixed, target.versions.get(name)) for name, fixed in self.fixed.items()):
@@ -196,8 +207,11 @@ def _check_names(place: str, issue: KnownIssue) -> None:
     results = {OUTPUT, *outputs, *_STAGES, *arguments, *map(gradient_of, arguments)}
     operands = [*(issue.operands or ()), *(issue.given or ()), *(issue.requires_grad or ())]
     operands += issue.frozen or ()
+    options = [*(issue.options or ()), *(issue.except_options or ())]
+    if isinstance(issue.same_as, dict):
+        options += issue.same_as
     for what, names, valid in (
-        ("option", [*(issue.options or ()), *(issue.except_options or ())], arguments),
+        ("option", options, arguments),
         ("operand", operands, arguments),
         ("result", issue.results or [], results),
     ):

@@ -66,6 +66,26 @@ class Needs(BaseModel):
     non_finite: bool | None = None
     min_magnitude: float | None = None
 
+    @classmethod
+    def like(cls, case: Case) -> "Needs":
+        """All that can be said of a case without its values."""
+        first_shape = case.operands[0].shape
+        options = _options_of(case)
+        strides = {kind for operand in case.operands for kind in operand.stride_kinds}
+        dtypes = {operand.dtype for operand in case.inputs if operand.is_float}
+        traits = {
+            "dtypes": sorted(dtypes) or None,
+            "mixed_dtypes": len(dtypes) > 1,
+            "formats": sorted(case.private_formats) or [storage_formats.BASE],
+            "strides": sorted(strides) or None,
+            "ranks": [max(len(operand.shape) for operand in case.operands)],
+            "widths": [first_shape[-1] if first_shape else 1],
+            "options": {k: [v] for k, v in options.items() if not isinstance(v, Case)} or None,
+            "empty": case.has_empty,
+            "min_elements": case.elements,
+        }
+        return cls.model_validate(traits)
+
     def unmet(self, case: Case, extremes: Callable[[], Extremes]) -> Iterator[str]:
         """The keys that do not hold, those that look at values last."""
         dtypes = {operand.dtype for operand in case.inputs if operand.is_float}

@@ -23,6 +23,7 @@ Outcome = Literal[
     "uninformative",
     "failed",
     "known",
+    "garbage",
     "downgraded",
     "fallback",
     "unsupported",

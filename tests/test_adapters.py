@@ -78,8 +78,11 @@ def test_refusals_that_any_backend_can_state(adapter, tmp_path, error, refusal):
 
 @pytest.mark.parametrize(("kernel", "entries_each"), [("Relu", 1), ("Identity", 2)])
 def test_a_worker_is_replaced_before_torch_npus_stack_of_32_grows(adapter, kernel, entries_each):
-    spoilt = [classified(adapter, ACLOP.format(kernel)).spoilt for _ in range(32)]
-    assert 20 <= (spoilt.index(True) + 1) * entries_each <= 28
+    worn_out = []
+    for _ in range(32):
+        classified(adapter, ACLOP.format(kernel))
+        worn_out.append(adapter.is_worn_out())
+    assert 20 <= (worn_out.index(True) + 1) * entries_each <= 28
 
 
 def test_a_compiler_that_cannot_start_ends_the_run(adapter):

@@ -280,7 +280,7 @@ def test_a_pause_of_the_fuzzer_and_its_worker_is_no_hang(start, monkeypatch):
     )
 
     def pause_once():
-        if target.is_running:
+        if target.starts:
             paused.append(True)
         if len(paused) == 3:
             target.spec.preload[0].with_name("resumed").touch()
@@ -434,3 +434,14 @@ def test_a_kernel_that_falls_back_for_one_dtype_keeps_its_other_passes(start):
     replies = [ask(target, case_of("hardtanh", dtype=dtype)) for dtype in dtypes]
     assert [r.failures for r in replies] == [[]] * 5
     assert [bool(r.fallback) for r in replies] == [dtype == "float16" for dtype in dtypes]
+
+
+def test_the_case_that_wears_a_worker_out_still_has_its_inputs_checked(start):
+    # The aclop route resizes this bias and then fails, which leaks an entry each time.
+    formats = {"input": 3, "bias": -1, UPSTREAM: -1}
+    operands = [Operand(n, (1,), "float32", Recipe("uniform", 1), f) for n, f in formats.items()]
+    case = Case("layer_norm", tuple(operands), {"normalized_shape": (1,)})
+    target = start(name="emulator")
+    replies = [ask(target, case) for _ in range(24)]
+    assert replies[-1].spoilt
+    assert all("mutated-input" in [f.kind for f in reply.failures] for reply in replies)

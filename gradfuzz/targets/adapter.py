@@ -148,6 +148,10 @@ class Adapter(Place):
         """The error in one line, without what changes from run to run."""
         return one_line(error, str(error).strip().partition("\n")[0])
 
+    def is_worn_out(self) -> bool:
+        """Whether the worker, which is still sound, must be replaced before its next case."""
+        return False
+
     def fallback(self, op: Op, printed: str) -> str | None:
         """What ran elsewhere than on the target, given what the case printed."""
         return None

@@ -193,9 +193,7 @@ class AscendAdapter(Adapter):
             )
         self._leaked_entries += said.leaked_entries
         reply.faulted |= said.is_device_fault
-        reply.spoilt |= (
-            reply.faulted or said.is_late or self._leaked_entries >= _LEAKED_ENTRIES_TOLERATED
-        )
+        reply.spoilt |= reply.faulted or said.is_late
         if said.is_device_fault or said.is_late:
             reply.refusal = None
         elif kernel := said.kernel_not_emulated:
@@ -212,6 +210,9 @@ class AscendAdapter(Adapter):
 
     def describe(self, error: Exception) -> str:
         return one_line(error, CannError(str(error)).summary)
+
+    def is_worn_out(self) -> bool:
+        return self._leaked_entries >= _LEAKED_ENTRIES_TOLERATED
 
     def fallback(self, op: Op, printed: str) -> str | None:
         return self._fallbacks.after_case(op.name, printed)

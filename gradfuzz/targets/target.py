@@ -70,11 +70,6 @@ class Target:
         return self._worker is None or self._worker.has_spoken
 
     @property
-    def is_running(self) -> bool:
-        """Whether a worker is in use, as opposed to retired or starting."""
-        return self._in_use
-
-    @property
     def start_seconds(self) -> float:
         """How long the latest start took, whether or not anything waited for it. 0 before any."""
         for worker in (self._spare, self._worker):

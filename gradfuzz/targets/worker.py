@@ -52,6 +52,7 @@ def serve(connection: socket.socket, spec: TargetSpec, scratch: Path) -> None:
             reply.fallback = adapter.fallback(find_op(request.case.op), printed)
             if reply.failures and not reply.spoilt:
                 reply.spoilt = reply.faulted = not _healthy(adapter)
+            reply.spoilt |= adapter.is_worn_out()
             reply.memory = None if reply.spoilt else adapter.memory_in_use()
             del request
             send(connection, reply)

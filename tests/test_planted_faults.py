@@ -103,9 +103,11 @@ def is_stated(case, name):
 
 def gradfuzz(shared, *words, target, out, planted=()):
     options = ["--target", target, "--op-file", OWN_OPS, "--out", out]
-    options += ["--preload", PRELOAD] if planted else []
-    environment = {"PLANTED_FAULTS": ",".join(planted)} if planted else {}
-    done = shared.gradfuzz(*words, *options, **environment)
+    if planted:
+        # The workers set the variable themselves, since a new environment needs a new nursery.
+        choice = f"import os\nos.environ['PLANTED_FAULTS'] = {','.join(planted)!r}"
+        options += ["--preload", shared.write("choice.py", choice), "--preload", PRELOAD]
+    done = shared.gradfuzz(*words, *options)
     assert done.status == (1 if planted else 0), done.output
     return Summary.read(out / SUMMARY_FILE)
 

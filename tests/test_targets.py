@@ -109,7 +109,7 @@ def test_auto_says_how_to_get_the_emulator(here):
 @pytest.mark.parametrize("option", ["--chip Ascend910A", "--chip Ascend310P3", "--jit"])
 def test_other_chips_and_jit(here, option):
     ops = "mse_loss,cross_entropy,softmax,glu,elu"
-    done = here.gradfuzz(f"run --target emulator {option} --ops {ops} --cases 60 {SMALL}")
+    done = here.gradfuzz(f"run --target emulator {option} --ops {ops} --cases 75 {SMALL}")
     assert (done.status, done.new) == (0, [])
     assert "JIT" in done.summary["target"]["label"]
     assert ("bfloat16" in done.summary["target"]["dtypes"]) == (option == "--jit")

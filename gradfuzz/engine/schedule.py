@@ -24,7 +24,7 @@ _SHORTEST_TURN = 0.25
 _LONGEST_TURN = 5.0
 _TICK_SECONDS = 0.5
 # How long the case under way may go on after a signal.
-_GRACE_SECONDS = 5.0
+_GRACE_SECONDS = 2.0
 # The account of all the time that findings have cost.
 _FINDINGS = object()
 

@@ -82,7 +82,7 @@ def test_a_seed_repeats_a_run(here):
     first = outcome(here.python(*in_ci, "--seed=5", CI="true"))
     assert first[0] == [5]
     assert outcome(here.gradfuzz(f"{run} --seed 5")) == first
-    assert outcome(here.python(*in_ci, "--seed=6", CI="true"))[1] != first[1]
+    assert outcome(here.gradfuzz(f"{run} --seed 6"))[1] != first[1]
 
 
 def test_the_order_of_properties_is_not_the_order_of_importing():

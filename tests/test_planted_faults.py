@@ -105,7 +105,7 @@ def gradfuzz(shared, *words, target, out, planted=()):
     options = ["--target", target, "--op-file", OWN_OPS, "--out", out]
     if planted:
         # The workers set the variable themselves, since a new environment needs a new nursery.
-        choice = f"import os\nos.environ['PLANTED_FAULTS'] = {','.join(planted)!r}"
+        choice = f"import os\nos.environ.setdefault('PLANTED_FAULTS', {','.join(planted)!r})"
         options += ["--preload", shared.write("choice.py", choice), "--preload", PRELOAD]
     done = shared.gradfuzz(*words, *options)
     assert done.status == (1 if planted else 0), done.output

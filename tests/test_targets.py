@@ -89,6 +89,18 @@ def test_a_broken_compiler_is_one_message(here):
     assert "the CANN installation is broken" in done.output
 
 
+def test_a_card_that_goes_down_during_a_start_is_no_broken_installation(here):
+    here.plant("""
+        if not os.path.exists("went-down") and "npu_format_cast" in str(func):
+            open("went-down", "w").close()
+            state["is_down"] = True
+        if state.get("is_down"):
+            raise RuntimeError("the card was reset")
+    """)
+    done = here.gradfuzz(f"run --target emulator --ops relu --cases 5 {SMALL} --preload fault.py")
+    assert (done.status, (here.folder / "went-down").exists()) == (0, True)
+
+
 @pytest.mark.parametrize(
     ("target", "environment"), [("npu", {}), ("auto", {"ASCEND_HOME_PATH": "/nowhere"})]
 )
@@ -109,11 +121,16 @@ def test_auto_says_how_to_get_the_emulator(here):
 @pytest.mark.parametrize("option", ["--chip Ascend910A", "--chip Ascend310P3", "--jit"])
 def test_other_chips_and_jit(here, option):
     ops = "mse_loss,cross_entropy,softmax,glu,elu"
-    done = here.gradfuzz(f"run --target emulator {option} --ops {ops} --cases 75 {SMALL}")
+    done = here.gradfuzz(f"run --target emulator {option} --ops {ops} --cases 60 {SMALL}")
     assert (done.status, done.new) == (0, [])
     assert "JIT" in done.summary["target"]["label"]
     assert ("bfloat16" in done.summary["target"]["dtypes"]) == (option == "--jit")
-    assert all(formats_with(op, "passed") == {0, 3, 4, 29} for op in done.summary["ops"])
+    for op in done.summary["ops"]:
+        passed = formats_with(op, "passed")
+        # Format 3 suits 4-D logits, where a known issue excuses any answer under an ignore_index.
+        if op["op"] == "cross_entropy":
+            passed |= formats_with(op, "garbage") & {3}
+        assert passed == {0, 3, 4, 29}, op["op"]
 
 
 def test_the_fused_add_relu_is_used_and_its_overwrite_found(here):

@@ -134,6 +134,8 @@ class AscendAdapter(Adapter):
                 if reply.refusal == "stated" or "EZ1001" in str(error):
                     return
                 errors.append(self.describe(error))
+        # A card that another process has just brought down gets another try, and this raises then.
+        self.check_health()
         raise TargetError(
             f"no call works on the aclop route, which private formats need: {errors[0]}. {MEND}"
         )

@@ -1,9 +1,12 @@
 """How a timed run shares its time. The clock is the fake target's, so nothing here is timed."""
 
+from dataclasses import replace
+
 import pytest
 from fake_target import SECONDS_PER_CASE, Card, crash, hang, slowly, when, wrong
 
 from gradfuzz.reports.wording import cost_of_findings
+from gradfuzz.strategies.shapes import LARGE
 
 SECONDS = 45
 # A healthy run spends all of its time on cases.
@@ -57,3 +60,18 @@ def test_a_quick_finding_is_shrunk_while_a_slow_one_is_still_examined(tmp_path):
     card = Card({"relu": above_four_elements(slowly(1.5, wrong)), "silu": wrong})
     _, summary = run(tmp_path, card, "relu,silu", seconds=2 * SECONDS)
     assert {f.op: f.shrunk for f in summary.new_findings} == {"relu": False, "silu": True}
+
+
+def test_slow_large_cases_leave_the_small_ones_most_of_the_time(tmp_path):
+    def is_large(case):
+        return case.elements > LARGE
+
+    def takes_long(case, reply, worker):
+        return replace(reply, seconds=3)
+
+    # A large case for each of these ops, in two layouts, would take the whole run.
+    ops = ["relu", "relu6", "leaky_relu", "hardtanh", "threshold"]
+    card = Card(dict.fromkeys(ops, when(is_large, takes_long)))
+    _, summary = card.run(tmp_path, ",".join(ops), time="30", max_elements=2 * LARGE)
+    assert any(is_large(case) for case, _ in card.log)
+    assert summary.cases >= 0.55 * 30 / SECONDS_PER_CASE

@@ -18,6 +18,9 @@ Work = Generator[None, None, T]
 FINDINGS_SHARE = 1 / 4
 # Findings may run this far ahead of their share, so that a quick one is dealt with at once.
 _HEAD_START_SECONDS = 5.0
+# Every op wants a large case early. On a slow machine, or beside a slow finding, those would leave
+# little time for all other cases, so together they get this part of the searches' time.
+_LARGE_CASES_SHARE = 1 / 3
 # Every op gets about this many turns, so that all have had much the same time when the run ends.
 _TURNS_PER_OP = 8
 _SHORTEST_TURN = 0.25
@@ -27,6 +30,8 @@ _TICK_SECONDS = 0.5
 _GRACE_SECONDS = 2.0
 # The account of all the time that findings have cost.
 _FINDINGS = object()
+# The account of the large cases that the searches have run.
+_LARGE_CASES = object()
 
 
 class StoppedError(BaseException):
@@ -154,6 +159,11 @@ class Schedule:
         return self._seconds_of(_FINDINGS) < min(earned, self._whole_share)
 
     @property
+    def large_cases_have_time(self) -> bool:
+        searched = self.clock.now() - self._began - self._seconds_of(_FINDINGS)
+        return self._seconds_of(_LARGE_CASES) <= _LARGE_CASES_SHARE * searched
+
+    @property
     def seconds_left_for_findings(self) -> float:
         if not self._ready_searches():
             return self.clock.remaining
@@ -164,6 +174,9 @@ class Schedule:
 
     def seconds_on_findings_of(self, op: str) -> float:
         return self._seconds_of((_FINDINGS, op))
+
+    def seconds_on_large_cases_of(self, op: str) -> float:
+        return self._seconds_of((_LARGE_CASES, op))
 
     @contextmanager
     def charging(self, *accounts: Hashable) -> Iterator[None]:
@@ -180,6 +193,10 @@ class Schedule:
         """For the time that a search lost by running into a finding."""
         self._spent[_FINDINGS] += seconds
         self._spent[_FINDINGS, op] += seconds
+
+    def charge_to_large_cases(self, op: str, seconds: float) -> None:
+        self._spent[_LARGE_CASES] += seconds
+        self._spent[_LARGE_CASES, op] += seconds
 
     def make_up_for_a_hang(self, timeout: float) -> None:
         """The first wait for a hang prolongs the run, since it may be longer than the whole run."""

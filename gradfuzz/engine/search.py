@@ -59,11 +59,12 @@ class Search:
         self._has_gradients = any(property.name == GRADIENTS for property in properties)
         self._neighbours = source.neighbours(recorded) if recorded else None
         self._queue: deque[Draft] = deque()
+        # In a timed run, the layouts of a large case wait here until there is time for each.
+        self._waiting_large: deque[Draft] = deque()
         # The latest draft that passed, whose kernels the target therefore has ready.
         self._compiled: Draft | None = None
         self._fruitless = 0
         self._is_given_up = False
-        self._large_seconds = 0.0
         self._giant_neighbours = 0
         checker.sources[self.op] = source
         self._begin_tally(properties)
@@ -198,7 +199,7 @@ class Search:
             return
         if self._neighbours:
             self._queue += self._next_neighbour(self._neighbours)
-        elif self._is_large_due(quota):
+        elif not self._clock.is_timed and self._is_large_due(quota):
             self._queue += self.source.large.next() or self.source.ordinary()
         else:
             self._queue += self.source.ordinary()
@@ -224,15 +225,24 @@ class Search:
         is_its_turn = number > first + large.turns * _CASES_PER_LARGE
         if not self._clock.is_timed:
             return is_its_turn
-        is_queued = any(draft.case.elements > LARGE for draft in self._queue)
-        if summary.largest <= LARGE and not is_queued and not self._pace.compiles_slowly:
+        if summary.largest <= LARGE and not self._pace.compiles_slowly:
             return is_its_turn or large.turns < _TRIES_AT_A_LARGE_CASE
-        seconds = self._checker.schedule.seconds_on(self.op)
-        return is_its_turn and self._large_seconds <= _LARGE_SHARE_OF_TIME * seconds
+        schedule = self._checker.schedule
+        allowed = _LARGE_SHARE_OF_TIME * schedule.seconds_on(self.op)
+        return is_its_turn and schedule.seconds_on_large_cases_of(self.op) <= allowed
+
+    def _next_draft(self, quota: float) -> Draft:
+        draws_large = self._clock.is_timed and not self._neighbours
+        if draws_large and self._checker.schedule.large_cases_have_time:
+            if not self._waiting_large and self._is_large_due(quota):
+                self._waiting_large += self.source.large.next()
+            if self._waiting_large:
+                return self._waiting_large.popleft()
+        return self._queue.popleft()
 
     def _check_next(self, quota: float) -> None:
         began = self._clock.now()
-        draft = self._affordable(self._queue.popleft())
+        draft = self._affordable(self._next_draft(quota))
         references = self._checker.references
         references.when_idle(partial(self._look_ahead, quota))
         try:
@@ -244,7 +254,7 @@ class Search:
         finally:
             references.when_idle(None)
         if draft.case.elements > LARGE:
-            self._large_seconds += self._clock.now() - began
+            self._checker.schedule.charge_to_large_cases(self.op, self._clock.now() - began)
 
     def _check_under_a_property(self, draft: Draft) -> None:
         property = self._property_for(draft.case)

@@ -139,9 +139,12 @@ def test_a_signal_writes_the_reports_and_invents_nothing(here, number, workers):
                 open("stuck", "w").close()
                 time.sleep(3600)
     """)
+    # Under nohup the run would inherit the order to ignore SIGHUP, and rightly obey it.
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
     process = here.start(
         "-m", "gradfuzz", *f"{RUN} --ops relu --time 1h --timeout 1h --workers {workers}".split()
     )
+    signal.signal(signal.SIGHUP, before)
     wait_until((here.folder / "stuck").exists)
     process.send_signal(number)
     done = here.finish(process)

@@ -199,6 +199,12 @@ class PartOfSum(Approx):
         self.times = times
 
 
+class RoundedOption(Approx):
+    """A float argument, which a kernel may round to its storage dtype."""
+
+    __slots__ = ()
+
+
 class _ExactSum(Approx):
     """A sum that no order of adding can spoil, unless a kernel scales each term first."""
 
@@ -230,6 +236,12 @@ def lift(number: Number) -> Approx:
         rounded_constant: Approx = each_constant(_constant(number))
         return rounded_constant
     return _constant(number)
+
+
+def kept_in_fp32(option: Number) -> Number:
+    """For an option that places a kink. PyTorch's kernels do not round it to 16 bits, so one that
+    does takes the other branch. Only the wider bound allows that."""
+    return _constant(float(option.value)) if isinstance(option, RoundedOption) else option
 
 
 @lru_cache(maxsize=256)

@@ -13,7 +13,7 @@ from gradfuzz.model.dtypes import FLOAT_INFO, Array, rounded
 from gradfuzz.model.errors import UsageError
 from gradfuzz.model.pytorch import Tensor, torch
 from gradfuzz.oracle import choices, mode
-from gradfuzz.oracle.approx import Approx, PartOfSum, stored
+from gradfuzz.oracle.approx import Approx, PartOfSum, RoundedOption, stored
 from gradfuzz.oracle.composites import COMPOSITES
 from gradfuzz.oracle.movement import ACCUMULATING, MOVEMENTS, VIEWS, move
 from gradfuzz.oracle.rules import RULES
@@ -283,7 +283,7 @@ def _scalar(number: float, dtype: torch.dtype) -> Approx:
     value = np.array(number)
     error = abs(float(rounded(value, name)) - number)
     error = min(error, abs(number) * FLOAT_INFO[name].roundoff)
-    return Approx(value, np.array(error) if error > 0 else None)
+    return RoundedOption(value, np.array(error) if error > 0 else None)
 
 
 def _filled(name: str, fill: float | None, args: Any, kwargs: dict[str, Any]) -> Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 
 from gradfuzz.model.dtypes import Array
 from gradfuzz.oracle import functions as fn
-from gradfuzz.oracle.approx import STEP, Approx, Number, compare, lift
+from gradfuzz.oracle.approx import STEP, Approx, Number, compare, kept_in_fp32, lift
 from gradfuzz.oracle.elementary import distributed, exp, maximum, where
 from gradfuzz.oracle.lossy import in_any_order, or_textbook
 from gradfuzz.oracle.rules.primitives import clamp
@@ -116,7 +116,7 @@ def _log_sigmoid_backward(grad: Approx, x: Approx, tail: Approx) -> Approx:
 
 def _is_cut_off(x: Approx, threshold: Number) -> Array:
     """NaN is not, on any of PyTorch's code paths. They differ for hardtanh and elu."""
-    return compare(np.less_equal, x, threshold, either_at_nan=False)
+    return compare(np.less_equal, x, kept_in_fp32(threshold), either_at_nan=False)
 
 
 def _is_positive(x: Approx) -> Array:
@@ -140,7 +140,8 @@ def _hardtanh(x: Approx, min_val: Number = -1, max_val: Number = 1) -> Approx:
 
 @rule("hardtanh_backward", roundings=EXACT)
 def _hardtanh_backward(grad: Approx, x: Approx, min_val: Number, max_val: Number) -> Approx:
-    return where((x <= min_val) | (x >= max_val), 0, grad)
+    is_clamped = (x <= kept_in_fp32(min_val)) | (x >= kept_in_fp32(max_val))
+    return where(is_clamped, 0, grad)
 
 
 @rule("leaky_relu", "_prelu_kernel")

@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from gradfuzz.model.dtypes import Array
 from gradfuzz.model.pytorch import torch
 from gradfuzz.oracle import functions as fn
-from gradfuzz.oracle.approx import Approx, Number, compare
+from gradfuzz.oracle.approx import Approx, Number, compare, kept_in_fp32
 from gradfuzz.oracle.elementary import maximum, minimum, where
 from gradfuzz.oracle.rules.table import rule
 
@@ -12,16 +13,18 @@ from gradfuzz.oracle.rules.table import rule
 _KINKS_ARE_ON_THE_RAMP = torch.__version__ < "2.8.0.dev0"
 
 
+def _is_linear(x: Approx, beta: Number, threshold: Number) -> Array:
+    return x * kept_in_fp32(beta) > kept_in_fp32(threshold)
+
+
 @rule("softplus")
 def _softplus(x: Approx, beta: Number = 1, threshold: Number = 20) -> Approx:
-    scaled = x * beta
-    return where(scaled > threshold, x, fn.softplus(scaled) / beta)
+    return where(_is_linear(x, beta, threshold), x, fn.softplus(x * beta) / beta)
 
 
 @rule("softplus_backward")
 def _softplus_backward(grad: Approx, x: Approx, beta: Number, threshold: Number) -> Approx:
-    scaled = x * beta
-    return where(scaled > threshold, grad, grad * fn.sigmoid(scaled))
+    return where(_is_linear(x, beta, threshold), grad, grad * fn.sigmoid(x * beta))
 
 
 @rule("mish")

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -46,11 +47,40 @@ def main() -> None:
             share_host_packages()
     else:
         print(f"No NPU here: installing {pins[0]} and the emulator in .venv", flush=True)
+    try:
+        install(pins, with_emulator=not keep)
+    except SetupError as error:
+        raise SetupError(f"{error}.\n{offline_remedy(with_emulator=not keep)}") from None
+    FINISHED.write_text(fingerprint)
+
+
+def install(pins: list[str], *, with_emulator: bool) -> None:
+    check_that_pip_finds_packages()
+    if with_emulator:
         install_cpu_torch(pins[0])
     constraints = VENV / "constraints.txt"
     constraints.write_text("\n".join(pins) + "\n")
-    pip("install", "-c", str(constraints), "-e", ".[dev]" if keep else ".[emulator,dev]")
-    FINISHED.write_text(fingerprint)
+    pip("install", "-c", str(constraints), "-e", ".[emulator,dev]" if with_emulator else ".[dev]")
+
+
+def check_that_pip_finds_packages() -> None:
+    """Every set-up needs the build backend. With no network, pip would retry for minutes."""
+    with tempfile.TemporaryDirectory(dir=VENV) as folder:
+        download = ("download", "--quiet", "--retries", "1", "--dest", folder, "setuptools")
+        if subprocess.run([PYTHON, "-m", "pip", *download], cwd=ROOT).returncode:
+            raise SetupError("pip finds no packages, in an index or in a folder of wheels")
+
+
+def offline_remedy(*, with_emulator: bool) -> str:
+    options = f"--python 3.{sys.version_info.minor} --cpu {platform.machine()}"
+    if with_emulator:
+        options += " --emulator"
+    return (
+        "If this host has no network, run this in a checkout on a machine that has:\n"
+        f"  python3 scripts/download_wheels.py {options}\n"
+        f"Copy its wheels/ into {ROOT}, and run:\n"
+        "  PIP_NO_INDEX=1 PIP_FIND_LINKS=wheels make setup"
+    )
 
 
 def on_ascend_host() -> bool:
@@ -131,11 +161,15 @@ def install_cpu_torch(requirement: str, venv: Path = VENV) -> None:
     if succeeds(python, "-c", check):
         return
     with tempfile.TemporaryDirectory(dir=venv) as folder:
-        # The wheel alone, so that its dependencies still come from the user's usual index.
-        download = ("download", "--no-deps", "--dest", folder, requirement)
-        if not succeeds(python, "-m", "pip", *download):
-            run(python, "-m", "pip", *download, "--index-url", CPU_INDEX)
+        download_cpu_torch(python, requirement, Path(folder))
         run(python, "-m", "pip", "install", *Path(folder).glob("*.whl"))
+
+
+def download_cpu_torch(python: str | Path, requirement: str, folder: Path, *options: str) -> None:
+    """The wheel alone, so that its dependencies still come from the user's usual index."""
+    download = ("download", "--no-deps", "--dest", folder, *options, requirement)
+    if not succeeds(python, "-m", "pip", *download):
+        run(python, "-m", "pip", *download, "--index-url", CPU_INDEX)
 
 
 def required_torch(project: str, operator: str) -> str:
@@ -164,7 +198,7 @@ def pip(*arguments: str) -> None:
 def run(*command: str | Path) -> None:
     if subprocess.run(command, cwd=ROOT).returncode:
         words = " ".join(map(str, command))
-        raise SetupError(f"`{words}` failed. Mend the cause shown above, and run make again")
+        raise SetupError(f"`{words}` failed. Mend the cause shown above, and try again")
 
 
 def succeeds(*command: str | Path) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import venv
 from pathlib import Path
 
 import pytest
+import tomli
 
 from gradfuzz.targets.spec import is_ascend_host
 
@@ -23,7 +25,9 @@ with open(os.environ["PIP_CALLS"], "a") as calls:
 if os.environ.get("PIP_FAILS_ON") in words and "--index-url" not in words:
     sys.exit(1)
 if "--dest" in words:
-    pathlib.Path(words[words.index("--dest") + 1], "torch.whl").touch()
+    folder = pathlib.Path(words[words.index("--dest") + 1])
+    folder.mkdir(exist_ok=True)
+    (folder / "torch.whl").touch()
 """
 
 pytestmark = pytest.mark.skipif(not shutil.which("make"), reason="needs make")
@@ -51,7 +55,8 @@ class Checkout:
             ["make", *words], cwd=self.root, env=env, capture_output=True, text=True
         )
         calls = map(json.loads, log.read_text().splitlines())
-        self.pip = [call for call in calls if call != ["--version"]]
+        # Neither the look for pip nor the look for packages installs anything.
+        self.pip = [call for call in calls if call[-1] not in ("--version", "setuptools")]
         return done
 
     def setup(self, python=sys.executable, **env):
@@ -102,7 +107,7 @@ def test_pytorchs_index_serves_only_the_wheel_that_pip_cannot_find(checkout):
 def test_setup_is_redone_only_after_a_failure_or_a_change(checkout):
     failed = checkout.setup(PIP_FAILS_ON="-e")
     assert failed.returncode != 0
-    assert "run make again" in failed.stderr
+    assert "try again" in failed.stderr
     assert checkout.make("setup").returncode == 0
     assert "-e" in checkout.pip[-1]
 
@@ -113,6 +118,41 @@ def test_setup_is_redone_only_after_a_failure_or_a_change(checkout):
         file.write("# changed\n")
     assert checkout.make("setup").returncode == 0
     assert "-e" in checkout.pip[-1]
+
+
+@pytest.mark.parametrize("ascend", [True, pytest.param(False, marks=without_npu)])
+def test_with_no_packages_to_be_had_it_stops_at_once_with_the_remedy(checkout, ascend):
+    versions = {"torch": "2.6.0", "torch_npu": "2.6.0"}
+    python = checkout.ascend_environment(**versions) if ascend else sys.executable
+    done = checkout.setup(python, PIP_FAILS_ON="setuptools")
+    assert (done.returncode, checkout.pip) == (2, [])
+    command = f"download_wheels.py --python 3.{sys.version_info.minor} --cpu {platform.machine()}"
+    assert f"{command}{'' if ascend else ' --emulator'}\n" in done.stderr
+    assert "PIP_NO_INDEX=1 PIP_FIND_LINKS=wheels make setup" in done.stderr
+
+
+def download_wheels(checkout, *options):
+    log = checkout.folder / "calls"
+    script = checkout.root / "scripts/download_wheels.py"
+    env = {**checkout.env, "PIP_CALLS": str(log)}
+    subprocess.run([sys.executable, script, *options], env=env, check=True)
+    return list(map(json.loads, log.read_text().splitlines()))
+
+
+def test_the_wheels_for_an_ascend_host_are_all_that_it_installs_but_torch(checkout):
+    project = tomli.loads((ROOT / "pyproject.toml").read_text())
+    needed = {*project["build-system"]["requires"], *project["project"]["dependencies"]}
+    needed |= {*project["project"]["optional-dependencies"]["dev"], "exceptiongroup", "numpy<2"}
+    calls = download_wheels(checkout, "--python", "3.10", "--cpu", "aarch64")
+    assert needed - {word for call in calls for word in call} == {"torch>=2.6"}
+    for call in calls:
+        assert {"--python-version=3.10", "--platform=manylinux_2_28_aarch64"} <= set(call)
+
+
+def test_the_wheels_for_the_emulator_have_the_cpu_build(checkout):
+    torch, rest = download_wheels(checkout, "--python", "3.13", "--cpu", "x86_64", "--emulator")
+    assert (torch[-1], "--no-deps" in torch) == (CPU_TORCH, True)
+    assert {CPU_TORCH, "torch-npu==2.13.0", "--find-links"} <= set(rest)
 
 
 @without_npu

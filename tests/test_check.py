@@ -8,6 +8,7 @@ from building import case_of
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from hypothesis.errors import Unsatisfiable
+from hypothesis.internal.conjecture import junkdrawer
 
 import gradfuzz
 from gradfuzz.by_hand.session import Report, Session
@@ -116,6 +117,8 @@ def test_its_time_does_not_count_against_the_deadline(faulty, monkeypatch):
 
     gradfuzz.check(RELU, properties=["gradients"], **faulty)
     monkeypatch.setattr(Session, "report_on", slow)
+    # The releases for Python 3.10 lack it.
+    monkeypatch.delattr(junkdrawer, "exclude_from_timing", raising=False)
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])
     began = now[0]
     test()

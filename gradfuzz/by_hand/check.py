@@ -4,10 +4,11 @@ import os
 import time
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from hypothesis import currently_in_test_context, event, reject
+from hypothesis.internal.conjecture import junkdrawer
 
 from gradfuzz.model.case import Case
 from gradfuzz.model.errors import UsageError
@@ -71,14 +72,12 @@ def _paths(keyword: str, files: Files) -> tuple[Path, ...]:
 def _outside_the_deadline() -> Iterator[None]:
     """Starting a worker or compiling a kernel takes seconds, and only the first time.
 
-    Hypothesis would call that flaky. It has no public way to stop its clock, so on a release that
-    lacks this one, a test needs `deadline=None`. A hang is caught by our own timeout.
+    Hypothesis would call that flaky. It has no public way to stop its clock, so we add to the time
+    spent collecting garbage, which it leaves out. A hang is caught by our own timeout.
     """
     began = time.perf_counter()
     try:
         yield
     finally:
-        with suppress(ImportError):
-            from hypothesis.internal.conjecture.junkdrawer import exclude_from_timing
-
-            exclude_from_timing(time.perf_counter() - began)
+        # Its `exclude_from_timing` does the same, but the releases for Python 3.10 lack that.
+        junkdrawer._gc_cumulative_time += time.perf_counter() - began

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import click
 
 from gradfuzz.model.errors import GradfuzzError, TargetError, UsageError, own_error
-from gradfuzz.model.imports import import_for_backward, lasting_imports
+from gradfuzz.model.imports import import_for_backward, keep_autoload_off, lasting_imports
 from gradfuzz.run import options
 
 if TYPE_CHECKING:
@@ -202,6 +202,7 @@ class _Forgiving(io.FileIO):
 
 
 def main() -> None:
+    keep_autoload_off()
     # A script that is run for the user keeps the output that it would have had.
     if (
         sys.stdout is sys.__stdout__

@@ -81,8 +81,9 @@ def gradfuzz_run(request: pytest.FixtureRequest) -> Any:
 def _controller(config: pytest.Config, gateways: list[str]) -> Any:
     if not config.pluginmanager.has_plugin(_CONTROLLER):
         from gradfuzz.model.errors import UsageError
-        from gradfuzz.model.imports import lasting_imports
+        from gradfuzz.model.imports import keep_autoload_off, lasting_imports
 
+        keep_autoload_off()
         with lasting_imports():
             from gradfuzz.pytest_run.controller import Controller
 

@@ -35,7 +35,7 @@ def assert_gradients_match(
         UsageError: if the reference cannot be run, or its error cannot be bounded.
     """
     __tracebackhide__ = True
-    # Imported late, so that importing this function leaves torch's backend autoload alone.
+    # Imported late, so that importing this function does not import torch.
     from gradfuzz.by_hand.direct import check_directly
 
     failures = check_directly(

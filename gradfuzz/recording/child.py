@@ -41,13 +41,13 @@ def _start_target(kind: str, chip: str | None) -> None:
     try:
         if kind == "emulator":
             emulator.start(chip=chip or emulator.CHIPS[0])
-        importlib.import_module("gradfuzz.model.pytorch")
-        if kind in ("npu", "emulator"):
-            # It may print a notice, which is no part of the script's output.
-            with contextlib.redirect_stdout(sys.stderr):
+        # torch_npu may print a notice, which is no part of the script's output.
+        with contextlib.redirect_stdout(sys.stderr):
+            importlib.import_module("gradfuzz.model.pytorch")
+            if kind in ("npu", "emulator"):
                 importlib.import_module("torch_npu")
-        elif not is_ascend_host():
-            _hide_torch_npu()
+            elif not is_ascend_host():
+                _hide_torch_npu()
     except Exception as error:
         raise TargetError(f"{kind} cannot start: {error}. See `gradfuzz doctor`") from None
 

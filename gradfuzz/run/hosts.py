@@ -29,7 +29,12 @@ _STOP = "stop"
 _ENDED = None
 _POLL_SECONDS = 0.1
 _GOODBYE_SECONDS = 5.0
-_SERVE = "from gradfuzz.run.hosts import serve; serve(channel)"
+_SERVE = """
+from gradfuzz.model.imports import keep_autoload_off
+keep_autoload_off()
+from gradfuzz.run.hosts import serve
+serve(channel)
+"""
 
 
 def distribute(

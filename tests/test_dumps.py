@@ -243,6 +243,8 @@ WHOLE = text_of({"Torch.relu.0.forward": entry(X, tensor([4, 6], -inf, 1.5e-7))}
         (WHOLE.replace("Torch.relu.0.forward", "Module.act.ReLU.forward.0"), "level L1"),
         (WHOLE.replace('"input_args":', '"input_args"'), "not valid JSON at line 6"),
         (WHOLE.replace("input_args", "inputs"), "needs a list"),
+        (text_of({"Torch.relu.0.forward": {"output": [X]}}), r'outputs only.*"data_mode": \["all'),
+        (text_of({"Torch.relu.0.backward": {"input": [X]}}), r'passes only.*"data_mode": \["all'),
         (WHOLE.replace("4,", "4.0,"), r"whole numbers, not \[4.0, 6\]"),
         (WHOLE + WHOLE, "more text after"),
     ],

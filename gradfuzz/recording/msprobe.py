@@ -18,6 +18,7 @@ DUMP_FILE = "dump.json"
 _FOREIGN = "not an msprobe dump.json"
 # A module's entry has its count last, and repeats what its APIs' entries say.
 _API_ENTRY = re.compile(r"(?P<api>\w+\.[\w.]+)\.(?P<number>\d+)\.(?P<direction>forward|backward)")
+_ASK_FOR_INPUTS = 'have msprobe dump with "data_mode": ["all"]'
 _LARGEST_FLOAT32 = 3.5e38
 _LONGEST_BYTE_ORDER_MARK = 4
 
@@ -92,7 +93,7 @@ def _entries_of_dump(stream: JsonStream) -> Iterator[_Entry]:
 
 
 def _entries_of_data(stream: JsonStream) -> Iterator[_Entry]:
-    entries = apis = 0
+    entries = apis = forwards = 0
     for key in stream.keys():  # noqa: SIM118
         content = stream.value()
         entries += 1
@@ -102,15 +103,20 @@ def _entries_of_data(stream: JsonStream) -> Iterator[_Entry]:
         if not isinstance(content, dict):
             raise ValueError(f"{_FOREIGN}: the entry {key!r:.80} is no object")
         is_forward = match["direction"] == "forward"
+        forwards += is_forward
         yield _Entry(key, match["api"], int(match["number"]), is_forward, content)
     if entries and not apis:
         raise ValueError(
             'it has no entry for an API, such as "Functional.relu.0.forward"; '
             "have msprobe dump at level L1 or mix"
         )
+    if apis and not forwards:
+        raise ValueError(f"it has backward passes only; {_ASK_FOR_INPUTS}")
 
 
 def _call(api: str, key: str, entry: dict[str, Any]) -> SeenCall:
+    if "output" in entry and entry.keys().isdisjoint({"input_args", "input_kwargs"}):
+        raise ValueError(f"the entry {key!r:.80} has outputs only; {_ASK_FOR_INPUTS}")
     args, kwargs = entry.get("input_args"), entry.get("input_kwargs") or {}
     if not isinstance(args, list) or not isinstance(kwargs, dict):
         raise ValueError(f'{_FOREIGN}: the entry {key!r:.80} needs a list of "input_args"')

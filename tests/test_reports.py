@@ -207,7 +207,7 @@ def test_findings_already_printed_are_only_named_again():
     assert not any("differs" in line for line in lines)
 
 
-def test_junit_has_a_test_per_op_known_issue_and_replayed_case():
+def test_junit_has_a_test_per_op_finding_known_issue_and_replayed_case():
     summary = run(
         ops=[op(), op("relu"), op("elu", {0: {"unsupported": 1}})],
         findings=[finding(), finding(kind="crash"), known("relu"), known("relu6")],
@@ -219,7 +219,8 @@ def test_junit_has_a_test_per_op_known_issue_and_replayed_case():
     )
     tests = ElementTree.fromstring(render_junit(summary, OUT)).iter("testcase")
     assert {test.get("name"): [result.tag for result in test] for test in tests} == {
-        "glu": ["failure", "failure"],
+        "glu": ["failure"],
+        "glu (finding 2)": ["failure"],
         "relu": [],
         "elu": ["skipped"],
         "nan-gradient": ["skipped"],
@@ -234,7 +235,7 @@ def test_users_text_stays_text(tmp_path):
         target=NPU.model_copy(update={"label": MARKUP, "versions": {MARKUP: MARKUP}}),
         ops=[op(MARKUP, notes=[MARKUP])],
         findings=[finding(report=MARKUP), finding("relu", status="known", reason=MARKUP)],
-        replayed=[Replayed(path=MARKUP, op="glu", status="fails", detail=MARKUP)],
+        replayed=[Replayed(path=MARKUP, op="glu", status="fails", detail=MARKUP, digest="d")],
         errors=[MARKUP],
     )
     saved(tmp_path, summary, script="print('</pre><b>x</b>')")

@@ -82,13 +82,11 @@ def _add_ops(suite: Element, summary: Summary, folder: Path) -> None:
     for name, op in sorted(ops.items()):
         test = _add_test(suite, "ops", name, op.seconds)
         findings = [finding for finding in summary.new_findings if finding.op == name]
-        for finding in findings:
-            _add_result(
-                test,
-                "failure",
-                wording.finding_title(finding),
-                wording.finding_text(finding, folder),
-            )
+        for number, finding in enumerate(findings, 1):
+            # Jenkins and Azure DevOps show only the first failure of a test.
+            own = test if number == 1 else _add_test(suite, "ops", f"{name} (finding {number})")
+            text = wording.finding_text(finding, folder)
+            _add_result(own, "failure", wording.finding_title(finding), text)
         if not findings and not op.compared:
             why = f"not compared ({wording.why_not_compared(op)})"
             _add_result(test, "skipped", why, "\n".join(op.notes))

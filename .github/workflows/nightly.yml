@@ -1,5 +1,5 @@
 # The npu job runs only where the repository variable NPU_RUNNER is set. Variables:
-#   NPU_RUNNER    a label of the self-hosted Ascend runner
+#   NPU_RUNNER    a label of the self-hosted Ascend runner, which must be 2.327.1 or newer
 #   NPU_CARDS     how many workers to spread over the cards, or auto (default: 1)
 #   NPU_PYTHON    the interpreter that has torch and torch_npu (default: python3)
 #   CANN_SET_ENV  CANN's set_env.sh, if it is not in the usual place
@@ -43,7 +43,7 @@ jobs:
       PYTHON: ${{ vars.NPU_PYTHON || 'python3' }}
       SET_ENV: ${{ vars.CANN_SET_ENV || '/usr/local/Ascend/ascend-toolkit/set_env.sh' }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with:
           persist-credentials: false
       - name: Set up
@@ -69,7 +69,7 @@ jobs:
           for summary in findings/summary.md findings/replay/summary.md; do
             if [ -f "$summary" ]; then cat "$summary" - <<< "" >> "$GITHUB_STEP_SUMMARY"; fi
           done
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         if: always()
         with:
           name: findings-npu
@@ -83,10 +83,10 @@ jobs:
     env:
       BUDGET: ${{ inputs.emulator_time || '1h' }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       - name: Set up
@@ -104,7 +104,7 @@ jobs:
           for summary in findings/summary.md findings/replay/summary.md; do
             if [ -f "$summary" ]; then cat "$summary" - <<< "" >> "$GITHUB_STEP_SUMMARY"; fi
           done
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         if: always()
         with:
           name: findings-emulator

@@ -21,6 +21,7 @@ from gradfuzz.model.case import UPSTREAM, Case, Operand
 from gradfuzz.model.dtypes import FLOATS
 from gradfuzz.model.errors import TargetError
 from gradfuzz.model.recipes import Recipe
+from gradfuzz.run.finding_files import replay_options
 from gradfuzz.run.local import launcher
 from gradfuzz.run.options import PROFILES
 from gradfuzz.run.settings import Settings
@@ -171,14 +172,7 @@ def _try(checker: Checker, dtype: str, format: int, shape: tuple[int, ...]) -> _
 
 def _short_run(spec: TargetSpec) -> str:
     """A command that meets the same trouble, and writes it down."""
-    words = ["gradfuzz", "run", "--target", spec.name]
-    if spec.chip:
-        words += ["--chip", spec.chip]
-    if spec.jit is not None:
-        words.append("--jit" if spec.jit else "--no-jit")
-    for path in spec.preload:
-        words += ["--preload", str(path)]
-    return shlex.join([*words, "--ops", "relu"])
+    return shlex.join(["gradfuzz", "run", *replay_options(spec), "--ops", "relu"])
 
 
 def _say(label: str, text: str) -> None:

@@ -20,6 +20,14 @@ from gradfuzz.targets.spec import TargetInfo, TargetSpec
 _PLAIN_VALUES = frozenset(range(-4, 5))
 
 
+class _CaseFileUnderJit(CaseFile):
+    """JIT reaches other kernels, so its finding must not take the files of one without it."""
+
+    @property
+    def stem(self) -> str:
+        return f"{super().stem}-jit"
+
+
 def summary_and_files(
     finding: Finding, spec: TargetSpec, info: TargetInfo, *, from_own_cases: bool = False
 ) -> tuple[FindingSummary, dict[str, str]]:
@@ -32,7 +40,8 @@ def summary_and_files(
     issue = finding.issue
     recorded = _recorded(finding, info)
     recorded.own_values = from_own_cases and not _has_only_plain_values(case)
-    file = CaseFile.of(case, finding=recorded)
+    file_type = _CaseFileUnderJit if info.jit else CaseFile
+    file = file_type.of(case, finding=recorded)
     lines = {"needs": "; ".join(finding.needs_in_words), "note": "; ".join(_remarks(finding))}
     summary = FindingSummary(
         op=case.op,

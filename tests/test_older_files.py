@@ -40,7 +40,7 @@ def test_a_summary_opens_whole():
     stored = json.loads(path.read_text())
     del stored["findings"][0]["signature"]
     assert stored["ops"][0].pop("unattributed") == 0
-    added = {"findings": {"__all__": {"digest", "tries", "platform"}}}
+    added = {"findings": {"__all__": {"digest", "tries", "platform", "unscreened"}}}
     added["ops"] = {"__all__": {"finding_seconds", "reruns", "named_dtypes", "named_formats"}}
     read = Summary.read(path).model_dump(mode="json", exclude_none=True, exclude=added)
     assert read == stored

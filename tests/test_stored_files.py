@@ -154,7 +154,7 @@ def test_files_of_format_1_open_whole():
     # A signature was a hash of what the finding also spells out.
     for finding in stored["findings"]:
         del finding["signature"]
-    added = {"findings": {"__all__": {"digest", "tries", "platform"}}}
+    added = {"findings": {"__all__": {"digest", "tries", "platform", "unscreened"}}}
     assert summary.model_dump(mode="json", exclude_unset=True, exclude=added) == stored
 
 

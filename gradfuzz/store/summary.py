@@ -159,6 +159,8 @@ class FindingSummary(BaseModel, populate_by_name=True, serialize_by_alias=True):
     report: str = ""
     # Takes the place of `report` in summary.json, where the case's values may be a model's.
     report_without_values: str | None = None
+    # True for a finding of 0.1.0, which did not ask whether its values may be a model's.
+    unscreened: bool | None = None
     # The options, besides the case, that replaying it takes.
     replay_options: list[str] = []
     # What tells this finding from others of its op. A known one has its issue instead.
@@ -236,6 +238,7 @@ class PrivateFindings(BaseModel):
             if whole := self.findings.get(self._key(finding)):
                 finding.report = whole.report
                 finding.report_without_values = whole.report_without_values
+                finding.unscreened = whole.unscreened
                 finding.replay_options = whole.replay_options
                 finding.symptom = whole.symptom
 
@@ -307,6 +310,8 @@ class Summary(BaseModel):
     def complete_older_findings(self, folder: Path) -> None:
         """Gives the findings of earlier releases what it takes to close them."""
         for finding in self.all_findings:
+            if not finding.digest:
+                finding.unscreened = True
             if not finding.digest and (case := file_within(folder, finding.case)):
                 finding.digest, finding.tries = migration.digest_and_tries(case)
             if finding.platform is None:

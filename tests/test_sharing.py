@@ -1,7 +1,9 @@
 """A summary can be sent on: it holds no values of a model, and no paths of the machine."""
 
+import json
 import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 from fake_target import Card, raising, when, wrong
@@ -13,7 +15,7 @@ from gradfuzz.reports.merge import report
 from gradfuzz.reports.publish import write_reports
 from gradfuzz.reports.wording import finding_text
 from gradfuzz.store.casefile import CaseFile
-from gradfuzz.store.summary import Summary, TargetSummary
+from gradfuzz.store.summary import OpSummary, Replayed, Summary, TargetSummary
 
 TELLTALE = 31337.25
 FEW = {"cases": 2, "dtypes": "fp32"}
@@ -96,6 +98,62 @@ def test_errors_and_notes_quote_neither(tmp_path):
     write_reports(summary, tmp_path / "out")
     assert_nothing_leaks(tmp_path / "out")
     assert "Functional.nll_loss 3: target holds #" in summaries_in(tmp_path / "out")
+
+
+REFUSAL = "RuntimeError: EZ1001 cannot tile 31337.25, error code is 161002"
+
+
+def test_a_refusal_quotes_no_value(tmp_path):
+    detail = f"unsupported: {REFUSAL}"
+    notes = [f"refused: {REFUSAL}", f"autocast: out of memory: {REFUSAL}", "no format 29"]
+    cannot_run = {"op": "relu", "status": "cannot run", "own_values": True}
+    summary = Summary(
+        target=TargetSummary(name="cpu", hardware=False),
+        ops=[OpSummary(op="relu", notes=notes)],
+        replayed=[
+            Replayed(path="a", detail=detail, **cannot_run),
+            Replayed(path="b", detail="it needs format 29", **cannot_run),
+        ],
+    )
+    write_reports(summary, tmp_path / "out")
+    assert_nothing_leaks(tmp_path / "out")
+    shared = Summary.read(tmp_path / "out/summary.json")
+    assert shared.ops[0].notes[::2] == [notes[0].replace("31337.25", "#"), "no format 29"]
+    assert shared.replayed[1].detail == "it needs format 29"
+    assert "31337.25" in (tmp_path / "out/report.html").read_text()
+
+
+def test_a_run_whose_calls_are_refused_quotes_no_value(tmp_path, model):
+    card = Card({"relu": raising(REFUSAL, refusal="stated")})
+    _, summary = card.run(tmp_path / "out", "relu", **model)
+    assert f"refused: {REFUSAL}" in summary.ops[0].notes
+    assert_nothing_leaks(tmp_path / "out")
+    report([tmp_path / "out"], None, tmp_path / "report")
+    assert_nothing_leaks(tmp_path / "report")
+
+
+def test_a_finding_of_the_first_release_keeps_its_values_to_itself(tmp_path):
+    out = shutil.copytree(Path(__file__).parent / "format2/findings", tmp_path / "out")
+    stored = json.loads((out / "summary.json").read_text())
+    (old,) = stored["findings"]
+    head = old["report"].split("\n")[:2]
+    layout = "  input  float32 (1, 18) format 29 FRACTAL_NZ"
+    needs = "  needs    format 29 on input"
+    body = [f"{layout}  all 31337.25", "  it is 0, expected 31337.25", needs]
+    old["report"] = "\n".join([*head, *body])
+    old["symptom"]["extremes"] = [False, TELLTALE]
+    stored["replayed"] = [{"path": "a", "op": "relu", "status": "fails", "detail": body[1]}]
+    (out / "summary.json").write_text(json.dumps(stored))
+
+    report([out], None, tmp_path / "report")
+    assert_nothing_leaks(tmp_path / "report")
+    # The second run reads what the first wrote, and no longer the old summary.
+    for _ in range(2):
+        _, summary = Card().run(out, "silu", **FEW)
+        assert summary.still_open[0].report == old["report"]
+        assert_nothing_leaks(out)
+    (shared,) = json.loads((out / "summary.json").read_text())["still_open"]
+    assert shared["report"].split("\n") == [*head, layout, "  it is #, expected #", needs]
 
 
 def test_export_says_that_it_wrote_the_models_values(here):

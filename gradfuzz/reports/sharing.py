@@ -14,14 +14,21 @@ from typing import Any
 from pydantic import BaseModel
 
 from gradfuzz.reports.local_paths import without_paths
-from gradfuzz.reports.wording import without_numbers
+from gradfuzz.reports.wording import EXPLANATIONS, without_numbers
 from gradfuzz.store.files import write_atomically
 from gradfuzz.store.needs import Extremes
-from gradfuzz.store.summary import FindingSummary, PrivateFindings, Summary
+from gradfuzz.store.summary import FindingSummary, PrivateFindings, Replayed, Summary
 
 _PATH_OPTIONS = ("--preload", "--op-file")
 # Why a recorded call or a case file was refused, which may quote the value that is to blame.
 _REFUSAL = re.compile(r"(?P<subject>Left out: \S+ [\d,]+: |.*?\.json: )(?P<reason>.*)", re.DOTALL)
+# An op's note that goes on in the target's own words. It may begin with a property's name.
+_QUOTING_NOTE = re.compile(
+    rf"(\w+: )?({EXPLANATIONS['unsupported']}|{EXPLANATIONS['out-of-memory']})".format("", "")
+)
+# The lines of a report that hold no values. An operand's values follow its layout after two spaces.
+_PLAIN_LINE = re.compile(r"  (needs|note|property) .*")
+_LAYOUT = re.compile(r"  \S+ +(b?float\d+|u?int\d+|bool) \([\d, ]*\)( \S+)*")
 
 
 def write_summary(path: Path, summary: Summary) -> None:
@@ -63,20 +70,54 @@ def _take_out_values(summary: Summary) -> None:
     for finding in summary.all_findings:
         _take_out_own_values(finding)
     for entry in summary.replayed:
-        if entry.own_values and not (entry.known or entry.status == "cannot run"):
-            entry.detail = without_numbers(entry.detail)
+        entry.detail = _detail_without_values(entry)
+    for op in summary.ops:
+        op.notes = list(dict.fromkeys(map(_note_without_values, op.notes)))
     summary.notes = list(map(_without_quoted_values, summary.notes))
     summary.errors = list(map(_without_quoted_values, summary.errors))
 
 
 def _take_out_own_values(finding: FindingSummary) -> None:
-    if finding.report_without_values is None:
+    if finding.report_without_values is not None:
+        finding.report = finding.report_without_values
+    elif finding.unscreened:
+        finding.report = _older_report_without_values(finding.report)
+    else:
         return
-    finding.report = finding.report_without_values
     finding.report_without_values = None
+    finding.unscreened = None
     if symptom := finding.symptom:
         needed = symptom.needs.min_magnitude if symptom.needs else None
         symptom.extremes = Extremes(symptom.extremes.non_finite, needed or 0.0)
+
+
+def _older_report_without_values(report: str) -> str:
+    """From its text alone, since its op may be gone. The title and the call come first."""
+    lines = report.split("\n")
+    return "\n".join([*lines[:2], *map(_line_without_values, lines[2:])])
+
+
+def _line_without_values(line: str) -> str:
+    if _PLAIN_LINE.fullmatch(line):
+        return line
+    layout = _LAYOUT.match(line)
+    return layout[0] if layout else without_numbers(line)
+
+
+def _detail_without_values(entry: Replayed) -> str:
+    # An entry of 0.1.0 has no digest, and does not say whose case it was.
+    may_be_own = entry.own_values or not entry.digest
+    if entry.known or not may_be_own:
+        return entry.detail
+    if entry.status != "cannot run":
+        return without_numbers(entry.detail)
+    reason, colon, targets_words = entry.detail.partition(": ")
+    return reason + colon + without_numbers(targets_words)
+
+
+def _note_without_values(note: str) -> str:
+    """A note does not say which case it is about, so any may be about a model's."""
+    return without_numbers(note) if _QUOTING_NOTE.match(note) else note
 
 
 def _without_quoted_values(text: str) -> str:

@@ -41,6 +41,7 @@ def merge_ops(parts: Iterable[OpSummary]) -> list[OpSummary]:
         total.finding_seconds += part.finding_seconds
         total.reruns += part.reruns
         total.largest = max(total.largest, part.largest)
+        total.wants_large |= part.wants_large
         total.worst = max(total.worst, part.worst)
         total.outcomes = _added(total.outcomes, part.outcomes)
         total.asked = _added(total.asked, part.asked)

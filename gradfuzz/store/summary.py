@@ -101,6 +101,8 @@ class OpSummary(BaseModel):
     # Further cases, which were run to excuse, confirm, shrink or explain a failure.
     reruns: int = 0
     largest: int = 0
+    # Whether a timed run was to give it a large case.
+    wants_large: bool = False
     # The largest error of any passing element, as a fraction of its bound.
     worst: float = 0.0
     outcomes: dict[Outcome, int] = {}

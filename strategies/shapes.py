@@ -7,7 +7,7 @@ gives a smaller tensor and Hypothesis shrinks it well.
 from collections.abc import Iterable
 from contextvars import ContextVar
 from functools import cache
-from math import prod
+from math import ceil, prod
 from typing import NamedTuple
 
 from hypothesis import strategies as st
@@ -29,8 +29,10 @@ class Wanted(NamedTuple):
     """What `shapes()` is asked for. An op's strategy need not know, so it is told by context."""
 
     most_elements: int = 2**30
-    # Makes shapes above LARGE the rule. Smaller ones stay possible, so that they can shrink.
-    large: bool = False
+    # Makes shapes of more elements than this the rule. Smaller ones stay possible, for shrinking.
+    above: int = 0
+    # Which of the op's draws of `shapes()` is to be that large. The others stay small.
+    place: int = 0
     # The private format whose ranks and tiles to aim for.
     format: int = formats.NO_CAST
     # The one shape to give.
@@ -52,12 +54,15 @@ def _around_powers_of_two(exponents: range, weight: int) -> dict[int, int]:
 _RANK_ODDS = {0: 2, 1: 13, 2: 20, 3: 13, 4: 14, 5: 4, 6: 2, 7: 2, 8: 2}
 # Formats 3 and 4 were made for four axes.
 _CONVOLUTION_RANK_ODDS = {1: 2, 2: 3, 3: 3, 4: 13}
+# A tiling sees rows and a width, and at most a batch and channels before them.
+_SPLIT_RANK_ODDS = {0: 1, 1: 3, 2: 36, 3: 14, 4: 14, 5: 2, 6: 1, 7: 1, 8: 1}
 # In the order in which they shrink. `_draw_sizes` says what each is.
 _KINDS = weighted({"small": 34, "empty": 9, "tiled": 7, "long": 39, "model": 18, "bulky": 6})
 _KINDS_FOR_A_FORMAT = weighted(
     {"small": 10, "empty": 6, "tiled": 53, "long": 23, "model": 4, "bulky": 4}
 )
-_KINDS_FOR_LARGE = weighted({"small": 1, "bulky": 40, "long and bulky": 20})
+_KINDS_FOR_MEDIUM = weighted({"small": 1, "split": 60})
+_KINDS_FOR_LARGE = weighted({"small": 1, "bulky": 20, "long and bulky": 10, "split": 30})
 
 _SIZES = weighted(
     {1: 7, 2: 13, 3: 12, 4: 6, 5: 5, 6: 2, 7: 3, 8: 3, 9: 2, 12: 1, 15: 2, 16: 4, 17: 5, 18: 1}
@@ -89,12 +94,32 @@ _FEWEST_CORES = 20
 _MIDDLING = {2**exponent + 1: 1 for exponent in range(5, 21)}
 _VOLUMES = weighted(_MIDDLING)
 _LARGE_VOLUMES = weighted(_MIDDLING | {LARGE + 1: 100, LARGE + 2**16 + 3: 60, LARGE + 2**19: 20})
+_MEDIUM_VOLUMES = weighted(
+    # The lower ones are there for shrinking.
+    {2**exponent: 1 for exponent in range(5, 16)} | {2**16 + 1: 20, 2**17: 40, 2**18: 80, 2**19: 80}
+)
+
+# The widths at which a tiling changes its plan: a block of 32 bytes, a vector of 256, and what
+# fits in a local buffer of 192 or 256 KiB, which a kernel divides among a few tensors.
+_WIDTH_LIMITS = weighted(
+    {8: 2, 16: 2, 32: 2, 64: 3, 128: 4, 256: 4, 512: 4, 1024: 4, 2048: 3, 3072: 1, 4096: 3}
+    | {6144: 1, 8192: 3, 12288: 2, 16384: 1, 24576: 1, 32768: 1, 49152: 1}
+)
+# How far a width lies past its limit: not at all, by a ragged tail, or by whole blocks.
+_PAST_A_LIMIT = weighted({0: 7, 1: 7, -1: 1, 3: 1, 7: 1, 16: 2, 37: 1})
+# Rows are dealt out among the vector cores of a chip, or in batches of a power of two.
+_ROW_MULTIPLES = weighted({8: 1, 20: 1, 24: 1, 32: 2, 40: 4, 48: 4, 56: 1, 64: 2})
+# With one row more, the last core has least to do. With none, no core has a tail.
+_PAST_A_MULTIPLE = weighted({0: 4, 1: 4, -1: 1, 7: 1})
+_FURTHER_AXES = weighted({1: 12, 2: 3, 3: 2, 8: 1, 17: 1, 32: 1, 33: 1, 64: 1, 65: 1, 129: 1})
 
 # What keeps the average case cheap: the most elements in each kind of shape.
 _MOST_IN_SMALL, _MOST_IN_TILED, _MOST_IN_LONG, _MOST_IN_MODEL = 2**11, 2**14, 2**15, 2**18
 _FEWEST_LONG_ROWS, _MOST_LONG_ROWS = 3, 128
 # Beside a given shape, which may be huge, an op's other shapes stay this small.
 _MOST_BESIDE_GIVEN = 64
+# Likewise beside a medium or large one, since a result may be the product of the two.
+_MOST_BESIDE_LARGE = 256
 
 
 @cache
@@ -102,6 +127,8 @@ def shapes(
     *, min_rank: int = 0, max_rank: int = MAX_RANK, min_size: int = 0, scale: int = 1
 ) -> st.SearchStrategy[Shape]:
     """Shapes that are small, empty, past a tile, long on one axis, as in models, or bulky.
+
+    A run also asks them for larger ones, with many rows and a wide axis at once.
 
     Args:
         min_size: 1 rules out empty tensors.
@@ -117,20 +144,26 @@ def shapes(
 @st.composite
 def _shapes(draw: st.DrawFn, min_rank: int, max_rank: int, min_size: int, scale: int) -> Shape:
     wish = wanted.get()
+    own = wish if wish.place == 0 else Wanted(min(wish.most_elements, _MOST_BESIDE_LARGE))
     # Drawn even where a shape is given, so that the same choices give the same options after it.
-    rank = draw(_ranks(min_rank, max_rank, wish.format))
-    sizes = _draw_sizes(draw, rank, wish, scale) if rank else []
+    rank = draw(_ranks(min_rank, max_rank, own.format, own.above > 0))
+    sizes = _draw_sizes(draw, rank, own, scale) if rank else []
+    later = wish._replace(place=wish.place - 1) if wish.above else wish
     given = wish.shape
     if given is not None and min_rank <= len(given) <= max_rank and prod(given) >= min_size:
-        wanted.set(Wanted(_MOST_BESIDE_GIVEN))
+        # A later shape that is large by design stays so while the first one shrinks.
+        wanted.set(later._replace(shape=None) if wish.above else Wanted(_MOST_BESIDE_GIVEN))
         return given
+    if wish.above:
+        wanted.set(later)
     return tuple(max(size, min_size) for size in sizes)
 
 
 @cache
-def _ranks(lowest: int, highest: int, format: int) -> st.SearchStrategy[int]:
-    allowed = {rank: odds for rank, odds in _RANK_ODDS.items() if lowest <= rank <= highest}
-    odds = _CONVOLUTION_RANK_ODDS if format in (3, 4) else _RANK_ODDS
+def _ranks(lowest: int, highest: int, format: int, is_split: bool) -> st.SearchStrategy[int]:
+    usual = _SPLIT_RANK_ODDS if is_split else _RANK_ODDS
+    allowed = {rank: odds for rank, odds in usual.items() if lowest <= rank <= highest}
+    odds = _CONVOLUTION_RANK_ODDS if format in (3, 4) else usual
     suited = {rank: odds[rank] for rank in allowed if formats.takes_rank(format, rank)}
     if not suited:
         return weighted(allowed)
@@ -150,8 +183,15 @@ def _axes(rank: int, favoured: tuple[int, ...] = ()) -> st.SearchStrategy[int]:
 
 def _draw_sizes(draw: st.DrawFn, rank: int, wish: Wanted, scale: int) -> list[int]:
     tiled_axes = formats.tiled_axes(wish.format, rank)
-    kind = draw(_KINDS_FOR_LARGE if wish.large else _KINDS_FOR_A_FORMAT if tiled_axes else _KINDS)
+    is_large = wish.above >= LARGE
+    if wish.above:
+        kind = draw(_KINDS_FOR_LARGE if is_large else _KINDS_FOR_MEDIUM)
+    else:
+        kind = draw(_KINDS_FOR_A_FORMAT if tiled_axes else _KINDS)
     limit = max(1, wish.most_elements // scale)
+    if kind == "split":
+        volume = draw(_LARGE_VOLUMES if is_large else _MEDIUM_VOLUMES)
+        return _draw_split(draw, rank, min(ceil(volume / scale), limit), limit)
     if kind == "tiled":
         # Without a format, the last two or three axes are all past a tile.
         return _draw_tiled(draw, rank, tiled_axes or (-3, -2, -1)[-rank:], limit)
@@ -164,7 +204,7 @@ def _draw_sizes(draw: st.DrawFn, rank: int, wish: Wanted, scale: int) -> list[in
     if kind == "empty":
         sizes[draw(_axes(rank, (-rank,)))] = 0
     if kind in ("bulky", "long and bulky"):
-        volume = _halved(draw(_LARGE_VOLUMES if wish.large else _VOLUMES), wish.most_elements)
+        volume = _halved(draw(_LARGE_VOLUMES if is_large else _VOLUMES), wish.most_elements)
         axis = draw(_axes(rank))
         rest = prod(sizes) // sizes[axis]
         sizes[axis] = max(sizes[axis], min(-(-volume // (rest * scale)), limit // rest))
@@ -198,6 +238,29 @@ def _draw_as_in_models(draw: st.DrawFn, rank: int, limit: int) -> list[int]:
     rows = _halved(width if is_square else rows, most_rows)
     batch = 2 if rank > 2 and rows % 2 == 0 and not is_square else 1
     return [*[1] * rank, batch, rows // batch, width][-rank:]
+
+
+def _draw_split(draw: st.DrawFn, rank: int, volume: int, limit: int) -> list[int]:
+    """A width around a buffer's limit, and rows around a multiple of the cores to fill `volume`."""
+    round_width = _halved(draw(_WIDTH_LIMITS), limit)
+    # A narrow row stays below the next limit.
+    past = min(draw(_PAST_A_LIMIT), round_width // 2)
+    width = min(max(1, round_width + past), limit)
+    further = [draw(_FURTHER_AXES) for _ in range(rank - 2)]
+    # The further axes must leave the rows enough of the volume to go round the cores.
+    further = _fitted(further, max(1, volume // (width * _FEWEST_CORES)))
+    # Going by the round width lets both sizes lie just past a power of two, as in 2,049 by 129.
+    round_rows = volume / (round_width * prod(further))
+    multiple = draw(_ROW_MULTIPLES)
+    rows = ceil(round_rows / multiple) * multiple + draw(_PAST_A_MULTIPLE)
+    rows = _halved(rows, limit // (width * prod(further)))
+    if rank == 1:
+        return [rows * width]
+    sizes = further
+    sizes.insert(rank - 1 + draw(_axes(rank - 1, (1 - rank,))), rows)
+    # Channels and classes are second, and features last.
+    sizes.insert(rank + draw(_axes(rank, (-1,) * 2 * rank + (1 - rank,))), width)
+    return sizes
 
 
 def has_rows_of_a_model(shape: Shape) -> bool:

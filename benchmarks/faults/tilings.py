@@ -145,7 +145,9 @@ def glu_backward_pads_4095_rows_at_most(call: Call, upstream: Tensor, right: Ten
     INVENTED,
     needs=["rows that give each of 48 cores the same, 2 or more", "more than 256 classes"],
     when=lambda call: (
-        call.input.ndim == 2 and len(call.input) in range(96, 2**31, 48) and call.input.shape[1] > 256
+        call.input.ndim == 2
+        and len(call.input) in range(96, 2**31, 48)
+        and call.input.shape[1] > 256
     ),
     elements=96 * 257,
     witness=lambda: {"input": torch.zeros(96, 257), "target": torch.zeros(96).long()},

@@ -175,9 +175,6 @@ class Schedule:
     def seconds_on_findings_of(self, op: str) -> float:
         return self._seconds_of((_FINDINGS, op))
 
-    def seconds_on_large_cases_of(self, op: str) -> float:
-        return self._seconds_of((_LARGE_CASES, op))
-
     @contextmanager
     def charging(self, *accounts: Hashable) -> Iterator[None]:
         """The time of its block goes to those accounts, once. An op's name is its account."""
@@ -194,9 +191,8 @@ class Schedule:
         self._spent[_FINDINGS] += seconds
         self._spent[_FINDINGS, op] += seconds
 
-    def charge_to_large_cases(self, op: str, seconds: float) -> None:
+    def charge_to_large_cases(self, seconds: float) -> None:
         self._spent[_LARGE_CASES] += seconds
-        self._spent[_LARGE_CASES, op] += seconds
 
     def make_up_for_a_hang(self, timeout: float) -> None:
         """The first wait for a hang prolongs the run, since it may be longer than the whole run."""

@@ -1,7 +1,7 @@
 """Searching one op: which draft comes next, and under which property it is checked."""
 
 import math
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
@@ -22,6 +22,7 @@ from gradfuzz.model.property import Property
 from gradfuzz.store.exit_status import is_unaccounted_for
 from gradfuzz.store.summary import Outcome
 from gradfuzz.strategies.draft import Draft
+from gradfuzz.strategies.large import Band, BandCases
 from gradfuzz.strategies.shapes import LARGE
 
 # An op is given up once this many cases in a row could not be compared.
@@ -29,10 +30,8 @@ _FRUITLESS_CASES = 400
 # How many passes the survey wants in each dtype, and how many sets of values it tries for them.
 _SURVEY_PASSES = 4
 _SURVEY_TRIES = 10
-# The first large case waits for a few small ones, which make cheaper findings.
-_CASES_BEFORE_LARGE = 24
-_CASES_PER_LARGE = 280
-_LARGE_SHARE_OF_TIME = 0.2
+# The first case of a band waits for a few small ones, which make cheaper findings.
+_CASES_BEFORE_A_BAND = 24
 # A large case may be refused or avoided, so a timed run tries a few for each op's first.
 _TRIES_AT_A_LARGE_CASE = 3
 # Sets of values for a shape that had to be compiled, which then cost next to nothing.
@@ -59,8 +58,9 @@ class Search:
         self._has_gradients = any(property.name == GRADIENTS for property in properties)
         self._neighbours = source.neighbours(recorded) if recorded else None
         self._queue: deque[Draft] = deque()
-        # In a timed run, the layouts of a large case wait here until there is time for each.
-        self._waiting_large: deque[Draft] = deque()
+        # In a timed run, the layouts of a band's call wait here until there is time for each.
+        self._waiting: defaultdict[Band, deque[Draft]] = defaultdict(deque)
+        self._seconds_on: defaultdict[Band, float] = defaultdict(float)
         # The latest draft that passed, whose kernels the target therefore has ready.
         self._compiled: Draft | None = None
         self._fruitless = 0
@@ -109,7 +109,8 @@ class Search:
             for plain in self.source.plain(dtype, format):
                 verdict = self.check(plain)
                 yield
-                if verdict.unexcused or verdict.passed:
+                # A pass that a known issue would have excused anyway does not count as compared.
+                if verdict.unexcused or (verdict.passed and self._is_compared(dtype, format)):
                     break
 
     def as_it_is(self, draft: Draft) -> None:
@@ -138,6 +139,7 @@ class Search:
         case = draft.case
         verdict = self._checker.check(case, SEARCH, draft=draft)
         self.tally.summary.draws = self.source.draws
+        self.tally.summary.wants_large = self._wants_large
         was_counted = verdict.gap is None and not verdict.out_of_memory
         self._fruitless = 0 if was_counted else self._fruitless + 1
         self._shares.note(case.property_name, verdict)
@@ -165,6 +167,11 @@ class Search:
         has_giant = any(is_giant(math.prod(shape)) for shape in self.source.support.shapes)
         return self._has_gradients and not (self._is_given_up or self._neighbours or has_giant)
 
+    @property
+    def _wants_large(self) -> bool:
+        """A timed run may end before it has come to a large case, and that is a gap."""
+        return self._clock.is_timed and self.source.large.exist and not self._neighbours
+
     def _survey_with(self, plain: Draft) -> Work[Verdict]:
         enough = self.tally.outcomes["passed"] + _SURVEY_PASSES
         verdict = self.check(plain)
@@ -178,13 +185,16 @@ class Search:
 
     def _pairs_not_compared(self) -> Iterator[tuple[str, int]]:
         """In an order that brings every format up among the first few."""
-        summary = self.tally.snapshot()
+        summary = self.tally.summary
         for turn in range(len(summary.dtypes)):
             for place, format in enumerate(summary.formats):
                 dtype = summary.dtypes[(turn + place) % len(summary.dtypes)]
-                cell = summary.cell(dtype, format)
-                if cell is None or not cell.compared:
+                if not self._is_compared(dtype, format):
                     yield dtype, format
+
+    def _is_compared(self, dtype: str, format: int) -> bool:
+        cell = self.tally.snapshot().cell(dtype, format)
+        return cell is not None and cell.compared > 0
 
     def _wants_more(self, quota: float) -> bool:
         cases = self.tally.summary.cases
@@ -199,8 +209,8 @@ class Search:
             return
         if self._neighbours:
             self._queue += self._next_neighbour(self._neighbours)
-        elif not self._clock.is_timed and self._is_large_due(quota):
-            self._queue += self.source.large.next() or self.source.ordinary()
+        elif not self._clock.is_timed and (due := self._band_due(quota)):
+            self._queue += due.next() or self.source.ordinary()
         else:
             self._queue += self.source.ordinary()
         if not self._queue:
@@ -214,35 +224,42 @@ class Search:
         self._giant_neighbours += 1
         return drafts if self._giant_neighbours < GIANT_CASES else self.source.ordinary()
 
-    def _is_large_due(self, quota: float) -> bool:
-        large = self.source.large
-        summary = self.tally.summary
+    def _band_due(self, quota: float) -> BandCases | None:
+        bands = (self.source.large, self.source.medium)
+        return next((cases for cases in bands if self._is_due(cases, quota)), None)
+
+    def _is_due(self, cases: BandCases, quota: float) -> bool:
+        band, summary = cases.band, self.tally.summary
         # The number of the case that it would be.
         number = summary.cases + len(self._queue) + 1
-        first = min(_CASES_BEFORE_LARGE, quota / 2)
-        if not large.exist or number <= first:
+        first = min(_CASES_BEFORE_A_BAND, quota / 2)
+        if not cases.exist or number <= first:
             return False
-        is_its_turn = number > first + large.turns * _CASES_PER_LARGE
+        is_its_turn = number > first + cases.turns * band.cases_apart
         if not self._clock.is_timed:
             return is_its_turn
-        if summary.largest <= LARGE and not self._pace.compiles_slowly:
-            return is_its_turn or large.turns < _TRIES_AT_A_LARGE_CASE
-        schedule = self._checker.schedule
-        allowed = _LARGE_SHARE_OF_TIME * schedule.seconds_on(self.op)
-        return is_its_turn and schedule.seconds_on_large_cases_of(self.op) <= allowed
+        is_first_large = cases is self.source.large and summary.largest <= LARGE
+        if is_first_large and not self._pace.compiles_slowly:
+            return is_its_turn or cases.turns < _TRIES_AT_A_LARGE_CASE
+        allowed = band.share_of_time * self._checker.schedule.seconds_on(self.op)
+        return is_its_turn and self._seconds_on[band] <= allowed
 
-    def _next_draft(self, quota: float) -> Draft:
-        draws_large = self._clock.is_timed and not self._neighbours
-        if draws_large and self._checker.schedule.large_cases_have_time:
-            if not self._waiting_large and self._is_large_due(quota):
-                self._waiting_large += self.source.large.next()
-            if self._waiting_large:
-                return self._waiting_large.popleft()
-        return self._queue.popleft()
+    def _next_draft(self, quota: float) -> tuple[Draft, Band | None]:
+        """With the band whose time it takes, in a timed run."""
+        if self._clock.is_timed and not self._neighbours:
+            bands = [self.source.large] if self._checker.schedule.large_cases_have_time else []
+            for cases in (*bands, self.source.medium):
+                waiting = self._waiting[cases.band]
+                if not waiting and self._is_due(cases, quota):
+                    waiting += cases.next()
+                if waiting:
+                    return waiting.popleft(), cases.band
+        return self._queue.popleft(), None
 
     def _check_next(self, quota: float) -> None:
         began = self._clock.now()
-        draft = self._affordable(self._next_draft(quota))
+        drawn, band = self._next_draft(quota)
+        draft = self._affordable(drawn)
         references = self._checker.references
         references.when_idle(partial(self._look_ahead, quota))
         try:
@@ -253,8 +270,11 @@ class Search:
                 self._check_under_a_property(draft)
         finally:
             references.when_idle(None)
+        seconds = self._clock.now() - began
+        if band is not None:
+            self._seconds_on[band] += seconds
         if draft.case.elements > LARGE:
-            self._checker.schedule.charge_to_large_cases(self.op, self._clock.now() - began)
+            self._checker.schedule.charge_to_large_cases(seconds)
 
     def _check_under_a_property(self, draft: Draft) -> None:
         property = self._property_for(draft.case)

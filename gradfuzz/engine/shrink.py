@@ -84,6 +84,7 @@ class Shrinker:
                 yield from self.simplify_at_once()
                 return
             yield from self.merge_axes()
+            yield from self.shorten_other_operands()
             yield from self.simplify_style()
             if self._size > EXACT_ELEMENTS:
                 # It may well stay large, and then its script is short only if its values are plain.
@@ -163,6 +164,20 @@ class Shrinker:
             yield from self._adopt_a_call(
                 edits.with_shape(self.best, merged, self._support)[:calls]
             )
+
+    def shorten_other_operands(self) -> Work[None]:
+        """Where another input is the largest, draws the call again under ever lower limits."""
+        origin, call = self.best.origin, self.best.call
+        if origin is None or not origin.size.above or call.input_elements <= math.prod(call.shape):
+            return
+        passing, failing = 0, call.input_elements
+        while limit := _next_length(call.input_elements, passing, failing, _NEAR_ENOUGH):
+            lower = Origin(origin.seed, origin.size._replace(most_elements=limit))
+            smaller = call_from(lower, self._source.op, self._support)
+            if smaller and (yield from self._adopt_a_call([self.best.with_call(smaller, lower)])):
+                failing = limit
+            else:
+                passing = limit
 
     # Options
 

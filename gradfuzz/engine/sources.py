@@ -1,4 +1,4 @@
-"""An op's source of drafts: ordinary, large and plain ones, and neighbours of recorded calls.
+"""An op's source of drafts: ordinary, medium, large and plain ones, and recorded calls' neighbours.
 
 They come from the strategies that `cases()` is made of. Only their seeds are chosen here.
 """
@@ -25,7 +25,7 @@ from gradfuzz.strategies.calls import Call
 from gradfuzz.strategies.cases import check_drawable, draw_call, support_for
 from gradfuzz.strategies.draft import Draft
 from gradfuzz.strategies.drawing import DRAWS_BEFORE_GIVING_UP, Origin, draw_with, new_seed
-from gradfuzz.strategies.large import LargeCases
+from gradfuzz.strategies.large import LARGE_BAND, MEDIUM_BAND, BandCases
 from gradfuzz.strategies.neighbours import around
 from gradfuzz.strategies.ordinary import draw_styles
 from gradfuzz.strategies.plain import plain_drafts, plain_in
@@ -36,8 +36,6 @@ from gradfuzz.strategies.tables import packed
 from gradfuzz.strategies.values import draw_values
 from gradfuzz.targets.spec import ASCEND, TargetInfo
 
-# The most elements in a drawn shape. The reference holds a few dozen float64 copies of each.
-_MOST_ELEMENTS = 2**22 + 2**20
 # If this many draws in a row are all large, the op has no small calls.
 _DRAWS_BEFORE_TAKING_LARGE = 100
 # After this many edits in a row that lead to no neighbour, a drawn case takes the turn.
@@ -72,19 +70,20 @@ class Source:
         self.support = support
         self._rng = Random(seed)
         self._max_elements = max_elements or inf
-        self._most_drawn = int(min(self._max_elements, _MOST_ELEMENTS))
+        self._most_drawn = int(min(self._max_elements, LARGE_BAND.most))
         # A shape that was asked for has no limit but the user's own.
         self._limit = self._max_elements if support.shapes else self._most_drawn
         self._has_only_large = False
         self._ordinary_draws = 0
-        self.large = LargeCases(op, support, self._rng, self._most_drawn)
+        self.medium = BandCases(MEDIUM_BAND, op, support, Random(f"{seed}m"), self._most_drawn)
+        self.large = BandCases(LARGE_BAND, op, support, self._rng, self._most_drawn)
         if not support.is_empty:
             for shape in support.shapes:
                 check_drawable(op, support, Wanted(LARGE, shape=shape), max_elements)
 
     @property
     def draws(self) -> int:
-        return self._ordinary_draws + self.large.turns
+        return self._ordinary_draws + self.medium.turns + self.large.turns
 
     def ordinary(self) -> list[Draft]:
         """One call in a few styles. There is none if the support or the limits leave nothing."""

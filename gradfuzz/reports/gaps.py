@@ -16,6 +16,7 @@ from gradfuzz.reports.wording import (
     untested_ops,
 )
 from gradfuzz.store.summary import OpSummary, Summary, TargetSummary
+from gradfuzz.strategies.shapes import LARGE
 
 # In brief, more ops or properties than this are counted.
 _MOST_NAMED = 2
@@ -53,6 +54,7 @@ def gaps(summary: Summary, *, brief: bool = False) -> list[str]:
     # The user asked for these by name, so even a brief list names them.
     lines += _by_place([gap for op in ops for gap in _lacking(op, summary.target)], names)
     lines += _garbage_gap(ops, names)
+    lines += _size_gap(ops, names)
     if summary.unreached:
         named = listed(summary.unreached, brief=brief, most=_MOST_UNREACHED_NAMED)
         lines.append(f"not run ({counted(len(summary.unreached), 'case')}): {named}")
@@ -69,6 +71,13 @@ def _garbage_gap(ops: list[OpSummary], names: OpNames) -> list[str]:
         return []
     cases = counted(sum(counts.values()), "case")
     return [f"not compared in {cases} ({MARKS['garbage'].meaning}): {names.of(affected)}"]
+
+
+def _size_gap(ops: list[OpSummary], names: OpNames) -> list[str]:
+    lacking = [op.op for op in ops if op.wants_large and op.largest <= LARGE]
+    if not lacking:
+        return []
+    return [f"not compared above {LARGE:,} elements (no large case ran): {names.of(lacking)}"]
 
 
 def _by_place(found: list[_Gap], names: OpNames) -> Iterator[str]:

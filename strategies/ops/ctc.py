@@ -15,6 +15,11 @@ from gradfuzz.strategies.tables import below, weighted
 # Time steps run one after another on both sides, so the long axes are the batch and the classes.
 _STEPS = weighted({1: 6, 2: 8, 3: 10, 4: 8, 5: 8, 8: 8, 9: 4, 16: 3, 17: 3, 33: 2, 65: 1, 257: 1})
 _LABEL_COUNTS = weighted({1: 8, 2: 8, 3: 6, 4: 2, 8: 1, 17: 1, 33: 1})
+# In a medium or large case the targets grow too, past a vector and past several.
+_MORE_STEPS = weighted({1: 1, 2: 1, 4: 2, 9: 2, 17: 2, 33: 2, 65: 2, 130: 3, 257: 3, 520: 1})
+_MORE_LABELS = weighted(
+    {1: 1, 2: 1, 8: 1, 17: 1, 32: 1, 33: 1, 64: 1, 65: 2, 128: 1, 129: 2, 257: 2}
+)
 _LAYOUTS = weighted({"padded": 3, "concatenated": 2, "unbatched": 1})
 _TOO_SHORT = weighted({False: 4, True: 1})
 _EMPTY_TARGETS = weighted({"none": 8, "some": 3, "all": 1})
@@ -42,9 +47,10 @@ def _draw_sizes(draw: st.DrawFn, steps: int, count: int) -> tuple[int, int]:
 
 @st.composite
 def _arguments(draw: st.DrawFn) -> Arguments:
-    given = wanted.get().shape
+    given, above = wanted.get().shape, wanted.get().above
     reduction, zero_infinity, layout = draw(REDUCTIONS), draw(st.booleans()), draw(_LAYOUTS)
-    blank_at, steps, count = draw(below(3)), draw(_STEPS), draw(_LABEL_COUNTS)
+    blank_at, steps = draw(below(3)), draw(_MORE_STEPS if above else _STEPS)
+    count = draw(_MORE_LABELS if above else _LABEL_COUNTS)
     # An input too short for its labels has an infinite loss, which zero_infinity is for.
     too_short, empty_targets = draw(_TOO_SHORT), draw(_EMPTY_TARGETS)
     label_dtype, length_dtype = draw(_DTYPES)

@@ -113,7 +113,7 @@ def _class_indices(draw: st.DrawFn) -> Arguments:
     reduction, choice = draw(REDUCTIONS), draw(below(len(_ignore_indices(1))))
     label_dtype, wish = draw(_LABEL_DTYPES), wanted.get()
     shape, label_shape, classes = _scores(draw)
-    if label_dtype == "uint8" and len(shape) <= 2 and wish.shape is None and not wish.large:
+    if label_dtype == "uint8" and len(shape) <= 2 and wish.shape is None and not wish.above:
         # The shape suits the labels, which then reach the end of their range.
         classes = min(classes, 2**8)
         shape = (*label_shape, classes)

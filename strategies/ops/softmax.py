@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from gradfuzz.model.op import Arguments, define
 from gradfuzz.model.pytorch import F, Tensor, torch
 from gradfuzz.strategies import dims, labels, shapes, tensor
-from gradfuzz.strategies.shapes import LARGE, Shape, wanted
+from gradfuzz.strategies.shapes import Shape, wanted
 from gradfuzz.strategies.tables import weighted
 
 _RESULT_DTYPES = weighted({None: 8, torch.float32: 1})
@@ -66,8 +66,7 @@ def _attention_scores(draw: st.DrawFn) -> Arguments:
     batch, heads = draw(_BATCH_SIZES), draw(_BATCH_SIZES)
     rows, columns = draw(_ATTENTION_SIZES), draw(_ATTENTION_SIZES)
     wish = wanted.get()
-    if wish.large:
-        batch = max(batch, LARGE // (heads * rows * columns) + 1)
+    batch = max(batch, wish.above // (heads * rows * columns) + 1)
     while batch * heads * rows * columns > wish.most_elements and max(rows, columns) > _ALIGNMENT:
         rows, columns = (
             max(_ALIGNMENT, s // (2 * _ALIGNMENT) * _ALIGNMENT) for s in (rows, columns)

@@ -134,7 +134,7 @@ class Approx:
     def __ge__(self, other: "Number") -> Array:
         return compare(np.greater_equal, self, other)
 
-    def sum(self, axes: Axes = None, *, keepdims: bool = False) -> "Approx":
+    def sum(self, axes: Axes = None, *, keepdims: bool = False, running: bool = False) -> "Approx":
         def total(array: Array) -> Array:
             return _total(array, axes if self.shape else None, keepdims)
 
@@ -143,8 +143,8 @@ class Approx:
         if terms <= 1:
             return Approx(value, None if self.error is None else total(self.error))
         count, magnitudes = terms, np.abs(self.value)
-        if terms > _SHORT_SUM and not magnitudes.all():
-            # Adding zero is exact.
+        if terms > _SHORT_SUM and not running and not magnitudes.all():
+            # Adding zero is exact, but a running mean is scaled and rounded at a zero too.
             terms = total(np.sign(magnitudes + self.errors))
         magnitude = total(magnitudes)
         repeats = mode.current.get().repeats
@@ -180,7 +180,7 @@ class Approx:
 
     def mean(self, axes: Axes = None, *, keepdims: bool = False, running: bool = False) -> "Approx":
         """A `running` mean, as in Welford's variance, divides at every term and is never exact."""
-        total = self.sum(axes, keepdims=keepdims)
+        total = self.sum(axes, keepdims=keepdims, running=running)
         if running and isinstance(total, _ExactSum):
             total = total.general
         return total / (self.value.size // max(total.value.size, 1))

@@ -100,7 +100,10 @@ def test_a_shape_that_an_op_draws_second_grows_and_shrinks():
 
     case = shrunk(Source(op, support_of(op, ASCEND), "tests"), fails)
     assert case.inputs[0].elements == 1
-    assert case.inputs[1].elements <= 2 * 49 * 257
+    # Such a shape shrinks by halves.
+    rows, width = case.inputs[1].shape
+    assert rows <= 2 * 49
+    assert width <= 2 * 257
 
 
 def test_slow_medium_cases_keep_to_their_share_of_a_timed_run():

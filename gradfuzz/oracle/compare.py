@@ -7,10 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from gradfuzz.model.case import Case
+from gradfuzz.model.chips import Family
 from gradfuzz.model.dtypes import FLOAT_INFO, Array
 from gradfuzz.model.failure import Failure, Kind, WrongElement
 from gradfuzz.oracle.approx import Approx
 from gradfuzz.oracle.form import Observed, missing_outputs, source_of, wrong_form
+from gradfuzz.oracle.mode import Mode
 from gradfuzz.oracle.reference import Reference, Window
 
 __all__ = ["Comparison", "Observed", "compare"]
@@ -51,6 +53,7 @@ class _Piece(NamedTuple):
     got: Array
     dtype: str
     saturates: bool
+    family: Family | None
     reference: Reference
     source: str
 
@@ -65,6 +68,7 @@ def compare(
     pieces: Iterable[tuple[Window, Reference]],
     *,
     saturates: bool = False,
+    family: Family | None = None,
 ) -> Comparison:
     """Compares the results in `observed`; one that is None was not given by the target."""
     comparison = Comparison()
@@ -92,7 +96,7 @@ def compare(
                     found = mismatches.setdefault(
                         name, _Mismatches(np.zeros_like(result.array, bool))
                     )
-                    piece = _Piece(window, got, result.dtype, saturates, reference, source)
+                    piece = _Piece(window, got, result.dtype, saturates, family, reference, source)
                     worst = _record(found, piece, expected)
                 comparison.worst = max(comparison.worst, worst)
     for name in {**observed, **failures}:
@@ -164,6 +168,16 @@ def _explained_by_lossy_steps(piece: _Piece) -> Array:
     return explained
 
 
+def _explained_by_masks(piece: _Piece) -> Array:
+    """The NaNs that come from the chip's way of masking gradients. See rules/masks.py."""
+    reference = piece.reference.in_mode(Mode(masks_of=piece.family))
+    explained = np.zeros(piece.got.shape, bool)
+    if first := reference.results.get(piece.source):
+        for option in (first, *_other_branches(reference, piece.source)):
+            explained |= np.isnan(option.value)
+    return np.asarray(explained & np.isnan(piece.got))
+
+
 def _record(found: _Mismatches, piece: _Piece, expected: Approx) -> float:
     """Notes the elements that are off; returns the worst ratio of those that are not."""
     window, got, options = piece.window, piece.got, [expected]
@@ -171,6 +185,8 @@ def _record(found: _Mismatches, piece: _Piece, expected: Approx) -> float:
     if wrong.any():
         options += _other_branches(piece.reference, piece.source)
         wrong = ~piece.matches(options)
+    if piece.family and (wrong & np.isnan(got)).any():
+        wrong = wrong & ~_explained_by_masks(piece)
     ratios = np.asarray(np.abs(got * 1.0 - expected.value) / expected.errors)
     worst = float(np.max(ratios, initial=0, where=ratios <= 1))
     if not wrong.any():
@@ -178,7 +194,7 @@ def _record(found: _Mismatches, piece: _Piece, expected: Approx) -> float:
     found.mask[window] = wrong
     off_by = np.min([_off_by(piece, option, wrong) for option in options], 0)
     found.off_by = max(found.off_by, float(off_by.max()))
-    gross = ~piece.matches(options, tolerant=True)
+    gross = wrong & ~piece.matches(options, tolerant=True)
     # Once a result is wrong, the wider bound of its other pieces would change nothing.
     if not found.beyond_tolerance and (gross & (np.isfinite(got) | np.isinf(expected.value))).any():
         gross &= ~_explained_by_lossy_steps(piece)

@@ -8,6 +8,7 @@ from itertools import islice
 import numpy as np
 
 from gradfuzz.model.case import Case
+from gradfuzz.model.chips import Family
 from gradfuzz.model.dtypes import Array
 from gradfuzz.model.failure import Failure
 from gradfuzz.model.op import Op
@@ -64,12 +65,14 @@ class Expectation:
         elif self._agreed is None:
             self._start_pieces()
 
-    def compare(self, results: Results, *, saturates: bool = False) -> Comparison:
+    def compare(
+        self, results: Results, *, saturates: bool = False, family: Family | None = None
+    ) -> Comparison:
         if self._agreed and _same(self._agreed[0], results):
             return self._agreed[1]
         observed = {name: result and Observed(*result) for name, result in results.items()}
         pieces = self._pieces() if self._in_pieces(results) else [((), self._reference())]
-        comparison = compare(self._case, observed, pieces, saturates=saturates)
+        comparison = compare(self._case, observed, pieces, saturates=saturates, family=family)
         if not comparison.failures:
             self._agreed = results, comparison
         return comparison

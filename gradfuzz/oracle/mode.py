@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+from gradfuzz.model.chips import Family
 from gradfuzz.model.dtypes import FloatInfo
 
 # It takes and returns an `Approx`, which cannot be named here, since its module reads the mode.
@@ -29,6 +30,8 @@ class Mode(NamedTuple):
     repeats: Repeats | None = None
     # What is done to each kernel's 16-bit result, in place of bounding its rounding.
     each_result: Rounding | None = None
+    # Gradients are masked as on these chips, and not as on the CPU. See rules/masks.py.
+    masks_of: Family | None = None
 
 
 ORDINARY = Mode()

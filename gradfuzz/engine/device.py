@@ -147,7 +147,7 @@ class Device:
         reply = self._workers.exchange(role, request, self._timeout, meanwhile)
         if reply.excuse == "out-of-memory" and not reply.failures:
             reply.failures.append(Failure("error", "call", f"out of memory: {reply.detail}"))
-        return request, Run(case, reply, expected, self.info.saturates, self._note_comparison)
+        return request, Run(case, reply, expected, self.info, self._note_comparison)
 
     def _note_comparison(self, comparison: Comparison) -> None:
         self.verdict = replace(self.verdict, comparison=comparison)

@@ -178,6 +178,8 @@ class FindingSummary(BaseModel, populate_by_name=True, serialize_by_alias=True):
     shrunk: bool = False
     issue: str | None = None
     reason: str | None = None
+    # Whether that known issue was only read in source.
+    predicted: bool | None = None
     picture: Picture | None = None
 
     @property

@@ -164,11 +164,6 @@ def cross_entropy(*arguments, dtype):
     return class_losses.cross_entropy(*arguments, normalize=log_probabilities)
 
 
-def prelu_backward(grad, x, weight, dtype):
-    """A real bug: given an empty input, CANN returns before it writes the weight's gradient."""
-    return activations.prelu_backward(grad, x, weight) if x.size else (None, None)
-
-
 STEPS = {
     glu: ("aclnnGlu", "GLU"),
     glu_backward: ("aclnnGluBackward", "GLUGrad"),
@@ -179,7 +174,6 @@ STEPS = {
     soft_margin_backward_aclop: ("SoftMarginLossGrad",),
     bce: ("aclnnBinaryCrossEntropy", "BinaryCrossEntropy"),
     cross_entropy: ("aclnnCrossEntropyLoss",),
-    prelu_backward: ("aclnnPreluBackward",),
 }
 
 

@@ -115,12 +115,13 @@ def _endings_on(target: str, issues: list[KnownIssue]) -> dict[str, dict[str, st
     """By entry and fault."""
     endings: dict[str, dict[str, str]] = {}
     waiting = [issue for issue in issues if issue.case and target in (issue.targets or TARGETS)]
-    # Some cases take the aclop route only with JIT on.
-    for jit in (None, True) if target == "emulator" else (None,):
+    # Some cases take the aclop route only with JIT on, and some show only on the 950.
+    variants = [(None, None), (None, True), ("Ascend950", None)]
+    for chip, jit in variants if target == "emulator" else variants[:1]:
         planted = Planted()
         clock = Clock()
         # Without a preload, `same_as` would take the target for the stock one, and not ask.
-        spec = TargetSpec(target, jit=jit, preload=(SHIPPED / "__init__.py",)).resolved()
+        spec = TargetSpec(target, chip, jit=jit, preload=(SHIPPED / "__init__.py",)).resolved()
         with launcher(clock) as launch:
 
             def launch_faulty(spec: TargetSpec, planted: Planted = planted) -> Target:

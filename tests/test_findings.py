@@ -167,7 +167,9 @@ def test_small_operands_with_an_absurd_output_are_refused_uncomputed(here):
 
 
 def test_every_known_issue_has_one_cause_of_a_class_that_fits_it():
-    issues = {issue.id: issue for issue in read_known([SHIPPED / KNOWN_FILE]) if not issue.fixed}
+    # What a newer CANN mends still stands in this torch_npu.
+    standing = [i for i in read_known([SHIPPED / KNOWN_FILE]) if i.fixed.keys() <= {"CANN"}]
+    issues = {issue.id: issue for issue in standing}
     causes = read_causes()
     assert sorted(name for cause in causes for name in cause.entries) == sorted(issues)
     for cause in (cause for cause in causes if cause.category):

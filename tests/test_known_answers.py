@@ -131,7 +131,7 @@ def test_a_senseless_description_is_an_error(tmp_path, line):
 @pytest.mark.parametrize("path", SHIPPED_FILES, ids=lambda path: path.parent.name)
 def test_every_shipped_entry_for_wrong_values_says_which(path):
     def says_which(issue):
-        return issue.same_as or issue.leeway or isinstance(issue.observed, float)
+        return issue.same_as or issue.formula or issue.leeway or isinstance(issue.observed, float)
 
     issues = [issue for issue in read_known([path]) if "wrong-value" in issue.kinds]
     assert issues

@@ -257,6 +257,9 @@ def test_zeros_for_a_missing_tangent_do_not_count_as_a_fallback():
 
 def emulator_texts():
     for path in Path(emulator.__file__).parent.rglob("*.py"):
+        # The words of a refusal are CANN's.
+        if path.name == "refusals.py":
+            continue
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Constant) and isinstance(node.value, str):
                 yield node.value

@@ -54,7 +54,7 @@ def evidence_of(file: CaseFile, checker: Checker) -> Evidence:
         needs=needs,
         tries=max(tries, tries_of(file.finding)),
         right=_right_results(request),
-        cause=issue.reason if issue else None,
+        cause=issue.cause if issue else None,
         fallback=verdict.reply.fallback,
         first_seen_on=file.finding.target if file.finding else None,
         raises=errors[0] if errors and failure.kind != "error" else None,

@@ -36,6 +36,7 @@ def aclnn_signatures() -> dict[str, tuple[str, ...]]:
 
 
 def install(shim: ctypes.CDLL, chip: Chip, devices: int) -> None:
+    kernels.predicted.install(chip.family)
     callback = _Callback(Launcher(shim, chip).launch)
     _installed.append(callback)
     halves.use(shim)
@@ -97,7 +98,7 @@ class Launcher:
             elif word not in ("out", "out?"):
                 inputs.append(argument)
         if name in refusals.CHECKS:
-            refusals.CHECKS[name](self._chip, *inputs)
+            refusals.CHECKS[name](self._chip, *inputs, *outputs)
         self.run(kernel, inputs, outputs, {})
 
     def launch_aclop(

@@ -1,19 +1,18 @@
 """Calls that the host lets through but that aclnn refuses, with CANN's reasons.
 
-Each check takes the chip, then the kernel's arguments as the host described them. The aclop
-kernels are closed source, so nothing is known of their limits.
+Each check takes the chip, then the kernel's inputs and outputs as the host described them. The
+aclop kernels are closed source, so nothing is known of their limits.
 """
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from gradfuzz.emulator import dtypes
 from gradfuzz.emulator.chips import Chip
 from gradfuzz.emulator.errors import Refused
 from gradfuzz.emulator.operands import Operand
 
-_INFERENCE_CHIP = "Ascend310P3"
-_FIRST_TRAINING_CHIP = "Ascend910A"
 _SWIGLU_ROW_BYTES = 64
 _RMS_NORM_ROW_BYTES = 32
 _UNPOOL_DTYPES = "[DT_FLOAT,DT_FLOAT16,DT_INT8,DT_UINT8,DT_INT16,DT_INT32,DT_INT64,DT_DOUBLE,]"
@@ -34,6 +33,13 @@ def _max_unpool(_chip: Chip, x: Operand, _indices: object, size: Sequence[int], 
     if len(size) in _UNPOOL_TOO_SMALL and math.prod(size) < math.prod(pooled):
         sizes = (" x ".join(map(str, shape)) for shape in (size, pooled))
         raise Refused(_UNPOOL_TOO_SMALL[len(size)].format(*sizes))
+
+
+def _max_unpool3d(chip: Chip, *arguments: Any) -> None:
+    _max_unpool(chip, *arguments)
+    out = arguments[-1]
+    if math.prod(out.shape) and not out.elements().flags.c_contiguous:
+        raise Refused("outRef must be contiguous")
 
 
 def _mse_backward(_chip: Chip, grad: Operand, x: Operand, target: Operand, *_: object) -> None:
@@ -62,31 +68,38 @@ def _ctc(
         )
 
 
-def _rms_norm(chip: Chip, x: Operand, *_: object) -> None:
+def _rms_norm(chip: Chip, x: Operand, gamma: Operand, *_: object) -> None:
+    if 0 in gamma.shape:
+        raise Refused("Input gamma cannot be an empty tensor")
     row_bytes = math.prod(x.shape[-1:]) * x.dtype.stored_as.itemsize
-    if chip.name == _INFERENCE_CHIP and row_bytes < _RMS_NORM_ROW_BYTES:
+    if chip.family == "310P" and row_bytes < _RMS_NORM_ROW_BYTES:
         raise Refused("the last axis of x and gamma must be at least 32 bytes long.")
 
 
+def _rms_norm_backward(chip: Chip, grad: Operand, *_: object) -> None:
+    if chip.family != "950" and 0 in grad.shape:
+        raise Refused("Parameter dy does not support empty tensor")
+
+
 def _add_rms_norm(chip: Chip, *_: object) -> None:
-    if chip.name == _FIRST_TRAINING_CHIP:
+    if chip.family == "910A":
         raise Refused("AddRmsNorm is not supported on this chip.")
 
 
-def _swiglu(chip: Chip, x: Operand, dim: int) -> None:
+def _swiglu(chip: Chip, x: Operand, dim: int, _out: object) -> None:
     # A row is everything from `dim` on.
     half_row_bytes = math.prod(x.shape[dim:]) // 2 * x.dtype.stored_as.itemsize
-    if chip.name == _INFERENCE_CHIP and half_row_bytes % _SWIGLU_ROW_BYTES:
+    if chip.family == "310P" and half_row_bytes % _SWIGLU_ROW_BYTES:
         raise Refused("input shape is not support Non-64B aligned")
 
 
-def _swiglu_backward(chip: Chip, _grad: object, x: Operand, dim: int) -> None:
-    _swiglu(chip, x, dim)
+def _swiglu_backward(chip: Chip, _grad: object, x: Operand, dim: int, out: object) -> None:
+    _swiglu(chip, x, dim, out)
 
 
 def _geglu_backward(chip: Chip, *arguments: object) -> None:
-    *_, approximate, _activate_left = arguments
-    if chip.name == _INFERENCE_CHIP and not approximate:
+    *_, approximate, _activate_left, _out = arguments
+    if chip.family == "310P" and not approximate:
         raise Refused("approximate only support 1(Tanh) in 310P.")
 
 
@@ -96,9 +109,10 @@ CHECKS: dict[str, Callable[..., None]] = {
     "aclnnCtcLoss": _ctc,
     "aclnnGeGluV3Backward": _geglu_backward,
     "aclnnMaxUnpool2d": _max_unpool,
-    "aclnnMaxUnpool3d": _max_unpool,
+    "aclnnMaxUnpool3d": _max_unpool3d,
     "aclnnMseLossBackward": _mse_backward,
     "aclnnRmsNorm": _rms_norm,
+    "aclnnRmsNormGrad": _rms_norm_backward,
     "aclnnSwiGlu": _swiglu,
     "aclnnSwiGluGrad": _swiglu_backward,
 }

@@ -6,6 +6,7 @@ from math import prod
 
 from gradfuzz.engine.verdict import Excuse
 from gradfuzz.model.case import Case
+from gradfuzz.model.chips import family_of
 from gradfuzz.model.dtypes import FLOATS
 from gradfuzz.model.failure import NUMERIC, Failure, WrongElement
 from gradfuzz.model.property import Falsified, NotApplicable
@@ -13,6 +14,7 @@ from gradfuzz.model.pytorch import Tensor, torch
 from gradfuzz.oracle.compare import Comparison
 from gradfuzz.oracle.expectation import Expectation
 from gradfuzz.targets.messages import Origins, Reply
+from gradfuzz.targets.spec import TargetInfo
 
 
 class Skipped(Exception):
@@ -30,7 +32,7 @@ class Run(Mapping[str, Tensor | None]):
     reply: Reply
     # The reference for one forward and backward pass.
     expected: Expectation
-    saturates: bool
+    target: TargetInfo
     # Tells the device how the results compared, which goes into the verdict.
     note_comparison: Callable[[Comparison], None]
 
@@ -96,7 +98,8 @@ def bound_failures(
         came_in_fp32 = result is not None and result[0] == "float32"
         if or_fp32 and result and came_in_fp32 and expected.dtypes.get(name) in FLOATS:
             results[name] = expected.dtypes[name], result[1]
-    comparison = expected.compare(results, saturates=run.saturates)
+    family = family_of(run.target.chip)
+    comparison = expected.compare(results, saturates=run.target.saturates, family=family)
     run.note_comparison(comparison)
     return [located(failure, run.case, run.reply) for failure in comparison.failures]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gradfuzz.catalog import find_op
+from gradfuzz.catalog import find_op, find_steps
 from gradfuzz.engine.purposes import EVIDENCE, Check
 from gradfuzz.engine.references import References
 from gradfuzz.engine.verdict import Excuse, Verdict
@@ -16,9 +16,14 @@ from gradfuzz.model.case import FROM_BACKWARD_KERNELS, GRADIENTS, Case, Option
 from gradfuzz.model.dtypes import FLOAT_INFO
 from gradfuzz.model.errors import UsageError
 from gradfuzz.model.failure import FATAL, NUMERIC, Failure
+from gradfuzz.model.steps import Steps, forward_and_backward
+from gradfuzz.oracle.formulas import FORMULAS
+from gradfuzz.oracle.reference import NoReferenceError
 from gradfuzz.store.casefile import CaseFile
+from gradfuzz.store.conditions import CONDITIONS
 from gradfuzz.store.known import KnownIssue
 from gradfuzz.store.validation import load_case
+from gradfuzz.targets.messages import Request
 
 # How many roundings apart two targets' answers may be, and still be the same answer.
 _SAME_ANSWER = 4
@@ -108,7 +113,11 @@ class KnownIssues:
     def covers(self, issue: KnownIssue, case: Case) -> bool:
         if not (_is_about(issue, case.op) and self.is_on_its_route(issue, case)):
             return False
-        return not any(issue.unmet(case, lambda: self._references.extremes(case)))
+        if any(issue.unmet(case, lambda: self._references.extremes(case))):
+            return False
+        if issue.condition is None:
+            return True
+        return CONDITIONS[issue.condition].holds(case, lambda: self._references.of(case).arrays)
 
     def is_on_its_route(self, issue: KnownIssue, case: Case) -> bool:
         """A case that shows an aclop bug only under JIT passes without, and is not mended."""
@@ -160,9 +169,26 @@ class KnownIssues:
             return False
         if issue.within is not None and failure.off_by > issue.within:
             return False
+        if issue.formula is not None and not self._follows(issue.formula, verdict, failure):
+            return False
         if isinstance(issue.same_as, dict):
             return self._is_right_with(issue.same_as, verdict, failure)
         return issue.same_as is None or self._is_same_as(issue.same_as, verdict, failure)
+
+    def _follows(self, formula: str, verdict: Verdict, failure: Failure) -> bool:
+        """Whether the wrong elements are within the bound of that formula."""
+        results = verdict.reply.results
+        if verdict.request is None or results.get(failure.result) is None:
+            return False
+        steps = _steps_of(verdict.request)
+        try:
+            expected = self._references.by_formula(verdict.case, steps, FORMULAS[formula].function)
+        except NoReferenceError:
+            return False
+        if failure.kind == "biased":
+            return all(lean.result != failure.result for lean in expected.leans(results) or ())
+        theirs = expected.compare(results, saturates=self._info.saturates).failures
+        return not any(_overlap(failure, other) for other in theirs)
 
     def _is_right_with(
         self, options: dict[str, Option], verdict: Verdict, failure: Failure
@@ -208,6 +234,21 @@ class KnownIssues:
 def _is_about(issue: KnownIssue, op: str) -> bool:
     """A user's op can have a built-in op's name, and shares none of its issues."""
     return op in issue.ops and issue.own_op != find_op(op).built_in
+
+
+def _steps_of(request: Request) -> Steps:
+    """A reference can take only the steps that have no arguments. The others vary a plain pass."""
+    if request.steps is None or request.arguments:
+        return forward_and_backward
+    return find_steps(*request.steps)
+
+
+def _overlap(failure: Failure, other: Failure) -> bool:
+    if failure.result != other.result:
+        return False
+    if failure.wrong is None or other.wrong is None:
+        return True
+    return bool((failure.wrong & other.wrong).any())
 
 
 def _causes_in_gradients(issue: KnownIssue, failure: Failure) -> list[Failure]:

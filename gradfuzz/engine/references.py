@@ -2,10 +2,12 @@
 
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 
 from gradfuzz.catalog import find_op
 from gradfuzz.engine.workers import Meanwhile
 from gradfuzz.model.case import Case
+from gradfuzz.model.op import Function
 from gradfuzz.model.steps import Steps, forward_and_backward
 from gradfuzz.oracle.expectation import Expectation
 from gradfuzz.oracle.giant import GiantExpectation
@@ -37,6 +39,16 @@ class References:
         if steps is not forward_and_backward:
             op = find_op(case.op)
             expected = Expectation(op, case, self._pulse, steps, arrays=expected.arrays)
+        expected.prepare()
+        return expected
+
+    def by_formula(self, case: Case, steps: Steps, formula: Function) -> Expectation:
+        """What one kernel should give that follows `formula` in place of the op's reference."""
+        op = replace(find_op(case.op), reference=formula, fused=True)
+        if case.repeats:
+            expected: Expectation = GiantExpectation(op, case, self._pulse)
+        else:
+            expected = Expectation(op, case, self._pulse, steps, arrays=self.of(case).arrays)
         expected.prepare()
         return expected
 

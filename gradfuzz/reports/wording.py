@@ -171,6 +171,7 @@ def _as_argument(path: Path) -> str:
 class KnownHit:
     issue: str
     findings: list[FindingSummary]
+    on_hardware: bool
 
     @property
     def ops(self) -> str:
@@ -182,12 +183,17 @@ class KnownHit:
 
     @property
     def line(self) -> str:
-        return f"{self.issue}: expected failure in {self.ops}"
+        line = f"{self.issue}: expected failure in {self.ops}"
+        if not any(finding.predicted for finding in self.findings):
+            return line
+        seen = "now seen on a card" if self.on_hardware else "never seen on a card"
+        return f"{line} (predicted from source, {seen})"
 
 
 def known_issues(summary: Summary) -> list[KnownHit]:
     known = grouped((f.issue or f.kind, f) for f in summary.findings if f.status == "known")
-    return [KnownHit(issue, findings) for issue, findings in known.items()]
+    on_hardware = summary.target.hardware
+    return [KnownHit(issue, findings, on_hardware) for issue, findings in known.items()]
 
 
 def no_longer_failing(summary: Summary) -> list[str]:

@@ -61,6 +61,7 @@ def summary_and_files(
         shrunk=finding.symptom.shrunk,
         issue=issue.id if issue else None,
         reason=issue.reason if issue else None,
+        predicted=issue.predicted if issue else None,
         picture=_picture(finding),
     )
     if recorded.own_values:

@@ -3,21 +3,24 @@
 import difflib
 import inspect
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import tomli
 import tomlkit
 from packaging.version import InvalidVersion, Version
-from pydantic import Field, FiniteFloat, field_validator
+from pydantic import BeforeValidator, Field, FiniteFloat, field_validator
 from tomlkit.exceptions import TOMLKitError
 
 from gradfuzz.catalog import all_ops, all_properties
 from gradfuzz.model.case import GRADIENTS, OUTPUT, UPSTREAM, Option, gradient_of, is_output
+from gradfuzz.model.chips import FAMILIES, Family, family_of
 from gradfuzz.model.errors import UsageError
 from gradfuzz.model.failure import Failure, Kind
 from gradfuzz.model.op import BUILT_IN
+from gradfuzz.oracle.formulas import FORMULAS, Formula
+from gradfuzz.store.conditions import CONDITIONS, Condition
 from gradfuzz.store.files import (
     NEWEST_FORMAT,
     check_format,
@@ -33,6 +36,17 @@ _TARGETS = ("npu", "emulator", "cpu", "decomp", "inductor", "cuda")
 _STAGES = ("cast", "forward", "backward", "reading inputs", "call")
 
 Package = Literal["torch", "torch_npu", "CANN"]
+
+
+def _read_family(name: object) -> object:
+    """The name of a chip stands for its family."""
+    if name == "Ascend910B":
+        raise ValueError(f'{name!r} is ambiguous: write "A2" for a 910B1 to 910B4, or "910A"')
+    family = name if name in FAMILIES else family_of(str(name))
+    if family is None:
+        families = ", ".join(FAMILIES)
+        raise ValueError(f"unknown chip {name!r}; give a card's own name, or one of {families}")
+    return family
 
 
 class KnownIssue(Needs):
@@ -52,15 +66,24 @@ class KnownIssue(Needs):
     # Only where the answer is the very one that this target gives, untouched by any --preload.
     # Or, given options: the one that the target under test gives, rightly, with those instead.
     same_as: Literal["cpu", "decomp"] | dict[str, Option] | None = None
+    # Only where the answer is right for this wrong formula, from oracle/formulas.py.
+    formula: str | None = None
     # Only where no wrong element is off by more than this share of its right value.
     within: FiniteFloat | None = Field(default=None, gt=0)
     # The wrong answer may be anything, so no case that the entry covers counts as compared.
     garbage: bool = False
+    # Only where the case meets this condition, from store/conditions.py.
+    condition: str | None = None
     # Only where torch_npu takes its aclop route: with a private format, or with JIT on.
     aclop: bool = False
     # Generated cases that it covers are not run at all: for what corrupts memory or takes ages.
     avoid: bool = False
     targets: list[str] | None = None
+    chips: list[Annotated[Family, BeforeValidator(_read_family)]] | None = Field(
+        default=None, min_length=1
+    )
+    # Not where the target has any of these among its options, with that value.
+    unless_set: dict[str, str] = Field(default_factory=dict)
     # Only on hosts where PyTorch's CPU kernels use one of these sets of vector instructions.
     cpu_capabilities: list[str] | None = None
     # The last version on which it was seen, and one from which on it is known to be gone.
@@ -68,6 +91,8 @@ class KnownIssue(Needs):
     fixed: dict[Package, str] = Field(default_factory=dict)
     # A case file that shows it; relative to the known-issue file when written there.
     case: Path | None = None
+    # It was read in source, and nobody has seen it on a card.
+    predicted: bool = False
     # For an op from an op file, whose names cannot be checked without that file.
     own_op: bool = False
 
@@ -80,6 +105,11 @@ class KnownIssue(Needs):
         return versions
 
     @property
+    def cause(self) -> str:
+        """The reason, as reports give it."""
+        return f"Predicted from source: {self.reason}" if self.predicted else self.reason
+
+    @property
     def leeway(self) -> float:
         """The relative error that it says it would excuse, in a case that it covers."""
         return math.inf if self.garbage else self.within or 0.0
@@ -88,6 +118,10 @@ class KnownIssue(Needs):
         if any(_at_most(fixed, target.versions.get(name)) for name, fixed in self.fixed.items()):
             return False
         if self.cpu_capabilities and target.cpu_capability not in self.cpu_capabilities:
+            return False
+        if self.chips and family_of(target.chip) not in self.chips:
+            return False
+        if self.unless_set.items() & target.options.items():
             return False
         return self.targets is None or bool({target.kind, target.name} & set(self.targets))
 
@@ -188,9 +222,22 @@ def _check_entry(place: str, entry: dict[str, Any]) -> None:
         hint = _hint(kind, _TARGETS)
         if hint and kind not in (*_TARGETS, "xpu", "hpu"):
             raise UsageError(f"{place}: unknown target {target!r}{hint}")
+    _check_choice(place, issue, "formula", FORMULAS)
+    _check_choice(place, issue, "condition", CONDITIONS)
     # Other properties have results, stages and arguments of their own.
     if not issue.own_op and issue.properties == [GRADIENTS]:
         _check_names(place, issue)
+
+
+def _check_choice(
+    place: str, issue: KnownIssue, key: str, table: Mapping[str, Formula | Condition]
+) -> None:
+    """A formula or a condition fits only the ops that it was written for."""
+    chosen = getattr(issue, key)
+    fitting = [name for name, entry in table.items() if set(issue.ops) <= set(entry.ops)]
+    if chosen is not None and chosen not in fitting:
+        ops = ", ".join(issue.ops)
+        raise UsageError(f"{place}: no {key} {chosen!r} for {ops}{_hint(chosen, fitting)}")
 
 
 def _check_names(place: str, issue: KnownIssue) -> None:

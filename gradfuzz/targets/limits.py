@@ -10,6 +10,7 @@ from math import prod
 
 from gradfuzz.model import formats
 from gradfuzz.model.case import Case, Operand
+from gradfuzz.model.chips import family_of
 from gradfuzz.targets.spec import ASCEND, TargetInfo
 
 _CAST_RANKS = range(2, 7)
@@ -59,7 +60,7 @@ def _takes_aclnn(operands: tuple[Operand, ...], info: TargetInfo) -> bool:
 
 
 def _is_310p(info: TargetInfo) -> bool:
-    return "310P" in (info.chip or "")
+    return family_of(info.chip) == "310P"
 
 
 def _bytes_each(operand: Operand) -> int:
@@ -113,14 +114,16 @@ def _geglu_backward(case: Case, info: TargetInfo) -> str | None:
 
 
 def _rms_norm(case: Case, info: TargetInfo) -> str | None:
-    input = case.inputs[0]
+    input, gamma = case.inputs[0], _input(case, "gamma")
+    if gamma and 0 in gamma.shape:
+        return "npu_rms_norm takes no empty gamma"
     if _is_310p(info) and prod(input.shape[-1:]) * _bytes_each(input) < _RMS_NORM_ROW_BYTES:
         return "on the 310P, npu_rms_norm needs a last axis of at least 32 bytes"
     return None
 
 
 def _add_rms_norm(case: Case, info: TargetInfo) -> str | None:
-    return "the 910A has no npu_add_rms_norm" if info.chip == "Ascend910A" else None
+    return "the 910A has no npu_add_rms_norm" if family_of(info.chip) == "910A" else None
 
 
 _RULES: dict[tuple[str, str], Callable[[Case, TargetInfo], str | None]] = {

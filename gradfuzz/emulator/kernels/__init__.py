@@ -11,6 +11,7 @@ from gradfuzz.emulator.kernels import (  # noqa: F401
     movement,
     norms,
     pointwise_losses,
+    predicted,
     random,
     reductions,
     smooth,

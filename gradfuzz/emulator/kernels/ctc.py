@@ -6,7 +6,7 @@ from gradfuzz.emulator.errors import require
 from gradfuzz.emulator.kernels.common import Values, expect_indices, expect_shape, wide
 from gradfuzz.emulator.registry import aclnn, aclop
 
-# The host allocates the rows of log_alpha in multiples of this many elements.
+# Before the 950, the host allocates the rows of log_alpha in multiples of this many elements.
 _ALPHA_ALIGNMENT = 8
 
 
@@ -91,8 +91,7 @@ def _padded_labels(targets: Values, lengths: Values, blank: int) -> Values:
     return labels
 
 
-@aclnn("CtcLoss", "tensor tensor ints ints int bool out out")
-def ctc(
+def ctc_unaligned(
     log_probs: Values,
     targets: Values,
     input_lengths: Values,
@@ -103,8 +102,14 @@ def ctc(
     losses, alpha = _Lattice(log_probs, targets, input_lengths, target_lengths, blank).forward()
     if zero_infinity:
         losses[losses == np.inf] = 0
+    return losses, alpha.transpose(1, 0, 2)
+
+
+@aclnn("CtcLoss", "tensor tensor ints ints int bool out out")
+def ctc(*arguments: Values) -> tuple[Values, Values]:
+    losses, alpha = ctc_unaligned(*arguments)
     padding = [(0, 0), (0, 0), (0, -alpha.shape[2] % _ALPHA_ALIGNMENT)]
-    return losses, np.pad(alpha.transpose(1, 0, 2), padding, constant_values=-np.inf)
+    return losses, np.pad(alpha, padding, constant_values=-np.inf)
 
 
 @aclop("CTCLossV2")

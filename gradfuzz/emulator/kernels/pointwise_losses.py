@@ -33,7 +33,7 @@ def pair(x: Values, target: Values) -> tuple[Values, Values]:
     return expand(wide(x), shape), expand(wide(target), shape)
 
 
-def _chain(grad: Values, slopes: Values, reduction: str) -> Values:
+def chain(grad: Values, slopes: Values, reduction: str) -> Values:
     """The gradient of the reduced loss, given each element's own derivative."""
     joint_shape(grad, slopes)
     return wide(grad) / divisor(np.shape(slopes), reduction) * slopes
@@ -43,7 +43,7 @@ def weighted(values: Values, weight: Values) -> Values:
     return values if weight is None else values * expand(weight, np.shape(values))
 
 
-def _gradient_third(backward: Callable[..., Values]) -> Callable[..., Values]:
+def gradient_third(backward: Callable[..., Values]) -> Callable[..., Values]:
     """Most aclop loss gradients take the incoming gradient after the input and the target."""
     return lambda x, target, grad, *rest, **named: backward(grad, x, target, *rest, **named)
 
@@ -61,7 +61,7 @@ def l1(x: Values, target: Values, reduction: str, p: int = 1) -> Values:
 @aclop("L1LossGrad")
 def l1_backward(grad: Values, x: Values, target: Values, reduction: str) -> Values:
     x, target = pair(x, target)
-    return _chain(grad, sign(x - target), reduction)
+    return chain(grad, sign(x - target), reduction)
 
 
 @aclnn("MseLoss", _FORWARD)
@@ -74,7 +74,7 @@ def mse(x: Values, target: Values, reduction: str) -> Values:
 @aclnn("MseLossBackward", _BACKWARD)
 def mse_backward(grad: Values, x: Values, target: Values, reduction: str) -> Values:
     x, target = pair(x, target)
-    return _chain(grad, 2 * (x - target), reduction)
+    return chain(grad, 2 * (x - target), reduction)
 
 
 @aclnn("SmoothL1Loss", "tensor tensor reduction float out")
@@ -93,7 +93,7 @@ def smooth_l1_backward(
     x, target = pair(x, target)
     difference = x - target
     slopes = np.where(np.abs(difference) >= sigma, sign(difference), difference / sigma)
-    return _chain(grad, slopes, reduction)
+    return chain(grad, slopes, reduction)
 
 
 @aclnn("SoftMarginLoss", _FORWARD)
@@ -106,7 +106,7 @@ def soft_margin(x: Values, target: Values, reduction: str) -> Values:
 @aclnn("SoftMarginLossBackward", _BACKWARD)
 def soft_margin_backward(grad: Values, x: Values, target: Values, reduction: str) -> Values:
     x, target = pair(x, target)
-    return _chain(grad, -target * sigmoid(-x * target), reduction)
+    return chain(grad, -target * sigmoid(-x * target), reduction)
 
 
 @aclnn("BinaryCrossEntropy", "tensor tensor tensor reduction out")
@@ -123,7 +123,7 @@ def bce(x: Values, target: Values, weight: Values, reduction: str) -> Values:
 def bce_backward(grad: Values, x: Values, target: Values, weight: Values, reduction: str) -> Values:
     x, target = pair(x, target)
     slopes = (x - target) / np.maximum((1 - x) * x, _SMALLEST_VARIANCE)
-    return _chain(grad, weighted(slopes, weight), reduction)
+    return chain(grad, weighted(slopes, weight), reduction)
 
 
 @aclnn("BinaryCrossEntropyWithLogits", "tensor tensor tensor tensor reduction out")
@@ -143,7 +143,7 @@ def bce_with_logits_backward(
 ) -> Values:
     x, target = pair(x, target)
     slopes = (1 - target) * sigmoid(x) - weighted(target, pos_weight) * sigmoid(-x)
-    return _chain(grad, weighted(slopes, weight), reduction)
+    return chain(grad, weighted(slopes, weight), reduction)
 
 
 @aclnn("KlDiv", "tensor tensor reduction bool out")
@@ -159,7 +159,7 @@ def kl_div_backward_aclop(
     grad: Values, x: Values, target: Values, reduction: str, log_target: bool
 ) -> Values:
     x, target = pair(x, target)
-    return _chain(grad, -np.exp(target) if log_target else -target, reduction)
+    return chain(grad, -np.exp(target) if log_target else -target, reduction)
 
 
 @aclnn("KlDivBackward", "tensor tensor tensor reduction bool out")
@@ -181,11 +181,11 @@ def kl_div_target_backward(
     else:
         # The quotient makes the slope NaN at a zero target, as it is on the CPU.
         slopes = np.log(target) + target / target - x
-    return sum_to_shape(_chain(grad, slopes, reduction), shape)
+    return sum_to_shape(chain(grad, slopes, reduction), shape)
 
 
-aclop("MseLossGrad")(_gradient_third(mse_backward))
-aclop("SmoothL1LossGradV2")(_gradient_third(smooth_l1_backward))
-aclop("SoftMarginLossGrad")(_gradient_third(soft_margin_backward))
-aclop("BinaryCrossEntropyGrad")(_gradient_third(bce_backward))
-aclop("SigmoidCrossEntropyWithLogitsGradV2")(_gradient_third(bce_with_logits_backward))
+aclop("MseLossGrad")(gradient_third(mse_backward))
+aclop("SmoothL1LossGradV2")(gradient_third(smooth_l1_backward))
+aclop("SoftMarginLossGrad")(gradient_third(soft_margin_backward))
+aclop("BinaryCrossEntropyGrad")(gradient_third(bce_backward))
+aclop("SigmoidCrossEntropyWithLogitsGradV2")(gradient_third(bce_with_logits_backward))

@@ -65,17 +65,17 @@ def _mask_for(x: Values, mask: Values, fixed_triu_mask: bool) -> Values:
     return expand(mask, x.shape)
 
 
+@aclnn("ScaledMaskedSoftmax", "tensor tensor double bool out")
 @aclop("ScaledMaskedSoftmax")
-def scaled_masked_softmax(
-    x: Values, mask: Values, *, scale: float, fixed_triu_mask: bool
-) -> Values:
+def scaled_masked_softmax(x: Values, mask: Values, scale: float, fixed_triu_mask: bool) -> Values:
     masked = _mask_for(x, mask, fixed_triu_mask)
     return softmax(np.where(masked, _MASKED_LOGIT, wide(x) * scale), -1)
 
 
+@aclnn("ScaledMaskedSoftmaxBackward", "tensor tensor tensor double bool out")
 @aclop("ScaledMaskedSoftmaxGrad")
 def scaled_masked_softmax_backward(
-    grad: Values, output: Values, mask: Values, *, scale: float, fixed_triu_mask: bool
+    grad: Values, output: Values, mask: Values, scale: float, fixed_triu_mask: bool
 ) -> Values:
     masked = _mask_for(output, mask, fixed_triu_mask)
     return np.where(masked, 0.0, softmax_backward(grad, output, -1) * scale)

@@ -10,6 +10,7 @@ from gradfuzz.oracle import functions as fn
 from gradfuzz.oracle.approx import STEP, Approx, Number, compare, kept_in_fp32, lift
 from gradfuzz.oracle.elementary import distributed, exp, maximum, where
 from gradfuzz.oracle.lossy import in_any_order, or_textbook
+from gradfuzz.oracle.rules.masks import masked
 from gradfuzz.oracle.rules.primitives import clamp
 from gradfuzz.oracle.rules.table import EXACT, rule
 
@@ -130,7 +131,8 @@ def _threshold(x: Approx, threshold: Number, value: Number) -> Approx:
 
 @rule("threshold_backward", roundings=EXACT)
 def _threshold_backward(grad: Approx, x: Approx, threshold: Number) -> Approx:
-    return where(_is_cut_off(x, threshold), 0, grad)
+    is_relu = lift(threshold).value == 0
+    return where(_is_cut_off(x, threshold), masked(grad, "relu") if is_relu else 0, grad)
 
 
 @rule("hardtanh", roundings=EXACT)
@@ -141,7 +143,7 @@ def _hardtanh(x: Approx, min_val: Number = -1, max_val: Number = 1) -> Approx:
 @rule("hardtanh_backward", roundings=EXACT)
 def _hardtanh_backward(grad: Approx, x: Approx, min_val: Number, max_val: Number) -> Approx:
     is_clamped = (x <= kept_in_fp32(min_val)) | (x >= kept_in_fp32(max_val))
-    return where(is_clamped, 0, grad)
+    return where(is_clamped, masked(grad, "hardtanh"), grad)
 
 
 @rule("leaky_relu", "_prelu_kernel")

@@ -7,6 +7,7 @@ from gradfuzz.model.pytorch import torch
 from gradfuzz.oracle import functions as fn
 from gradfuzz.oracle.approx import Approx, Number, compare, kept_in_fp32
 from gradfuzz.oracle.elementary import maximum, minimum, where
+from gradfuzz.oracle.rules.masks import masked
 from gradfuzz.oracle.rules.table import rule
 
 # At a kink the CPU's convention is required, and PyTorch changed hardswish's in 2.8.
@@ -59,4 +60,4 @@ def _hardswish(x: Approx) -> Approx:
 def _hardswish_backward(grad: Approx, x: Approx) -> Approx:
     # One comparison for the ramp, so that a NaN may lie on it, as in the CPU's vector code.
     on_ramp = abs(x) <= 3 if _KINKS_ARE_ON_THE_RAMP else abs(x) < 3
-    return where(on_ramp, grad * (x / 3 + 0.5), where(x <= -3, 0, grad))
+    return where(on_ramp, grad * (x / 3 + 0.5), where(x <= -3, masked(grad, "hardswish"), grad))

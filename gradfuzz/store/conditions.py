@@ -1,0 +1,33 @@
+"""Conditions on a case that are particular to one op, for the `condition` key of a known issue."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from gradfuzz.model.case import Case
+from gradfuzz.model.values import Arrays
+
+
+class Condition(NamedTuple):
+    # The values come on demand, since those of a large case take long to make.
+    holds: Callable[[Case, Callable[[], Arrays]], bool]
+    ops: tuple[str, ...]
+
+
+def _no_target_has_labels(case: Case, arrays: Callable[[], Arrays]) -> bool:
+    lengths = arrays().get("target_lengths", case.options.get("target_lengths"))
+    return not np.any(np.asarray(lengths))
+
+
+def _is_single_row(case: Case, arrays: Callable[[], Arrays]) -> bool:
+    """Every axis is normalised. A first axis of length 1 before others passes for the batch."""
+    shape = case.inputs[0].shape
+    is_whole = np.size(np.asarray(case.options.get("normalized_shape"))) == len(shape)
+    return is_whole and (len(shape) == 1 or shape[0] != 1)
+
+
+CONDITIONS = {
+    "no-target-has-labels": Condition(_no_target_has_labels, ("ctc_loss",)),
+    "single-row": Condition(_is_single_row, ("layer_norm",)),
+}

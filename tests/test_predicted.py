@@ -78,6 +78,7 @@ def test_an_entry_holds_only_on_its_chips(tmp_path, chips):
         ('chips = ["Ascend905"]', "unknown chip 'Ascend905'.*A2, A3, 950"),
         ('chips = ["Ascend910B"]', "ambiguous"),
         ("chips = []", "chips"),
+        ("observed = nan", "observed"),
         ('formula = "rrelu-passes-zero"', "no formula 'rrelu-passes-zero' for silu"),
         ('condition = "one-row"', "no condition 'one-row' for silu"),
     ],
@@ -164,7 +165,7 @@ def loss_of(op, input, target, **options):
             loss_of("soft_margin_loss", [-89.0, -80.0], [1.0, 1.0]),
             "output",
             [inf, 80],
-            [[inf, inf], [0, 80], [inf, 81]],
+            [[inf, inf], [-inf, 80], [nan, 80], [0, 80], [inf, 81]],
         ),
         (
             loss_of("soft_margin_loss", [-89.0, -80.0], [1.0, 1.0]),

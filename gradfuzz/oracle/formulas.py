@@ -43,7 +43,7 @@ def _l1_nan_is_below(
     """Only its gradients mean anything."""
     if weight is not None:
         # PyTorch computes a weighted loss without the kernel.
-        return F.l1_loss(input, target, reduction=reduction, weight=weight)
+        return F.l1_loss(input, target, reduction=reduction, weight=weight)  # type: ignore[call-arg]
     difference = input - target
     signs = torch.where(input.isnan() | target.isnan(), -1.0, difference.sign())
     return _reduced(difference * signs.detach(), reduction)

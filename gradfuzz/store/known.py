@@ -36,6 +36,8 @@ _TARGETS = ("npu", "emulator", "cpu", "decomp", "inductor", "cuda")
 _STAGES = ("cast", "forward", "backward", "reading inputs", "call")
 
 Package = Literal["torch", "torch_npu", "CANN"]
+# Inf is one. NaN, which equals nothing, fails the comparison.
+_Number = Annotated[float, Field(ge=-math.inf)]
 
 
 def _read_family(name: object) -> object:
@@ -62,7 +64,7 @@ class KnownIssue(Needs):
     # Another kind of failure that the same case must show, where this one is its consequence.
     alongside: Kind | None = None
     # Only where every wrong element is Inf or NaN, where none is, or where each is this number.
-    observed: Literal["non-finite", "finite"] | FiniteFloat | None = None
+    observed: Literal["non-finite", "finite"] | _Number | None = None
     # Only where the answer is the very one that this target gives, untouched by any --preload.
     # Or, given options: the one that the target under test gives, rightly, with those instead.
     same_as: Literal["cpu", "decomp"] | dict[str, Option] | None = None

@@ -14,6 +14,8 @@ static char chip_name[64];
 static int device_count;
 static const char *jit_default;
 static _Thread_local int current_device = NO_DEVICE;
+/* A bit for each device that any thread has made current. */
+static atomic_uint devices_set;
 static atomic_uintptr_t handles_issued;
 static _Atomic int64_t options[OPTION_COUNT];
 
@@ -57,6 +59,7 @@ int aclrtSetDevice(int32_t device) {
                     device_count);
     }
     current_device = device;
+    atomic_fetch_or(&devices_set, 1u << device);
     return SUCCESS;
 }
 
@@ -79,6 +82,12 @@ int aclrtGetCurrentContext(uintptr_t *context) {
 
 int aclrtSetCurrentContext(uintptr_t context) {
     return aclrtSetDevice((int32_t)context - 1);
+}
+
+/* torch_npu asks this under TORCH_NPU_USE_COMPATIBLE_IMPL=1. */
+int aclrtGetPrimaryCtxState(int32_t device, uint32_t *flags, int32_t *active) {
+    *active = (atomic_load(&devices_set) >> device) & 1;
+    return SUCCESS;
 }
 
 int aclrtDeviceCanAccessPeer(int32_t *can_access, int32_t device, int32_t peer) {

@@ -9,6 +9,7 @@ import pytest
 from gradfuzz.engine.purposes import REPLAY
 from gradfuzz.model.chips import family_of
 from gradfuzz.model.errors import UsageError
+from gradfuzz.store.casefile import CaseFile
 from gradfuzz.store.conditions import CONDITIONS
 from gradfuzz.store.corpus import SHIPPED
 from gradfuzz.store.known import KNOWN_FILE, read_known
@@ -216,3 +217,10 @@ def test_the_emulator_shows_each_prediction_on_its_chips_and_is_right_on_others(
         line = f"{issue.id}: expected failure in {issue.ops[0]} (predicted from source, never seen"
         assert (line in report) == issue.applies_to(card(chip)), issue.id
     assert "no longer fail" not in done.output
+
+
+def test_gelu_is_exact_under_the_compatible_implementation(here):
+    case = case_of("gelu", options={"approximate": "none"}, input=[-2.0], grad=[1.0])
+    here.write("gelu.json", CaseFile.of(case).text())
+    done = here.gradfuzz("replay gelu.json --target emulator", TORCH_NPU_USE_COMPATIBLE_IMPL="1")
+    assert "gelu.json: passes" in done.output

@@ -16,6 +16,7 @@ from gradfuzz.store.known import KNOWN_FILE, read_known
 from gradfuzz.targets.limits import documented_limit
 from gradfuzz.targets.spec import TargetInfo
 from tests.building import case_of
+from tests.emulator_process import needs_emulator, observe
 from tests.fake_target import Card, checker_on
 
 ISSUES = {issue.id: issue for issue in read_known([SHIPPED / KNOWN_FILE])}
@@ -224,3 +225,15 @@ def test_gelu_is_exact_under_the_compatible_implementation(here):
     here.write("gelu.json", CaseFile.of(case).text())
     done = here.gradfuzz("replay gelu.json --target emulator", TORCH_NPU_USE_COMPATIBLE_IMPL="1")
     assert "gelu.json: passes" in done.output
+
+
+@needs_emulator
+def test_a_check_by_hand_knows_the_conventions_of_the_chip_that_its_tensors_are_on():
+    seen = observe("""
+        from gradfuzz import assert_gradients_match
+        relu6 = torch.nn.functional.relu6
+        x, grad = npu([7.0]).requires_grad_(), npu([float("inf")])
+        seen["gradient"] = str(torch.autograd.grad(relu6(x), x, grad)[0].item())
+        assert_gradients_match(relu6, x, grad=grad)
+    """)
+    assert seen == {"gradient": "nan"}

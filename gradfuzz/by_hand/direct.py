@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from gradfuzz.by_hand.nesting import map_tensors
 from gradfuzz.model.case import OUTPUT, UPSTREAM, Case, Operand, gradient_of
+from gradfuzz.model.chips import Family, family_of
 from gradfuzz.model.dtypes import FLOATS, INTEGERS, dtype_name, rounded
 from gradfuzz.model.errors import UsageError
 from gradfuzz.model.failure import Failure
@@ -84,7 +85,8 @@ def check_directly(
         fused=fused,
     )
     case = Case(name, (*inputs, *operands.values()), {})
-    failures = Expectation(op, case, lambda: None, arrays=arrays).compare(results).failures
+    expected = Expectation(op, case, lambda: None, arrays=arrays)
+    failures = expected.compare(results, family=_family_of(arguments.tensors)).failures
     labels = arguments.labels | {
         gradient_of(k): gradient_of(v) for k, v in arguments.labels.items()
     }
@@ -92,6 +94,14 @@ def check_directly(
         replace(failure, result=labels.get(failure.result, failure.result))
         for failure in (*failures, *_mutations(arguments.tensors, inputs, arrays))
     ]
+
+
+def _family_of(tensors: Mapping[str, Tensor]) -> Family | None:
+    """Of the chip that the tensors are on, whose conventions the results may follow."""
+    for tensor in tensors.values():
+        if tensor.device.type == "npu":
+            return family_of(torch.get_device_module("npu").get_device_name(tensor.device.index))
+    return None
 
 
 def _inputs(arguments: _Arguments, reference: Function) -> list[Operand]:

@@ -1,82 +1,216 @@
-"""For `rejects_invalid`: ways to make a valid call invalid. The CPU says which of them did."""
+"""For `rejects_invalid`: the mistakes that a call's arguments allow, by their types and roles.
 
-from collections.abc import Callable
+Nothing here knows whether a mistake makes the call invalid. The CPU says so.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
+from random import Random
+from typing import Literal
 
 from hypothesis import strategies as st
 
 from gradfuzz.catalog import find_op
-from gradfuzz.model.case import Case, Option
-from gradfuzz.model.pytorch import F, Tensor, torch
-from gradfuzz.model.steps import BoundCall
+from gradfuzz.model.case import Case, Operand, Option
+from gradfuzz.model.op import BUILT_IN, Op
+from gradfuzz.model.pytorch import F
+from gradfuzz.properties.spoiling import spoilt_axis, spoilt_option
 
-# Each with what it spoils. A missing check of one of those five is one finding.
-MISTAKES = {
-    **dict.fromkeys(["dim too high", "dim too low"], "dim"),
-    **dict.fromkeys(["unknown string", "negative float", "integer too high"], "option"),
-    **dict.fromkeys(["first input longer", "second input longer", "last input longer"], "shape"),
-    **dict.fromkeys(["first input longer on every axis", "first input with another axis"], "shape"),
-    **dict.fromkeys(["label too high", "label negative", "label huge"], "label"),
-    **dict.fromkeys(["first input above 1", "second input above 1"], "probability"),
+# The missing checks of one of these are one finding.
+Spoils = Literal["dim", "option", "shape", "dtype", "label", "probability"]
+
+JUST_TOO_HIGH = "just too high"
+# What goes into a tensor's first element. "too high" is past any count of classes or places here,
+# and "huge" is past 32 bits, with a valid label in its low bits.
+_VALUES = {"too high": 2**24, "negative": -7, "huge": -(2**40), "above 1": 2}
+_LABEL_DTYPES = ("int64", "int32")
+# A reference in plain torch may raise by accident, as for a rank that the kernel flattens or a
+# number that it divides by. After these changes there is no result that a kernel could mean.
+_WRONG_FOR_ANY_KERNEL = {
+    "shape": ("longer", "shorter", "with a row more", "with a row less"),
+    "dim": ("too high", "too low"),
+    "label": (JUST_TOO_HIGH,),
+    "option": ("unknown",),
 }
-# Past any count of classes or places here; and past 32 bits, with a valid label in its low bits.
-_LABELS = {"label too high": 2**24, "label negative": -7, "label huge": -(2**40)}
+_SHORTENINGS = ("shorter", "with a row less", "empty")
+
+
+@dataclass(frozen=True)
+class Mistake:
+    spoils: Spoils
+    # One input, or one or more options.
+    arguments: tuple[str, ...]
+    change: str
+
+    @property
+    def value(self) -> int:
+        """What it puts in an input's first element, if it changes values."""
+        return _VALUES.get(self.change, 0)
+
+    def input_of(self, case: Case) -> str:
+        """The name of the input that it spoils, which is empty if it spoils options."""
+        return self.arguments[0] if self.arguments[0] in case.input_names else ""
+
+    def options_of(self, case: Case) -> dict[str, Option]:
+        options = dict(case.options)
+        for name in options.keys() & self.arguments:
+            if self.spoils == "dim":
+                options[name] = spoilt_axis(case, self.change)
+            else:
+                options[name] = spoilt_option(case, options[name], self.change)
+        return options
+
+    def may_misdirect_indices(self, case: Case) -> bool:
+        """Whether a value may be out of range, which no check of shapes would notice."""
+        if self.spoils in ("label", "probability"):
+            return True
+        if all(operand.is_float for operand in case.inputs):
+            return False
+        # Valid indices point outside a tensor that has shrunk, and lists such as max_unpool's
+        # kernel_size decide how large the output is.
+        sets_a_size = any(
+            isinstance(case.options.get(name), int | tuple) for name in self.arguments
+        )
+        return self.change in _SHORTENINGS or (self.spoils == "option" and sets_a_size)
 
 
 def mistakes() -> st.SearchStrategy[Callable[[Case], str]]:
-    """Functions from a case to a mistake that can be made in it."""
-    return st.permutations(list(MISTAKES)).map(lambda order: partial(_first_possible, order))
+    """Functions from a case to the name of a mistake that can be made in it."""
+    # Bytes are drawn evenly, where integers would favour a few small ones.
+    return st.binary(min_size=4, max_size=4).map(lambda seed: partial(_chosen, seed))
 
 
-def _first_possible(order: list[str], case: Case) -> str:
-    dtypes = {operand.name: operand.dtype for operand in case.inputs}
-    # No other op of PyTorch's looks at the range of its floats.
-    if find_op(case.op).reference is not F.binary_cross_entropy:
-        order = [mistake for mistake in order if MISTAKES[mistake] != "probability"]
-    return next(
-        mistake
-        for mistake in order
-        if names_to_spoil(dtypes, mistake) or spoilt_options(case, mistake) != case.options
+def _chosen(seed: bytes, case: Case) -> str:
+    """Each change is as likely as any other, and the choice stays while the case shrinks."""
+
+    def luck(*words: str) -> float:
+        return Random(f"{seed.hex()} {words}").random()
+
+    drawable = drawable_mistakes(case)
+    return max(
+        drawable,
+        key=lambda name: (luck(drawable[name].spoils, drawable[name].change), luck(name)),
     )
 
 
-def spoilt_options(case: Case, mistake: str) -> dict[str, Option]:
-    options, rank = dict(case.options), max(len(case.inputs[0].shape), 1)
-    for name, value in case.options.items():
-        if name == "dim" and mistake.startswith("dim"):
-            options[name] = rank if mistake == "dim too high" else -rank - 1
-        elif isinstance(value, str) and mistake == "unknown string" and name != "dtype":
-            options[name] = f"{value}s"
-        elif isinstance(value, float) and mistake == "negative float":
-            options[name] = -abs(value) - 1
-        elif name in ("p", "blank") and mistake == "integer too high":
-            options[name] = case.inputs[0].shape[-1] + 2 if case.inputs[0].shape else 3
-    return options
+def find_mistake(case: Case, name: str) -> Mistake | None:
+    """None if the case does not allow it, as after an edit."""
+    return (_by_argument(case) | _by_position(case)).get(name)
 
 
-def names_to_spoil(dtypes: dict[str, str], mistake: str) -> list[str]:
-    """One of the inputs, or none."""
-    names, labels = list(dtypes), [name for name in dtypes if dtypes[name] in ("int64", "int32")]
-    which = {"first": names[:1], "second": names[1:2], "last": names[2:][-1:], "label": labels[:1]}
-    if mistake == "label huge" and labels and dtypes[labels[0]] == "int32":
-        return []
-    return which.get(mistake.partition(" ")[0], [])
+def drawable_mistakes(case: Case) -> dict[str, Mistake]:
+    """One that has two names goes by its position, which is what stored known issues call it."""
+    op = find_op(case.op)
+    by_position = _by_position(case)
+    names = {mistake: name for name, mistake in by_position.items()}
+    drawable = {names.get(mistake, name): mistake for name, mistake in _by_argument(case).items()}
+    if not is_pytorchs(op):
+        return {
+            name: mistake
+            for name, mistake in drawable.items()
+            if mistake.change in _WRONG_FOR_ANY_KERNEL.get(mistake.spoils, ())
+        }
+    # No other op of PyTorch's looks at the range of its floats.
+    takes_probabilities = op.reference is F.binary_cross_entropy
+    return drawable | {
+        name: mistake
+        for name, mistake in by_position.items()
+        if takes_probabilities or mistake.spoils != "probability"
+    }
 
 
-def spoilt_tensors(call: BoundCall, mistake: str) -> dict[str, Tensor]:
-    dtypes = {name: str(each.dtype).removeprefix("torch.") for name, each in call.inputs.items()}
-    spoilt = {}
-    for name in names_to_spoil(dtypes, mistake):
-        host = call.inputs[name].detach().cpu().contiguous().clone()
-        if mistake in _LABELS:
-            host.view(-1)[0] = _LABELS[mistake]
-        elif mistake.endswith("above 1"):
-            host.view(-1)[0] = 2
-        elif mistake.endswith("another axis"):
-            host = torch.stack([host, host, host], -1)
-        else:
-            host = host.reshape(host.shape or (1,))
-            for axis in range(host.dim()) if mistake.endswith("every axis") else [-1]:
-                host = torch.cat([host, host.narrow(axis, 0, 1)], axis)
-        spoilt[name] = call.place.upload(host)
-    return spoilt
+def is_pytorchs(op: Op) -> bool:
+    """Whether it is one of the built-in ops that PyTorch defines, or a user's version of one."""
+    return any(
+        op.reference is built_in.reference
+        for built_in in BUILT_IN.values()
+        if not built_in.name.startswith("npu_")
+    )
+
+
+def _by_argument(case: Case) -> dict[str, Mistake]:
+    """Named for the argument and the change, as in "weight shorter"."""
+    changes = {operand.name: _changes_to_tensor(operand) for operand in case.inputs}
+    changes |= {name: _changes_to_option(case, name) for name in case.options}
+    return {
+        f"{name} {change}": Mistake(spoils, (name,), change)
+        for name in changes
+        for spoils, change in changes[name]
+    }
+
+
+def _changes_to_tensor(operand: Operand) -> Iterator[tuple[Spoils, str]]:
+    """No axis has length 1 before or after, since aclnn broadcasts more than the CPU does.
+
+    Nor does a float change its dtype: aclnn promotes and takes many that the CPU has no kernel for.
+    """
+    width = operand.shape[-1] if operand.shape else 1
+    rows = operand.shape[0] if len(operand.shape) > 1 else 1
+    suits = {
+        "longer": width > 1,
+        "shorter": width > 2,
+        "empty": width > 1,
+        "with a row more": rows > 1,
+        "with a row less": rows > 2,
+        # The new last axis has length 3, which must not line up with the other operands' last.
+        "with another axis": width not in (1, 3),
+    }
+    yield from (("shape", change) for change in suits if suits[change])
+    if operand.dtype in _LABEL_DTYPES:
+        yield "label", JUST_TOO_HIGH
+        yield "label", "negative"
+        yield "dtype", "as floats"
+
+
+def _changes_to_option(case: Case, name: str) -> Iterator[tuple[Spoils, str]]:
+    value = case.options[name]
+    # Any ignore_index is valid, and another one only turns the ignored labels into bad ones.
+    if isinstance(value, bool) or value in (None, ()) or name in ("dtype", "ignore_index"):
+        return
+    names_an_axis = name in ("dim", "axis", *(find_op(case.op).coupled_axes or ()))
+    if isinstance(value, str):
+        yield "option", "unknown"
+    elif isinstance(value, int) and names_an_axis:
+        yield "dim", "too high"
+        yield "dim", "too low"
+    else:
+        yield from (("option", change) for change in ("negative", "zero", "too high"))
+    if isinstance(value, tuple):
+        yield "option", "with an entry more"
+        yield "option", "with an entry less"
+
+
+def _by_position(case: Case) -> dict[str, Mistake]:
+    """Named for the argument's place or type. Case files and known issues rely on these names."""
+    inputs = tuple(case.input_names)
+    first, second, last = inputs[:1], inputs[1:2], inputs[2:][-1:]
+    labels = [operand for operand in case.inputs if operand.dtype in _LABEL_DTYPES][:1]
+    label = tuple(operand.name for operand in labels)
+    wide_label = tuple(operand.name for operand in labels if operand.dtype == "int64")
+
+    def options(chosen: Callable[[str, Option], bool]) -> tuple[str, ...]:
+        return tuple(name for name, value in case.options.items() if chosen(name, value))
+
+    dim = options(lambda name, value: name == "dim")
+    strings = options(lambda name, value: isinstance(value, str) and name != "dtype")
+    floats = options(lambda name, value: isinstance(value, float))
+    integers = options(lambda name, value: name in ("p", "blank") and value is not None)
+    named = {
+        "dim too high": Mistake("dim", dim, "too high"),
+        "dim too low": Mistake("dim", dim, "too low"),
+        "unknown string": Mistake("option", strings, "unknown"),
+        "negative float": Mistake("option", floats, "negative"),
+        "integer too high": Mistake("option", integers, "too high"),
+        "first input longer": Mistake("shape", first, "longer"),
+        "second input longer": Mistake("shape", second, "longer"),
+        "last input longer": Mistake("shape", last, "longer"),
+        "first input longer on every axis": Mistake("shape", first, "longer on every axis"),
+        "first input with another axis": Mistake("shape", first, "with another axis"),
+        "label too high": Mistake("label", label, "too high"),
+        "label negative": Mistake("label", label, "negative"),
+        "label huge": Mistake("label", wide_label, "huge"),
+        "first input above 1": Mistake("probability", first, "above 1"),
+        "second input above 1": Mistake("probability", second, "above 1"),
+    }
+    return {name: mistake for name, mistake in named.items() if mistake.arguments}

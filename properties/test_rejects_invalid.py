@@ -85,4 +85,7 @@ def _lowest_refused(device: Device, invalid: Case, spoiling: dict[str, Any]) -> 
         return _refusal_on_cpu(device, invalid, spoiling | {"value": value}) is not None
 
     # Nothing can be counted that the call's largest tensor does not hold.
-    return bisect_left(range(invalid.elements + 1), True, key=is_refused)
+    values = range(invalid.elements + 1)
+    # A length may also be too short, so the search starts at the valid one.
+    valid = int(arrays_of(find_op(invalid.op), invalid)[spoiling["name"]].flat[0])
+    return bisect_left(values, True, lo=valid if valid in values else 0, key=is_refused)

@@ -23,7 +23,20 @@ _UNPOOL_TOO_SMALL = {
 }
 
 
-def _max_unpool(_chip: Chip, x: Operand, _indices: object, size: Sequence[int], *_: object) -> None:
+def _max_unpool(
+    _chip: Chip, x: Operand, _indices: object, size: Sequence[int], *rest: object
+) -> None:
+    # Only the 3-D kernel is given these two lists.
+    for name, entries in zip(("stride", "padding"), rest, strict=False):
+        if not isinstance(entries, list):
+            continue
+        if len(entries) != 3:
+            raise Refused(
+                "There should be exactly three elements (depth, height, width) in "
+                f"{name}, but got {len(entries)} elements"
+            )
+        if name == "stride" and min(entries) <= 0:
+            raise Refused(f"strides should be greater than zero, but got {entries}.")
     if x.dtype is dtypes.BFLOAT16:
         raise Refused(
             f"Tensor self not implemented for {x.dtype.name}, "

@@ -147,6 +147,13 @@ def bce_with_logits_backward(
 
 
 @aclnn("KlDiv", "tensor tensor reduction bool out")
+def kl_div_aclnn(x: Values, target: Values, reduction: str, log_target: bool) -> Values:
+    """CANN's wrapper answers for an empty operand before it compares the shapes."""
+    if reduction != "none" and not (x.size and target.size):
+        x = target = target if x.size else x
+    return kl_div(x, target, reduction, log_target)
+
+
 @aclop("KLDiv")
 def kl_div(x: Values, target: Values, reduction: str, log_target: bool) -> Values:
     x, target = pair(x, target)

@@ -91,6 +91,8 @@ def _chosen(seed: bytes, case: Case) -> str:
     return max(
         drawable,
         key=lambda name: (luck(drawable[name].spoils, drawable[name].change), luck(name)),
+        # A case that has shrunk may allow none.
+        default="",
     )
 
 

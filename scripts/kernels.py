@@ -38,10 +38,17 @@ def op_files() -> list[Path]:
     return [KERNELS / file.name for file in declaring]
 
 
+def properties() -> list[str]:
+    """Many of these kernels check no shapes, and an invalid call has them run past their memory."""
+    names = [file.stem.removeprefix("test_") for file in (ROOT / "properties").glob("test_*.py")]
+    return sorted(set(names) - {"corpus", "rejects_invalid"})
+
+
 def options(given: list[str]) -> list[str]:
     words = ["--target", "cpu", "--preload", KERNELS / "interpreter.py"]
     # An interpreted case can take many seconds.
     words += ["--timeout", "90", "--out", "findings/kernels"]
+    words += ["--properties", ",".join(properties())]
     for file in op_files():
         words += ["--op-file", file]
     for corpus in sorted((ROOT / KERNELS / "corpus").iterdir()):

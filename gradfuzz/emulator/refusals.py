@@ -23,20 +23,22 @@ _UNPOOL_TOO_SMALL = {
 }
 
 
+def _unpool_lists(size: Sequence[int], *stride_and_padding: Sequence[int]) -> None:
+    """Only the 3-D kernel is given a stride and a padding."""
+    axes = 3 if stride_and_padding else 2
+    names = ("output_size", "stride", "padding")
+    lists = dict(zip(names, (size, *stride_and_padding), strict=False))
+    for name, entries in lists.items():
+        if len(entries) != axes:
+            raise Refused(f"There should be exactly {axes} elements in {name}, but got {entries}.")
+    if any(step <= 0 for step in lists.get("stride", ())):
+        raise Refused(f"strides should be greater than zero, but got {lists['stride']}.")
+
+
 def _max_unpool(
     _chip: Chip, x: Operand, _indices: object, size: Sequence[int], *rest: object
 ) -> None:
-    # Only the 3-D kernel is given these two lists.
-    for name, entries in zip(("stride", "padding"), rest, strict=False):
-        if not isinstance(entries, list):
-            continue
-        if len(entries) != 3:
-            raise Refused(
-                "There should be exactly three elements (depth, height, width) in "
-                f"{name}, but got {len(entries)} elements"
-            )
-        if name == "stride" and min(entries) <= 0:
-            raise Refused(f"strides should be greater than zero, but got {entries}.")
+    _unpool_lists(size, *(each for each in rest if isinstance(each, list)))
     if x.dtype is dtypes.BFLOAT16:
         raise Refused(
             f"Tensor self not implemented for {x.dtype.name}, "

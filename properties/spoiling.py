@@ -22,9 +22,9 @@ def forward_with(
 def spoilt_tensor(tensor: Tensor, change: str, value: int) -> Tensor:
     """A change that is not to the shape or the dtype puts `value` in the first element."""
     if change == "longer":
-        return longer(torch.atleast_1d(tensor), -1)
+        return longer(tensor.reshape(tensor.shape or (1,)), -1)
     if change == "longer on every axis":
-        tensor = torch.atleast_1d(tensor)
+        tensor = tensor.reshape(tensor.shape or (1,))
         for axis in range(tensor.dim()):
             tensor = longer(tensor, axis)
         return tensor

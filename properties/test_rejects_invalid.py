@@ -41,7 +41,11 @@ def test_rejects_invalid(case: Case, device: Device, mistake: str) -> None:
     invalid = replace(case, options=made.options_of(case))
     if not _has_values(invalid) or device.on_cpu(case, forward_with).error:
         raise NotApplicable
-    spoiling = {"mistake": made.change, "name": made.input_of(case), "value": made.value}
+    spoiling: dict[str, Any] = {
+        "mistake": made.change,
+        "name": made.input_of(case),
+        "value": made.value,
+    }
     if made.change == JUST_TOO_HIGH:
         spoiling["value"] = _lowest_refused(device, invalid, spoiling)
     refusal = _refusal_on_cpu(device, invalid, spoiling)

@@ -7,6 +7,15 @@ Importing this package imports neither torch, torch_npu nor NumPy.
 from gradfuzz.emulator.errors import EmulatorError
 from gradfuzz.emulator.script import run_script
 from gradfuzz.emulator.startup import CHIPS, start, unavailable_reason
+from gradfuzz.emulator.task_queue import prepare_task_queue
 from gradfuzz.emulator.wheel import untried_remark
 
-__all__ = ["CHIPS", "EmulatorError", "run_script", "start", "unavailable_reason", "untried_remark"]
+__all__ = [
+    "CHIPS",
+    "EmulatorError",
+    "prepare_task_queue",
+    "run_script",
+    "start",
+    "unavailable_reason",
+    "untried_remark",
+]

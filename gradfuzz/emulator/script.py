@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 from gradfuzz.emulator.errors import EmulatorError
 from gradfuzz.emulator.startup import CHIPS, start
+from gradfuzz.emulator.task_queue import prepare_task_queue
 
 # Kept alive: a torch.library registration ends with its object.
 _preloaded: list[object] = []
@@ -25,7 +26,7 @@ def run_script(
     importlib.import_module("torch")
     # The import prints a notice about ASCEND_HOME_PATH, which is no part of the script's output.
     with contextlib.redirect_stdout(sys.stderr):
-        importlib.import_module("torch_npu")
+        prepare_task_queue(importlib.import_module("torch_npu"))
     _preloaded.extend(runpy.run_path(path, run_name="gradfuzz_preload") for path in preload)
     run_as_main(script, *args)
 

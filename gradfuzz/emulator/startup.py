@@ -16,8 +16,6 @@ _MAX_DEVICES = 16
 _VARIABLES_TO_SET = {
     # Child processes have no shim loaded, and autoload would break their `import torch`.
     "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
-    # The task queue would report errors late and then drop launches silently.
-    "ASCEND_LAUNCH_BLOCKING": "1",
 }
 _VARIABLES_TO_UNSET = (
     # Libraries found through these would win over the shim.
@@ -67,6 +65,9 @@ def start(*, chip: str = CHIPS[0], devices: int = 8) -> None:
 
     launcher.install(build.load(launcher.aclnn_signatures()), CHIP_BY_NAME[chip], devices)
     os.environ.update(_VARIABLES_TO_SET)
+    if "TASK_QUEUE_ENABLE" not in os.environ:
+        # The task queue reports errors late and then drops launches, so it has to be asked for.
+        os.environ.setdefault("ASCEND_LAUNCH_BLOCKING", "1")
     for name in _VARIABLES_TO_UNSET:
         os.environ.pop(name, None)
     _started_as = (chip, devices)

@@ -14,8 +14,8 @@ static char chip_name[64];
 static int device_count;
 static const char *jit_default;
 static _Thread_local int current_device = NO_DEVICE;
-/* A bit for each device that any thread has made current. */
-static atomic_uint devices_set;
+/* One bit for each device that any thread has selected. */
+static atomic_uint devices_in_use;
 static atomic_uintptr_t handles_issued;
 static _Atomic int64_t options[OPTION_COUNT];
 
@@ -59,7 +59,7 @@ int aclrtSetDevice(int32_t device) {
                     device_count);
     }
     current_device = device;
-    atomic_fetch_or(&devices_set, 1u << device);
+    atomic_fetch_or(&devices_in_use, 1u << device);
     return SUCCESS;
 }
 
@@ -84,9 +84,9 @@ int aclrtSetCurrentContext(uintptr_t context) {
     return aclrtSetDevice((int32_t)context - 1);
 }
 
-/* torch_npu asks this under TORCH_NPU_USE_COMPATIBLE_IMPL=1. */
+/* The wheel asks this under TORCH_NPU_USE_COMPATIBLE_IMPL=1, and passes no flags. */
 int aclrtGetPrimaryCtxState(int32_t device, uint32_t *flags, int32_t *active) {
-    *active = (atomic_load(&devices_set) >> device) & 1;
+    *active = device >= 0 && device < device_count && (devices_in_use >> device & 1);
     return SUCCESS;
 }
 

@@ -7,12 +7,14 @@ from typing import Any, TypeVar
 
 from gradfuzz.catalog import find_property
 from gradfuzz.engine.check import Checker
+from gradfuzz.engine.dealing import values_covered
 from gradfuzz.engine.findings import Finding
 from gradfuzz.engine.purposes import EVIDENCE, EXAMINE, EXPERIMENT
 from gradfuzz.engine.reproducer import Answer, Reproducer
 from gradfuzz.engine.schedule import Work
 from gradfuzz.model import formats
 from gradfuzz.model.case import Case, Option
+from gradfuzz.model.device_settings import BASELINE, SettingValue, setting_in_words, values_of
 from gradfuzz.model.errors import UsageError
 from gradfuzz.model.failure import NUMERIC
 from gradfuzz.model.giant import is_slow
@@ -50,10 +52,13 @@ class Explainer:
 
     def explain(self) -> Work[None]:
         if is_slow(self._case):
+            changed = self._case.settings.changed
+            yield from self._settings({name: [getattr(BASELINE, name)] for name in changed})
             self._need(min_elements=self._case.elements)
             smaller = "nothing much smaller failed; " if self.symptom.shrunk else ""
             self._say(f"size ({smaller}too large to try other dtypes, layouts and options)")
         else:
+            yield from self._settings(values_covered(self._checker.workers.info))
             yield from self._size()
             yield from self._formats()
             yield from self._strides()
@@ -63,6 +68,28 @@ class Explainer:
             yield from self._values()
             yield from self._other_results()
         self._say(self._about_the_cpu())
+
+    def _settings(self, to_try: Mapping[str, list[SettingValue]]) -> Work[None]:
+        """They are mentioned only if they matter, which they seldom do."""
+        settings = self._case.settings
+        needed: dict[str, list[SettingValue]] = {}
+        for name, values in to_try.items():
+            own = getattr(settings, name)
+            drafts = {}
+            for value in values:
+                draft = self._draft.with_settings(settings.with_value(name, value))
+                # A tensor in a private format keeps internal formats on.
+                if draft.case.settings != settings:
+                    drafts[value] = draft
+            passing, failing = yield from self._sort(drafts)
+            if not passing:
+                continue
+            # A value that could not tell, or that the user has left out, is not ruled out.
+            needed[name] = [value for value in values_of(name) if value not in passing]
+            self._need(settings=needed)
+            fails_with = _any_of(setting_in_words(name, each) for each in sorted([own, *failing]))
+            passes_with = _listed(setting_in_words(name, each) for each in passing)
+            self._say(f"{fails_with} (passes with {passes_with})")
 
     def _size(self) -> Work[None]:
         case = self._case

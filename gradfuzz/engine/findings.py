@@ -157,7 +157,8 @@ class Findings:
         history = verdict.history
         finding.earlier_cases = list(history.cases)[:-1]
         finding.memory_keepers = [op for op, kept in history.bytes_kept.most_common() if kept > 0]
-        finding.spoils_the_worker = verdict.reply.faulted or verdict.out_of_memory
+        reply = verdict.reply
+        finding.spoils_the_worker = reply.faulted or reply.failed_in_queue or verdict.out_of_memory
         finding.after_cases, finding.after_seconds = self._progress_of(verdict.case.op)
         return finding
 

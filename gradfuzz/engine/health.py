@@ -35,8 +35,8 @@ class Health:
         self._schedule = schedule
         self._findings = findings
         self._known = known
-        # By op: a small case that has passed. If it fails later, the worker has been spoilt.
-        self._canaries: dict[str, Case] = {}
+        # A small case that has passed. If it fails later, the worker has been spoilt.
+        self._canaries: dict[tuple[str, int], Case] = {}
         # By op: the seconds of the slowest small case that has passed without compiling.
         self._slowest: defaultdict[str, float] = defaultdict(float)
 
@@ -46,10 +46,10 @@ class Health:
             return
         if not case.private_formats:
             self._slowest[case.op] = max(self._slowest[case.op], verdict.seconds)
-        canary = self._canaries.get(case.op)
+        canary = self._canaries.get(_op_and_worker(case))
         is_smaller = canary is None or case.elements < canary.elements
         if is_smaller and verdict.informative and case.elements > 1:
-            self._canaries[case.op] = case
+            self._canaries[_op_and_worker(case)] = case
 
     def short_timeout(self, op: str) -> float:
         """Enough to tell a hang that is already known from a case that passes."""
@@ -80,17 +80,18 @@ class Health:
         if all(map(self._findings.is_warning, verdict.unexcused)):
             return
         workers = self._workers
+        case = verdict.case
         if verdict.out_of_memory:
-            workers.refresh()
-        if workers.is_fresh:
+            workers.refresh(case)
+        if workers.is_fresh_for(case):
             return
-        canary = self._canaries.get(verdict.case.op)
+        canary = self._canaries.get(_op_and_worker(case))
         if canary is None:
             # Nothing vouches for the worker, and it is errors that tend to stick.
             if verdict.error and workers.restarts_are_cheap:
-                workers.refresh()
+                workers.refresh(case)
         elif not self._still_passes(canary):
-            workers.refresh()
+            workers.refresh(case)
             for finding in findings:
                 if finding.is_pending and not finding.is_being_examined:
                     finding.spoils_the_worker = True
@@ -115,7 +116,7 @@ class Health:
         for _ in range(_CANARY_TRIES):
             if self._check(canary, EVIDENCE, timeout=self.short_timeout(canary.op)).passed:
                 return True
-            if self._workers.is_fresh:
+            if self._workers.is_fresh_for(canary):
                 # The canary itself has ended the worker.
                 break
         return False
@@ -138,3 +139,8 @@ class Health:
         if finding.costs_a_worker and not self._workers.restarts_are_cheap:
             return 0
         return _MOST_HITS_OF_A_HANG if finding.failure.kind == "hang" else _MOST_HITS
+
+
+def _op_and_worker(case: Case) -> tuple[str, int]:
+    """Each level of the task queue has a worker of its own."""
+    return case.op, case.settings.task_queue

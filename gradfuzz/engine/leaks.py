@@ -31,7 +31,7 @@ def trace_leak(checker: Checker, finding: Finding, end: float) -> None:
         if other.failure.kind == "leak" and by_op.get(other.case.op):
             checker.findings.refine(finding, other.verdict, other.failure)
             return
-    workers.refresh()
+    workers.refresh(victim)
     for cases in filter(None, by_op.values()):
         for case in (*reversed(cases), victim):
             if workers.clock.now() > end:
@@ -51,14 +51,14 @@ def _blame(checker: Checker, finding: Finding, cases: list[Case], victim: Case) 
     finding.needs_in_words = []
     checker.findings.refine(finding, Verdict(leaks[0], failures=(failure,)), failure)
     for case in leaks:
-        checker.workers.refresh()
+        checker.workers.refresh(victim)
         verdict = checker.check(case, EVIDENCE)
         if verdict.out_of_memory and verdict.failures:
             finding.is_confirmed = True
             finding.tries = 1
             checker.findings.refine(finding, verdict, verdict.failures[0])
             break
-    checker.workers.refresh()
+    checker.workers.refresh(victim)
 
 
 def _likely(cases: list[Case]) -> Iterator[Case]:

@@ -8,6 +8,7 @@ from gradfuzz.engine.purposes import Purpose
 from gradfuzz.engine.verdict import Verdict
 from gradfuzz.model import formats
 from gradfuzz.model.case import Case
+from gradfuzz.model.device_settings import BASELINE
 from gradfuzz.model.failure import FLAKY_TRIES, NUMERIC, Failure
 from gradfuzz.store.casefile import CaseFile, Recorded
 from gradfuzz.store.summary import Replayed
@@ -50,10 +51,10 @@ def _check_as_often_as_needed(
 ) -> tuple[Verdict, int]:
     """The last verdict, and how many times the case passed."""
     workers = checker.workers
-    case = file.case if workers.info.kind in ASCEND else _without_formats(file.case)
+    case = file.case if workers.info.kind in ASCEND else _without_formats_and_settings(file.case)
     if case.companions:
         # What the earlier call leaves behind must be all that there is.
-        workers.refresh()
+        workers.refresh(case)
     passes = 0
     for _ in range(tries_of(file.finding)):
         verdict = checker.check(case, purpose)
@@ -66,7 +67,7 @@ def _check_as_often_as_needed(
         passes += 1
     if checker.known.why_avoided(case) and workers.restarts_are_cheap:
         # It may have corrupted memory.
-        workers.refresh()
+        workers.refresh(case)
     return verdict, passes
 
 
@@ -81,6 +82,9 @@ def _why_it_cannot_run(checker: Checker, file: CaseFile) -> str | None:
     formats_matter = info.kind in ASCEND or (file.finding and file.finding.needs.formats)
     if formats_matter and (lacking := case.private_formats - set(info.formats)):
         return f"it needs format {min(lacking)}"
+    needed_settings = (file.finding and file.finding.needs.settings) or {}
+    if info.kind not in ASCEND and needed_settings.keys() & case.settings.changed.keys():
+        return "it needs a setting of torch_npu"
     if not checker.workers.may_risk_faults and (avoided := checker.known.why_avoided(case)):
         issue = avoided.detail
         return f"known issue {issue} could fault or stall a card; --risky runs it all the same"
@@ -128,10 +132,10 @@ def _take_over_needs(checker: Checker, verdict: Verdict, recorded: Recorded | No
             finding.symptom = finding.symptom.model_copy(update={"needs": recorded.needs})
 
 
-def _without_formats(case: Case) -> Case:
+def _without_formats_and_settings(case: Case) -> Case:
     operands = tuple(replace(operand, format=formats.NO_CAST) for operand in case.operands)
     extras = {
-        name: _without_formats(extra) if isinstance(extra, Case) else extra
+        name: _without_formats_and_settings(extra) if isinstance(extra, Case) else extra
         for name, extra in case.extras.items()
     }
-    return replace(case, operands=operands, extras=extras)
+    return replace(case, operands=operands, extras=extras, settings=BASELINE)

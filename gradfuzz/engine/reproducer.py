@@ -63,7 +63,7 @@ class Reproducer:
         """Its verdict if it fails again in a fresh worker. This also learns whether it is flaky."""
         # A warning is not worth a card's restart.
         if self._workers.restarts_are_cheap or not self._is_warning:
-            self._workers.refresh()
+            self._workers.refresh(case)
         purpose = RETRY if case is self._first_case else EXAMINE
         timeout = None if whole_timeout else self._timeout
         for attempt in range(1, self._attempts_to_confirm(case) + 1):
@@ -127,7 +127,7 @@ class Reproducer:
     def _forget_earlier_calls(self, case: Case) -> None:
         """Where a failure is a matter of what ran before, nothing else may have."""
         if case.companions and self._workers.restarts_are_cheap:
-            self._workers.refresh()
+            self._workers.refresh(case)
 
     def _is_worth_running(self, draft: Draft) -> bool:
         case = draft.case

@@ -6,6 +6,7 @@ from gradfuzz.engine.reproducer import Answer, Reproducer
 from gradfuzz.engine.verdict import Verdict
 from gradfuzz.model import formats
 from gradfuzz.model.case import CHEAP_ELEMENTS, Case
+from gradfuzz.model.device_settings import BASELINE
 from gradfuzz.model.failure import Failure
 from gradfuzz.store.symptom import Symptom
 from gradfuzz.strategies import edits
@@ -62,6 +63,8 @@ def _without_what_is_not_needed(draft: Draft, symptom: Symptom) -> Draft:
     needs = symptom.needs
     if needs is None:
         return draft
+    if needs.settings is None:
+        draft = draft.with_settings(BASELINE)
     if needs.formats is None:
         draft = draft.changing(format=formats.NO_CAST)
     if needs.strides is None:

@@ -9,9 +9,10 @@ from gradfuzz.engine.findings import Finding
 from gradfuzz.engine.verdict import Verdict
 from gradfuzz.model import formats
 from gradfuzz.model.case import GRADIENTS, is_output
+from gradfuzz.model.device_settings import setting_in_words
 from gradfuzz.model.dtypes import FLOAT_INFO
 from gradfuzz.reports.wording import EXPLANATIONS
-from gradfuzz.store.summary import Cell, OpSummary, Outcome
+from gradfuzz.store.summary import COMPARED, Cell, OpSummary, Outcome
 from gradfuzz.strategies.describing import describe
 
 _NOTES_KEPT = 8
@@ -30,6 +31,7 @@ class Tally:
         # The properties whose `where` has turned a case down.
         self.declined: set[str] = set()
         self._generated: Counter[str] = Counter()
+        self._settings: Counter[str] = Counter()
         # By dtype, private formats, outcome and the new finding that the case ran into, if any.
         self._cases: Counter[tuple[str, frozenset[int], Outcome, Finding | None]] = Counter()
         self._asked: Counter[int] = Counter()
@@ -47,6 +49,8 @@ class Tally:
             return
         if verdict.gap is None:
             self._generated.update(describe(case))
+        if outcome in COMPARED:
+            self._settings.update(setting_in_words(*each) for each in case.settings.changed.items())
         if verdict.gap is None and not verdict.out_of_memory:
             self.summary.cases += 1
             self.summary.largest = max(self.summary.largest, case.elements)
@@ -89,6 +93,7 @@ class Tally:
             # A fault may lie in any one gradient, so the least sensitive one counts.
             "detectable": {dtype: max(best.values()) for dtype, best in self._detectable.items()},
             "generated": dict(self._generated),
+            "settings": dict(self._settings),
             "asked": dict(self._asked),
             "obtained": dict(self._obtained),
         }

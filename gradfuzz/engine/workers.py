@@ -1,6 +1,6 @@
 """The workers that a run talks to, by role, and how long each request may take."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -10,7 +10,7 @@ from gradfuzz.engine.schedule import Clock, StoppedError
 from gradfuzz.engine.verdict import History, Verdict
 from gradfuzz.model.case import Case
 from gradfuzz.targets.messages import Reply, Request
-from gradfuzz.targets.spec import TargetInfo, TargetSpec
+from gradfuzz.targets.spec import ASCEND, TargetInfo, TargetSpec
 from gradfuzz.targets.target import Target
 
 # Moving and padding a large case takes time that is not the kernel's.
@@ -51,7 +51,10 @@ class Card:
 
 
 class Workers:
-    """The roles are "main", "deterministic", and "cpu" and "decomp", which get no --preload."""
+    """The roles are "main", "deterministic", and "cpu" and "decomp", which get no --preload.
+
+    "main" has a worker for each level of the task queue, and a case goes to that of its own level.
+    """
 
     def __init__(
         self,
@@ -67,14 +70,17 @@ class Workers:
         self.timeout = timeout or spec.default_timeout
         self._launch = launch
         self._main = launch(spec)
-        self._targets = {"main": self._main}
+        # By role and level of the task queue.
+        self._targets = {("main", 0): self._main}
         self._last_used = self._main
         self.info: TargetInfo = self._main.info
         self.may_risk_faults = risky or not self.info.hardware
         self.pace = Pace(clock, self.info)
         self.card = Card()
-        # Only the main worker runs enough cases for its history to matter.
-        self.history = History()
+        # Only the main workers run enough cases for their histories to matter.
+        self._histories: defaultdict[Target, History] = defaultdict(History)
+        # That of the one that was used last.
+        self.history = self._histories[self._main]
         # When the target was at work. Whoever reports these takes them away.
         self.busy_spans: deque[tuple[float, float]] = deque(maxlen=_SPANS_KEPT)
 
@@ -86,24 +92,37 @@ class Workers:
     def restarts_are_cheap(self) -> bool:
         return self.start_seconds < _CHEAP_RESTART_SECONDS
 
-    @property
-    def is_fresh(self) -> bool:
-        """Whether the main worker has run nothing."""
-        return self._main.is_fresh
+    def is_fresh_for(self, case: Case) -> bool:
+        """Whether the case's worker has run nothing."""
+        return self._target_for("main", case).is_fresh
 
-    def target(self, role: str) -> Target:
+    def is_at_hand(self, case: Case) -> bool:
+        """False while a timed run would lose much time by waiting for the case's worker."""
+        if self.restarts_are_cheap or not self.clock.is_timed:
+            return True
+        return not self._target_for("main", case).is_starting
+
+    def _target_for(self, role: str, case: Case) -> Target:
+        has_levels = role == "main" and self.spec.kind in ASCEND
+        return self.target(role, case.settings.task_queue if has_levels else 0)
+
+    def target(self, role: str, task_queue: int = 0) -> Target:
         """Begins to start it, if that has not been done."""
-        if role not in self._targets:
-            if role == "deterministic":
+        key = role, task_queue
+        if key not in self._targets:
+            if role == "main":
+                spec = replace(self.spec, task_queue=task_queue)
+            elif role == "deterministic":
                 spec = replace(self.spec, deterministic=True)
             else:
                 spec = TargetSpec(role, op_files=self.spec.op_files, reference=True)
-            self._targets[role] = self._launch(spec)
-        return self._targets[role]
+            self._targets[key] = self._launch(spec)
+        return self._targets[key]
 
-    def refresh(self) -> None:
-        """The next case gets a worker that no earlier one can have spoilt."""
-        self._main.retire()
+    def refresh(self, case: Case | None = None) -> None:
+        """The case, or else the next that blocks, gets a worker that nothing can have spoilt."""
+        target = self._target_for("main", case) if case else self._main
+        target.retire()
         self._last_used.retire()
 
     def vacate_card(self) -> None:
@@ -118,7 +137,7 @@ class Workers:
 
     def wait_for(self, role: str, case: Case) -> None:
         """Until that role's worker may be given the case."""
-        target = self.target(role)
+        target = self._target_for(role, case)
         self.clock.pulse()
         if target.spec.reference:
             target.wait()
@@ -131,13 +150,26 @@ class Workers:
     def exchange(
         self, role: str, request: Request, timeout: float | None, meanwhile: Meanwhile
     ) -> Reply:
+        reply = self._exchange_once(role, request, timeout, meanwhile)
+        if not reply.failed_in_queue or reply.faulted:
+            return reply
+        # Known issues and refusals go by an error's words and stage, which the queue has changed.
+        case = request.case.with_settings(replace(request.settings, task_queue=0))
+        queued_history = self.history
+        blocking = self._exchange_once(role, replace(request, case=case), timeout, lambda _: None)
+        self.history = queued_history
+        return _with_error_of(blocking, reply)
+
+    def _exchange_once(
+        self, role: str, request: Request, timeout: float | None, meanwhile: Meanwhile
+    ) -> Reply:
         case = request.case
-        target = self.target(role)
+        target = self._target_for(role, case)
         is_under_test = not target.spec.reference
         self.wait_for(role, case)
         began = self.clock.now()
-        if target is self._main and target.is_fresh:
-            self.history = History()
+        if target.is_fresh:
+            self._histories.pop(target, None)
         target.submit(request)
         meanwhile(lambda: target.has_answered)
         reply = target.collect(self._seconds_allowed(request, timeout))
@@ -149,7 +181,8 @@ class Workers:
             self.pace.note(case, reply)
             self.busy_spans.append((began, began + reply.seconds))
             self.card.note(case, reply)
-        if target is self._main:
+        if role == "main":
+            self.history = self._histories[target]
             self.history.note(case, reply.memory or 0)
         return reply
 
@@ -164,3 +197,18 @@ class Workers:
     def close(self) -> None:
         for target in self._targets.values():
             target.close()
+
+
+def _with_error_of(blocking: Reply, queued: Reply) -> Reply:
+    """The reply to a request whose launch failed in the queue, given the same with no queue."""
+    late = [failure for failure in queued.failures if failure.kind == "error"]
+    if not late:
+        # The case's own code caught the error, and whatever it launched afterwards was dropped.
+        return blocking
+    if not any(failure.kind == "error" for failure in blocking.failures):
+        # The error needs the queue.
+        return queued
+    # What the queued run gave before its error may still be wrong in a way of its own.
+    others = [each for each in queued.failures if each not in (*late, *blocking.failures)]
+    results = blocking.results | queued.results
+    return replace(blocking, results=results, failures=[*blocking.failures, *others])

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from gradfuzz.model import formats
+from gradfuzz.model.device_settings import BASELINE, DeviceSettings
 from gradfuzz.model.operand import CallData, Operand, Option, Repeat, Strides
 
 if TYPE_CHECKING:
@@ -46,6 +47,8 @@ class Case(CallData):
     # The property to check, and the other arguments that were drawn for it.
     property_name: str = GRADIENTS
     extras: "dict[str, Option | Case]" = field(default_factory=dict)
+    # They hold for every call that the property makes.
+    settings: DeviceSettings = BASELINE
 
     @cached_property
     def inputs(self) -> tuple[Operand, ...]:
@@ -75,9 +78,9 @@ class Case(CallData):
     @property
     def plain(self) -> "Case":
         """The same call, under the `gradients` property."""
-        return (
-            self if self.property_name == GRADIENTS else Case(self.op, self.operands, self.options)
-        )
+        if self.property_name == GRADIENTS:
+            return self
+        return Case(self.op, self.operands, self.options, settings=self.settings)
 
     @property
     def dtype(self) -> str:
@@ -119,6 +122,12 @@ class Case(CallData):
         from gradfuzz.model.placing import tensors_on
 
         return tensors_on(device, self)
+
+    def with_settings(self, settings: DeviceSettings) -> "Case":
+        """Internal formats stay on where a tensor is in one, since the cast would do nothing."""
+        if any(call.private_formats for call in (self, *self.companions)):
+            settings = replace(settings, internal_formats=True)
+        return self if settings == self.settings else replace(self, settings=settings)
 
     def with_operand(self, name: str, **changes: Any) -> "Case":
         operands = (replace(o, **changes) if o.name == name else o for o in self.operands)

@@ -65,7 +65,8 @@ def regression_test(evidence: Evidence) -> str:
         f'if __name__ == "__main__":\n{_INDENT}{run}()',
     ]
     code = "\n\n\n".join(parts)
-    text = f"{comments(about, f'Seen on {info.label}.')}{imports(code, spec)}{suite}\n\n{code}\n"
+    heading = comments(about, f"Seen on {info.label}.")
+    text = f"{heading}{imports(code, spec, info, evidence.request)}{suite}\n\n{code}\n"
     _check_that_it_stands_alone(text, evidence)
     return text
 

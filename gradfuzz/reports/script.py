@@ -49,7 +49,9 @@ def script_for(
     ]
     code = "\n\n\n".join(parts)
     command = f"{_runner(spec)} {name}"
-    return f"{_heading(case, failure, info, command)}{imports(code, spec)}\n\n{code}\n"
+    return (
+        f"{_heading(case, failure, info, command)}{imports(code, spec, info, request)}\n\n{code}\n"
+    )
 
 
 def _runner(spec: TargetSpec) -> str:

@@ -17,7 +17,7 @@ from gradfuzz.reports.script_tensors import building
 from gradfuzz.reports.text import call_text, variable_name
 from gradfuzz.targets.decomposing import Decomposing
 from gradfuzz.targets.messages import Request
-from gradfuzz.targets.spec import ASCEND, TargetInfo, TargetSpec
+from gradfuzz.targets.spec import ASCEND, COMPATIBLE_IMPL, TargetInfo, TargetSpec
 
 # Gives what the code calls for an op, and the definitions that this takes.
 Naming = Callable[[Op, Case], tuple[str, list[str]]]
@@ -47,6 +47,8 @@ def body_of(
     is_plain = request.steps is None and has_one_upstream and not is_in_later_output
     write = _plainly if is_plain else _by_steps
     lines, definitions = write(request, failure, spec, naming, raises)
+    if spec.kind in ASCEND and request.settings.second_stream:
+        lines = ["torch.npu.set_stream(torch.npu.Stream())", *lines]
     if failure.kind == "hang":
         alarm = f"faulthandler.dump_traceback_later({_HANG_SECONDS}, exit=True)"
         lines = [alarm, *lines, "faulthandler.cancel_dump_traceback_later()"]
@@ -66,14 +68,17 @@ def comments(*lines: str) -> str:
     return re.sub(r"coding(?=[:=])", "coding ", text)
 
 
-def imports(code: str, spec: TargetSpec) -> str:
+def imports(code: str, spec: TargetSpec, info: TargetInfo, request: Request) -> str:
     lines = ["from __future__ import annotations", "", "import os"]
     lines += [f"import {module}" for module in _MODULES if f"{module}." in code]
     if re.search(r"\b(inf|nan)\b", code):
         lines.append("from math import inf, nan")
     lines += ["", 'os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"']
     if spec.kind in ASCEND:
-        lines.append('os.environ["ASCEND_LAUNCH_BLOCKING"] = "1"')
+        variables = request.settings.launch_environment
+        if COMPATIBLE_IMPL in info.options:
+            variables[COMPATIBLE_IMPL] = info.options[COMPATIBLE_IMPL]
+        lines += [f'os.environ["{name}"] = "{value}"' for name, value in variables.items()]
     lines.append("import torch")
     if re.search(r"\bF\b", code):
         lines.append("import torch.nn.functional as F")
@@ -97,7 +102,8 @@ def setup(spec: TargetSpec, info: TargetInfo, request: Request, *, any_card: boo
     else:
         lines += [f'device = "npu:{spec.index or 0}"', "torch.npu.set_device(device)"]
     if info.formats:
-        lines.append("torch.npu.config.allow_internal_format = True")
+        allowed = request.settings.internal_formats
+        lines.append(f"torch.npu.config.allow_internal_format = {allowed}")
     if info.options:
         lines.append(f"torch.npu.set_option({info.options})")
     if spec.jit is not None and spec.jit == info.jit:

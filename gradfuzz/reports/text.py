@@ -10,6 +10,7 @@ from gradfuzz.catalog import find_op
 from gradfuzz.model import formats
 from gradfuzz.model.calling import DTYPE_OPTIONS, by_argument, by_position, functional_name
 from gradfuzz.model.case import GRADIENTS, Case, Operand, Option, Strides
+from gradfuzz.model.device_settings import setting_in_words
 from gradfuzz.model.dtypes import Array, rounded
 from gradfuzz.model.failure import Failure
 from gradfuzz.model.op import Function
@@ -55,6 +56,7 @@ def describe_without_values(
     body += [f"{operand.name:{width}}  {_layout(operand)}" for operand in case.operands]
     if case.property_name != GRADIENTS:
         body += _labelled({"property": case.property_name})
+    body += _settings(case)
     body.append(without_numbers(failure.message))
     body += _labelled({"values": "they may be a model's, so they stay in the case file", **lines})
     return "\n  ".join([f"{case.op}: {title(failure)} on {target}", *body])
@@ -67,7 +69,12 @@ def describe_call(case: Case) -> list[str]:
     if case.property_name != GRADIENTS:
         lines += _labelled({"property": case.property_name})
     lines += _labelled({name: _extra(extra, case) for name, extra in case.extras.items()})
-    return lines
+    return lines + _settings(case)
+
+
+def _settings(case: Case) -> list[str]:
+    words = [setting_in_words(name, value) for name, value in case.settings.changed.items()]
+    return _labelled({"settings": ", ".join(words)})
 
 
 def title(failure: Failure) -> str:

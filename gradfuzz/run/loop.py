@@ -8,6 +8,7 @@ from pathlib import Path
 
 from gradfuzz.catalog import find_op, find_property, load_op_files
 from gradfuzz.engine.check import Checker
+from gradfuzz.engine.dealing import values_covered
 from gradfuzz.engine.examine import Examinations
 from gradfuzz.engine.purposes import REPLAY, RETRY, Purpose
 from gradfuzz.engine.replay import replay
@@ -87,6 +88,7 @@ class Loop:
             named,
             preload=tuple(map(seat.locate, named.preload)),
             op_files=tuple(map(seat.locate, named.op_files)),
+            host_workers=seat.peers,
         )
         load_op_files(spec.op_files)
         issues = read_known(map(seat.locate, self._plan.known_files))
@@ -123,6 +125,8 @@ class Loop:
         if any(REPEATABLE in properties for properties in plan.searches.values()):
             # That worker starts while the first cases run.
             workers.target("deterministic")
+        if plan.searches:
+            self._start_queued_workers()
         if self._settings.seconds is not None and plan.searches:
             self._schedule.start(self._settings.seconds)
             workers.pace.start(self._settings.seconds)
@@ -135,6 +139,15 @@ class Loop:
             giants = Giants(self._settings, searches, self.checker)
             tasks.append(Task(self._guarded(giants.cases()), weight=SHARE_OF_TIME * len(tasks)))
         self._schedule.share(tasks, self._examinations.unfinished)
+
+    def _start_queued_workers(self) -> None:
+        workers = self.checker.workers
+        levels = values_covered(workers.info).get("task_queue", [])
+        for level in levels:
+            workers.target("main", level)
+        if levels == [0]:
+            note = "the task queue was not tested: the environment turns it off"
+            self._emit(Update(notes=[f"{note} (ASCEND_LAUNCH_BLOCKING, TASK_QUEUE_ENABLE)"]))
 
     def _finish(self) -> None:
         try:

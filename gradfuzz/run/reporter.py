@@ -41,6 +41,7 @@ class Reporter:
             formats=list(info.formats),
             jit=info.jit,
             always_aclop=list(info.always_aclop),
+            options=info.options,
         )
         self._emit(Update(target=target, notes=[self._spec.remark] if self._spec.remark else []))
 

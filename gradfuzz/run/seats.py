@@ -16,7 +16,7 @@ T = TypeVar("T")
 _CORES_PER_WORKER = 2
 # This holds both processes with torch loaded, and the reference of a large case.
 _BYTES_PER_WORKER = 3 * 2**30
-# Each worker has up to three processes on its card, and every crash makes the others restart.
+# Each worker has up to five processes on its card, and every crash makes the others restart.
 _MOST_PER_CARD = 4
 
 

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 
 from gradfuzz.catalog import find_op
 from gradfuzz.model.case import GRADIENTS, Case, Operand, Option
+from gradfuzz.model.device_settings import BASELINE, DeviceSettings
 from gradfuzz.model.dtypes import parse_dtype
 from gradfuzz.model.errors import UsageError
 from gradfuzz.model.failure import Failure, Kind
@@ -34,7 +35,17 @@ LARGE_ELEMENTS = 5_000_000
 # A case with a larger tensor is stored as it is: building it takes gigabytes.
 MOST_ELEMENTS_BUILT = 2**27
 _MOST_TRIES = 100_000
-_KEY_ORDER = ("format", "op", "property", "note", "large", "options", "operands", "given")
+_KEY_ORDER = (
+    "format",
+    "op",
+    "property",
+    "note",
+    "large",
+    "settings",
+    "options",
+    "operands",
+    "given",
+)
 
 
 class Recorded(BaseModel):
@@ -110,9 +121,14 @@ class CaseFile(StoredCase):
     format: int = NEWEST_FORMAT
     note: str | None = None
     large: bool = False
+    settings: DeviceSettings = BASELINE
     # It covers all the values, and is there only if some come from a recipe.
     checksum: str | None = None
     finding: Recorded | None = None
+
+    @property
+    def case(self) -> Case:
+        return super().case.with_settings(self.settings)
 
     @classmethod
     def of(cls, case: Case, **fields: Any) -> "CaseFile":
@@ -131,7 +147,7 @@ class CaseFile(StoredCase):
     def as_it_is(cls, case: Case, **fields: Any) -> "CaseFile":
         """The values are not built, so the file keeps its recipes and has no checksum."""
         large = case.elements > LARGE_ELEMENTS or total_elements(case) > MOST_ELEMENTS
-        return cls(**_fields_of(case), large=large, **fields)
+        return cls(**_fields_of(case), large=large, settings=case.settings, **fields)
 
     @classmethod
     def read(cls, path: Path) -> "CaseFile":
@@ -140,7 +156,7 @@ class CaseFile(StoredCase):
 
     @property
     def digest(self) -> str:
-        """The same for two files only if they hold the same call, property and `given`."""
+        """Two files share it only if their call, property, `given` and settings are the same."""
         return digest_of(self._data())
 
     @property
@@ -168,6 +184,12 @@ class CaseFile(StoredCase):
         data = json.loads(self.model_dump_json(exclude_defaults=True, by_alias=True))
         data = _shortened(data) | {"format": NEWEST_FORMAT}
         return {key: data[key] for key in _KEY_ORDER if key in data} | data
+
+    @model_validator(mode="after")
+    def _check_settings(self) -> "CaseFile":
+        if self.case.settings != self.settings:
+            raise ValueError("settings: a tensor in format 3, 4 or 29 needs internal_formats")
+        return self
 
     @model_validator(mode="after")
     def _check_size(self) -> "CaseFile":

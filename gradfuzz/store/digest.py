@@ -13,5 +13,9 @@ def digest_of(data: Mapping[str, Any]) -> str:
 
     Summaries store the result, so a change to it would leave every open finding open for ever.
     """
-    content = json.dumps([data.get(key) for key in _CONTENT_KEYS], sort_keys=True)
+    parts = [data.get(key) for key in _CONTENT_KEYS]
+    if "settings" in data:
+        # Only where there are any, so that the files from before there were keep their digests.
+        parts.append(data["settings"])
+    content = json.dumps(parts, sort_keys=True)
     return hashlib.sha256(content.encode()).hexdigest()[:32]

@@ -47,6 +47,7 @@ def merge_ops(parts: Iterable[OpSummary]) -> list[OpSummary]:
         total.asked = _added(total.asked, part.asked)
         total.obtained = _added(total.obtained, part.obtained)
         total.generated = _added(total.generated, part.generated)
+        total.settings = _added(total.settings, part.settings)
         for name, outcomes in part.properties.items():
             total.properties[name] = _added(total.properties.get(name, {}), outcomes)
         for dtype, error in part.detectable.items():
@@ -89,6 +90,7 @@ def merge_targets(targets: list[TargetSummary]) -> TargetSummary:
         formats=sorted({format for target in targets for format in target.formats}),
         jit=all(target.jit for target in targets),
         always_aclop=sorted({op for target in targets for op in target.always_aclop}),
+        options={name: value for target in targets for name, value in target.options.items()},
     )
 
 

@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict
 
 from gradfuzz.model import formats as storage_formats
 from gradfuzz.model.case import Case, Option
+from gradfuzz.model.device_settings import SettingName, SettingValue
 from gradfuzz.model.dtypes import Array, parse_dtype
 from gradfuzz.model.errors import UsageError
 
@@ -65,6 +66,7 @@ class Needs(BaseModel):
     min_elements: int | None = None
     non_finite: bool | None = None
     min_magnitude: float | None = None
+    settings: dict[SettingName, list[SettingValue]] | None = None
 
     @classmethod
     def like(cls, case: Case) -> "Needs":
@@ -83,6 +85,7 @@ class Needs(BaseModel):
             "options": {k: [v] for k, v in options.items() if not isinstance(v, Case)} or None,
             "empty": case.has_empty,
             "min_elements": case.elements,
+            "settings": {name: [value] for name, value in case.settings.changed.items()} or None,
         }
         return cls.model_validate(traits)
 
@@ -118,6 +121,10 @@ class Needs(BaseModel):
             "empty": lambda: case.has_empty == self.empty,
             "broadcast": lambda: (len(shapes) > 1) == self.broadcast,
             "min_elements": lambda: case.elements >= (self.min_elements or 0),
+            "settings": lambda: all(
+                getattr(case.settings, name) in values
+                for name, values in (self.settings or {}).items()
+            ),
             "non_finite": lambda: extremes().non_finite == self.non_finite,
             "min_magnitude": lambda: extremes().magnitude >= (self.min_magnitude or 0),
         }

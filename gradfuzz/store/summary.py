@@ -12,6 +12,7 @@ from gradfuzz.model.failure import Kind
 from gradfuzz.store import migration
 from gradfuzz.store.files import NEWEST_FORMAT, file_within, read_json
 from gradfuzz.store.symptom import Symptom
+from gradfuzz.targets.spec import COMPATIBLE_IMPL
 
 SUMMARY_FILE = "summary.json"
 # In an output folder, this one keeps the summary of each run that has written there.
@@ -50,6 +51,7 @@ class Platform(BaseModel, frozen=True):
     kind: str
     chip: str | None = None
     jit: bool = False
+    compatible_impl: bool = False
 
 
 class TargetSummary(BaseModel):
@@ -67,6 +69,8 @@ class TargetSummary(BaseModel):
     # Whether base formats take the aclop route too: for every op with JIT on, else for these.
     jit: bool = False
     always_aclop: list[str] = []
+    # The options of torch_npu that every case ran under, as for torch.npu.set_option.
+    options: dict[str, str] = {}
 
     @property
     def kind(self) -> str:
@@ -74,7 +78,8 @@ class TargetSummary(BaseModel):
 
     @property
     def platform(self) -> Platform:
-        return Platform(kind=self.kind, chip=self.chip, jit=self.jit)
+        compatible = COMPATIBLE_IMPL in self.options
+        return Platform(kind=self.kind, chip=self.chip, jit=self.jit, compatible_impl=compatible)
 
 
 class Cell(BaseModel):
@@ -119,6 +124,8 @@ class OpSummary(BaseModel):
     detectable: dict[str, float] = {}
     # How many cases had each trait, for Hypothesis's statistics.
     generated: dict[str, int] = {}
+    # How many cases were compared in each device setting, such as "a second stream".
+    settings: dict[str, int] = {}
     # By private format: how many casts asked for it, and how many got it.
     asked: dict[int, int] = {}
     obtained: dict[int, int] = {}

@@ -15,7 +15,9 @@ from gradfuzz.model.failure import NUMERIC, Failure, Kind
 from gradfuzz.store.needs import Extremes, Needs
 
 # Needs that mark out a kernel's code path. The others may be accidents of the minimal case.
-_FIRM = frozenset({"dtypes", "mixed_dtypes", "label_dtypes", "formats", "strides", "same_tensor"})
+_FIRM = frozenset(
+    {"dtypes", "mixed_dtypes", "label_dtypes", "formats", "strides", "same_tensor", "settings"}
+)
 # Shrinking one failure twice ends within this factor.
 _SAME_SIZE = 4
 # What summary.json calls the property of an outline.

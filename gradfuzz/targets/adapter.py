@@ -9,6 +9,7 @@ from gradfuzz.catalog import all_ops
 from gradfuzz.model import formats
 from gradfuzz.model.calling import call, resolve
 from gradfuzz.model.case import Option
+from gradfuzz.model.device_settings import DeviceSettings
 from gradfuzz.model.dtypes import FLOATS
 from gradfuzz.model.errors import TargetError, UsageError
 from gradfuzz.model.op import Function, Op
@@ -19,6 +20,7 @@ from gradfuzz.targets.messages import Reply
 from gradfuzz.targets.spec import TargetInfo, TargetSpec
 
 NO_FUSED_ADD_RELU = {"add_relu": "ran as relu(x + y); mx_driving's fused kernel was not tested"}
+_EXACT_IN_FLOAT32 = 2**24
 
 
 class Adapter(Place):
@@ -26,6 +28,7 @@ class Adapter(Place):
         super().__init__("cpu" if spec.kind in ("decomp", "inductor") else spec.name)
         # A folder of this worker's own. Its parent is shared by all the workers of a run.
         self.spec, self.scratch = spec, scratch
+        self._health_checks = 0
 
     def start(self) -> TargetInfo:
         self.choose_algorithms()
@@ -78,10 +81,17 @@ class Adapter(Place):
         return 0.0
 
     def check_health(self) -> None:
-        known = [1.0, -2.0, 3.0]
+        # They differ each time, or a copy that was dropped could find the last one's in its place.
+        self._health_checks += 1
+        known = [1.0, -2.0, float(self._health_checks % _EXACT_IN_FLOAT32)]
         returned = torch.tensor(known).to(self.device).clone().cpu().tolist()
         if returned != known:
             raise TargetError(f"{known} came back from the device as {returned}")
+
+    @contextmanager
+    def applying(self, settings: DeviceSettings) -> Iterator[None]:
+        """Surrounds a request. The task queue is not set here, but by the choice of worker."""
+        yield
 
     def implementation(self, op: Op) -> Function | None:
         """None where this target lacks a built-in op."""

@@ -4,21 +4,32 @@ import importlib.util
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from gradfuzz.model import formats
+from gradfuzz.model.device_settings import DeviceSettings
 from gradfuzz.model.dtypes import FLOATS
 from gradfuzz.model.errors import TargetError
 from gradfuzz.model.op import Op
 from gradfuzz.model.pytorch import Tensor, torch
 from gradfuzz.targets.adapter import NO_FUSED_ADD_RELU, Adapter
-from gradfuzz.targets.ascend_setup import MEND, NO_CARD, SET_ENV, import_torch_npu, redirect_files
+from gradfuzz.targets.ascend_setup import (
+    MEND,
+    NO_CARD,
+    SET_ENV,
+    choose_launch,
+    import_torch_npu,
+    redirect_files,
+    share_cores,
+)
 from gradfuzz.targets.cann_errors import CannError
 from gradfuzz.targets.error_text import one_line
 from gradfuzz.targets.fallbacks import Fallbacks, operator_in
 from gradfuzz.targets.messages import Reply
-from gradfuzz.targets.spec import TargetInfo, TargetSpec
+from gradfuzz.targets.spec import COMPATIBLE_IMPL, TargetInfo, TargetSpec
 
 # SoC numbers. Names are ambiguous: a bare "Ascend910B" is a 910A.
 _FIRST_A2, _FIRST_950 = 220, 260
@@ -40,12 +51,15 @@ class AscendAdapter(Adapter):
         super().__init__(spec, scratch)
         self.device = f"npu:{spec.index or 0}"
         redirect_files(scratch.parent)
+        share_cores(spec.host_workers)
+        choose_launch(spec)
         self._torch_npu = import_torch_npu(spec.kind, spec.chip)
         self._npu = self._torch_npu.npu
         self._has_aclop, self._leaked_entries = True, 0
         self._fallbacks = Fallbacks()
         self._formats: tuple[int, ...] = ()
         self._options: dict[str, str] = {}
+        self._internal_formats_are_optional = False
 
     def start(self) -> TargetInfo:
         self.choose_algorithms()
@@ -74,19 +88,34 @@ class AscendAdapter(Adapter):
     def _configure(self, soc: int) -> None:
         self._has_aclop = soc < _FIRST_950
         if self._has_aclop:
+            self._internal_formats_are_optional = not self._allows_internal_formats()
             # While this is off, a cast to a private format succeeds and returns a base format.
             self._npu.config.allow_internal_format = True
             self._formats = formats.PRIVATE
         if soc < _FIRST_A2:
             # These chips would otherwise compute fp32 in fp16.
             self._options = {"ACL_PRECISION_MODE": "must_keep_origin_dtype"}
-            self._npu.set_option(self._options)
+        else:
+            # These would round the operands of an fp32 convolution to HF32, with fp16's precision.
+            self._options = {"ALLOW_CONV_HF32": "disable"}
+        if os.environ.get(COMPATIBLE_IMPL) == "1" and self._option(COMPATIBLE_IMPL) == "1":
+            # It is on already. As an option it gets into the summary and into scripts.
+            self._options[COMPATIBLE_IMPL] = "1"
+        self._npu.set_option(self._options)
         # Asked only for a change, since the 950 has it locked and may refuse the call itself.
         if self.spec.jit is not None and self.spec.jit != self._jit_is_on():
             self._npu.set_compile_mode(jit_compile=self.spec.jit)
             if self.spec.jit != self._jit_is_on():
                 flag = "--jit" if self.spec.jit else "--no-jit"
                 raise TargetError(f"{flag} has no effect on this chip: leave it out")
+
+    def _option(self, name: str) -> str:
+        """Empty if it is not set, or if this wheel lacks it. torch_npu has no public getter."""
+        value: bytes | None = self._torch_npu._C._npu_getOption(name)
+        return (value or b"").decode()
+
+    def _allows_internal_formats(self) -> bool:
+        return self._option("ALLOW_INTERNAL_FORMAT") != "disable"
 
     def _jit_is_on(self) -> bool:
         return not self._npu.is_jit_compile_false()
@@ -104,6 +133,7 @@ class AscendAdapter(Adapter):
             devices=devices,
             dtypes=tuple(dtype for dtype in FLOATS if has_bf16 or dtype != "bfloat16"),
             formats=self._formats,
+            internal_formats_are_optional=self._internal_formats_are_optional,
             saturates=not self._npu.utils.is_support_inf_nan(),
             jit=self._jit_is_on(),
             options=self._options,
@@ -116,7 +146,11 @@ class AscendAdapter(Adapter):
 
     def warm_up(self) -> None:
         super().warm_up()
-        if self._formats:
+        if not self._formats:
+            return
+        # A trial may be refused, which would end the task queue. This stream bypasses the queue.
+        is_queued = self.spec.task_queue > 0
+        with self._npu.stream(self._npu.SyncLaunchStream()) if is_queued else nullcontext():
             self._start_compiler()
 
     def _start_compiler(self) -> None:
@@ -152,6 +186,23 @@ class AscendAdapter(Adapter):
             self.upload(torch.ones(3, 3 + os.getpid() % _ODD_SHAPES), self._formats[0])
         seconds = time.perf_counter() - began
         return seconds if seconds > _COMPILED_SECONDS else 0.0
+
+    @contextmanager
+    def applying(self, settings: DeviceSettings) -> Iterator[None]:
+        with ExitStack() as stack:
+            # What a preload has turned off stays off.
+            if self._formats and not settings.internal_formats and self._allows_internal_formats():
+                self._npu.config.allow_internal_format = False
+                stack.callback(setattr, self._npu.config, "allow_internal_format", True)
+            if settings.second_stream:
+                stack.callback(self._npu.set_stream, self._npu.current_stream())
+                self._npu.set_stream(self._second_stream)
+            yield
+
+    @cached_property
+    def _second_stream(self) -> Any:
+        """One for all cases, since the allocator keeps a pool of memory for each stream."""
+        return self._npu.Stream()
 
     def has_npu_op(self, name: str) -> bool:
         return hasattr(torch.ops.npu, name)
@@ -195,6 +246,7 @@ class AscendAdapter(Adapter):
             )
         self._leaked_entries += said.leaked_entries
         reply.faulted |= said.is_device_fault
+        reply.failed_in_queue |= said.is_late and self.spec.task_queue > 0
         reply.spoilt |= reply.faulted or said.is_late
         if said.is_device_fault or said.is_late:
             reply.refusal = None

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from gradfuzz import emulator
+from gradfuzz.model.device_settings import DeviceSettings
 from gradfuzz.model.errors import TargetError
 from gradfuzz.model.pytorch import torch
-from gradfuzz.targets.spec import EMULATED_CARDS, visible_cards
+from gradfuzz.targets.spec import EMULATED_CARDS, TargetSpec, visible_cards
 
 SET_ENV = "source CANN's set_env.sh (usually /usr/local/Ascend/ascend-toolkit/set_env.sh)"
 MEND = (
@@ -31,6 +32,8 @@ _VARIABLES_TO_UNSET = (
 )
 # A process pool puts a socket in the temporary folder, and a socket's path has about 100 bytes.
 _LONGEST_TEMPORARY_PATH = 60
+# The size of the compiler's pool when nothing sets it.
+_MOST_COMPILERS = 8
 
 
 def redirect_files(shared: Path) -> None:
@@ -61,10 +64,20 @@ def redirect_files(shared: Path) -> None:
         tempfile.tempdir = str(shared)
 
 
+def share_cores(host_workers: int) -> None:
+    """Each worker starts a pool of compilers, and so gets only its part of the cores."""
+    if not os.environ.get("TE_PARALLEL_COMPILER"):
+        cores = len(os.sched_getaffinity(0)) // host_workers
+        os.environ["TE_PARALLEL_COMPILER"] = str(max(1, min(cores, _MOST_COMPILERS)))
+
+
+def choose_launch(spec: TargetSpec) -> None:
+    """torch_npu reads the variables once, when the device is first used at the latest."""
+    os.environ.update(DeviceSettings(task_queue=spec.task_queue).launch_environment)
+
+
 @cache
 def import_torch_npu(kind: str, chip: str | None) -> Any:
-    # Without this, an error surfaces at a later op, and ops after that are dropped silently.
-    os.environ["ASCEND_LAUNCH_BLOCKING"] = "1"
     for name in _VARIABLES_TO_UNSET:
         os.environ.pop(name, None)
     if kind == "emulator":
@@ -74,7 +87,7 @@ def import_torch_npu(kind: str, chip: str | None) -> Any:
         except emulator.EmulatorError as error:
             raise TargetError(f"the emulator cannot start: {error}") from None
     try:
-        return importlib.import_module("torch_npu")
+        torch_npu = importlib.import_module("torch_npu")
     except Exception as error:
         cause = str(error).strip().partition("\n")[0][:200]
         if isinstance(error, ModuleNotFoundError) and error.name == "torch_npu":
@@ -84,3 +97,6 @@ def import_torch_npu(kind: str, chip: str | None) -> Any:
         else:
             remedy = "Check that torch (the CPU build), torch_npu and CANN are matching versions"
         raise TargetError(f"torch_npu cannot be imported: {cause}. {remedy}. {NO_CARD}") from None
+    if kind == "emulator":
+        emulator.prepare_task_queue(torch_npu)
+    return torch_npu

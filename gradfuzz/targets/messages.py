@@ -5,12 +5,13 @@ import pickle
 import socket
 import struct
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 
 from gradfuzz.model.case import Case, Repeat
+from gradfuzz.model.device_settings import DeviceSettings
 from gradfuzz.model.dtypes import Array
 from gradfuzz.model.failure import Failure
 
@@ -37,6 +38,12 @@ class Request:
     arguments: dict[str, Any] = field(default_factory=dict)
     # Whether it goes to the worker that uses deterministic algorithms.
     deterministic: bool = False
+
+    @property
+    def settings(self) -> DeviceSettings:
+        """The case's, but for the one deterministic worker, which always blocks."""
+        settings = self.case.settings
+        return replace(settings, task_queue=0) if self.deterministic else settings
 
 
 @dataclass
@@ -71,6 +78,8 @@ class Reply:
     faulted: bool = False
     # Whether the process can no longer be trusted.
     spoilt: bool = False
+    # Whether a launch failed in the task queue. Its error then came late, and in other words.
+    failed_in_queue: bool = False
     # Whether the device went bad before this worker's first case, which it therefore did not run.
     stale: bool = False
     seconds: float = 0.0

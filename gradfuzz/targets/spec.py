@@ -10,6 +10,8 @@ from gradfuzz.model.errors import TargetError, UsageError
 
 ASCEND = ("npu", "emulator")
 EMULATED_CARDS = 8
+# A variable and an option of torch_npu. At "1" it picks other kernels for gelu and a few more ops.
+COMPATIBLE_IMPL = "TORCH_NPU_USE_COMPATIBLE_IMPL"
 _DRIVER_SIGNS = ("/dev/davinci*", "/usr/local/Ascend/*", "/etc/ascend_install.info")
 _CANN_VARIABLES = ("ASCEND_HOME_PATH", "ASCEND_TOOLKIT_HOME", "ASCEND_OPP_PATH")
 _INTERPRETED = (
@@ -32,6 +34,10 @@ class TargetSpec:
     remark: str | None = None
     # Runs under torch.use_deterministic_algorithms(True).
     deterministic: bool = False
+    # The level of torch_npu's task queue, or 0 for blocking launch.
+    task_queue: int = 0
+    # How many of the run's parallel workers share this host's cores.
+    host_workers: int = 1
     # How many cards past the named one it is, going round. Only a worker can count them.
     place: int = 0
 
@@ -111,6 +117,8 @@ class TargetInfo:
     dtypes: tuple[str, ...] = ()
     # The private formats to ask for. Empty where formats do not apply or the chip has none.
     formats: tuple[int, ...] = ()
+    # Whether the chip has them, and torch_npu leaves them off unless it is told otherwise.
+    internal_formats_are_optional: bool = False
     # Whether overflow gives the largest finite value, and NaN zero.
     saturates: bool = False
     jit: bool = False

@@ -60,6 +60,11 @@ class Target:
         return self._advance()
 
     @property
+    def is_starting(self) -> bool:
+        """Whether `submit` would wait for a worker. If none can start, it would raise instead."""
+        return not self.is_ready and (self._worker is None or not _why_unusable(self._worker))
+
+    @property
     def is_fresh(self) -> bool:
         """Whether the worker that would get the next request has run nothing."""
         return self._busy or not self._has_run

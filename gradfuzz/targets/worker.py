@@ -46,12 +46,16 @@ def serve(connection: socket.socket, spec: TargetSpec, scratch: Path) -> None:
                 send(connection, Reply(stale=True))
                 return
             is_first, began = False, time.perf_counter()
-            reply = execute(adapter, request)
+            with adapter.applying(request.settings):
+                reply = execute(adapter, request)
             reply.seconds = time.perf_counter() - began
             printed, at_start = at_start + _take_printed(), ""
             reply.fallback = adapter.fallback(find_op(request.case.op), printed)
             if reply.failures and not reply.spoilt:
                 reply.spoilt = reply.faulted = not _healthy(adapter)
+            elif spec.task_queue and not reply.spoilt:
+                # The queue raises its error once, and the case's own code may have caught it.
+                reply.spoilt = reply.failed_in_queue = not _healthy(adapter)
             reply.spoilt |= adapter.is_worn_out()
             reply.memory = None if reply.spoilt else adapter.memory_in_use()
             del request

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from gradfuzz.model.case import GRADIENTS, Case, Operand
+from gradfuzz.model.device_settings import BASELINE, DeviceSettings
 from gradfuzz.model.op import Op
 from gradfuzz.model.recipes import Recipe
 from gradfuzz.strategies.calls import Call
@@ -30,23 +31,28 @@ class Draft:
     extras: dict[str, Any] = field(default_factory=dict)
     # The case that the draft was made of, until its call or its style is edited.
     unedited: Case | None = None
+    settings: DeviceSettings = BASELINE
 
     @classmethod
     def of(cls, op: Op, case: Case) -> "Draft":
         """The draft of a stored or recorded case, which `op` must take. Nothing is computed."""
         call = _call_like(op, case)
-        return cls(call, _style_like(case), None, case.property_name, dict(case.extras), case.plain)
+        draft = cls(call, _style_like(case), unedited=case.plain, settings=case.settings)
+        return draft.under(case.property_name, dict(case.extras))
 
     @cached_property
     def case(self) -> Case:
         """Raises `InvalidCallError` if the op's reference refuses the call."""
         plain = self.unedited or self.call.case(self.style)
         if self.property_name == GRADIENTS:
-            return plain
+            return plain.with_settings(self.settings)
+        # The other calls that are made from it have no settings of their own.
+        plain = plain.with_settings(BASELINE)
         extras = {
             name: extra(plain) if callable(extra) else extra for name, extra in self.extras.items()
         }
-        return replace(plain, property_name=self.property_name, extras=extras)
+        case = replace(plain, property_name=self.property_name, extras=extras)
+        return case.with_settings(self.settings)
 
     @property
     def names(self) -> list[str]:
@@ -58,6 +64,12 @@ class Draft:
 
     def under(self, property_name: str, extras: dict[str, Any]) -> "Draft":
         return replace(self, property_name=property_name, extras=extras)
+
+    def with_settings(self, settings: DeviceSettings) -> "Draft":
+        if settings == self.settings:
+            return self
+        # The plain call is passed on, so that it is not built a second time.
+        return replace(self, settings=settings, unedited=self.case.plain)
 
     def with_call(self, call: Call, origin: Origin | None = None) -> "Draft":
         return replace(self, call=call, origin=origin, unedited=None)

@@ -13,6 +13,7 @@ import numpy as np
 
 from gradfuzz.model import formats
 from gradfuzz.model.case import Option
+from gradfuzz.model.device_settings import BASELINE
 from gradfuzz.model.failure import Failure
 from gradfuzz.model.giant import period_of
 from gradfuzz.model.recipes import Recipe
@@ -76,6 +77,12 @@ def along_axis(draft: Draft, name: str, axis: int) -> Draft:
 def simpler(draft: Draft, support: Support) -> Iterator[tuple[str, Draft]]:
     """Each single step toward a simpler style, with a name for it. The boldest come first."""
     case = draft.case
+    yield "no settings", draft.with_settings(BASELINE)
+    for name in case.settings.changed:
+        yield (
+            f"no {name}",
+            draft.with_settings(case.settings.with_value(name, getattr(BASELINE, name))),
+        )
     yield "no format", draft.changing(format=formats.NO_CAST)
     yield "no strides", draft.changing(strides=())
     yield "no aliases", draft.changing(same_as=None)

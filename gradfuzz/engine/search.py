@@ -5,9 +5,11 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
+from random import Random
 
 from gradfuzz.catalog import find_property
 from gradfuzz.engine.check import Checker
+from gradfuzz.engine.dealing import dealt, default_formats
 from gradfuzz.engine.purposes import SEARCH
 from gradfuzz.engine.references import MOST_AHEAD
 from gradfuzz.engine.schedule import Work
@@ -55,6 +57,7 @@ class Search:
         self._clock = checker.workers.clock
         self._pace = checker.workers.pace
         self._shares = _PropertyShares(properties)
+        self._settings = dealt(checker.workers.info, Random(source.seed))
         self._has_gradients = any(property.name == GRADIENTS for property in properties)
         self._neighbours = source.neighbours(recorded) if recorded else None
         self._queue: deque[Draft] = deque()
@@ -117,6 +120,7 @@ class Search:
         """Checks a recorded or a giant case, under `gradients` if that is searched."""
         if self._is_given_up:
             return
+        draft = draft.with_settings(default_formats(self._checker.workers.info))
         if self._has_gradients:
             self.check(draft)
         else:
@@ -263,11 +267,7 @@ class Search:
         references = self._checker.references
         references.when_idle(partial(self._look_ahead, quota))
         try:
-            # Another property would need other kernels, which there may be no time to compile.
-            if self._has_gradients and not self._pace.allows(draft.case):
-                self.check(draft)
-            else:
-                self._check_under_a_property(draft)
+            self._check_in_its_settings(draft, quota)
         finally:
             references.when_idle(None)
         seconds = self._clock.now() - began
@@ -276,19 +276,40 @@ class Search:
         if draft.case.elements > LARGE:
             self._checker.schedule.charge_to_large_cases(seconds)
 
-    def _check_under_a_property(self, draft: Draft) -> None:
+    def _check_in_its_settings(self, draft: Draft, quota: float) -> None:
+        workers = self._checker.workers
+        settings = next(self._settings)
+        if is_giant(draft.case.elements):
+            # Another stream or another worker would keep as much memory again.
+            settings = default_formats(workers.info)
+        # A launch that fails in the task queue costs a worker, so the case runs without it first.
+        blocking = draft.with_settings(settings.with_value("task_queue", 0))
+        # Another property would need other kernels, which there may be no time to compile.
+        if self._has_gradients and not self._pace.allows(draft.case):
+            verdict: Verdict | None = self.check(blocking)
+        else:
+            verdict = self._check_under_a_property(blocking)
+        if verdict is None or verdict.gap or verdict.unexcused or verdict.reply.failures:
+            return
+        if settings.task_queue and self.tally.summary.cases < quota:
+            queued = verdict.editable.with_settings(settings)
+            if workers.is_at_hand(queued.case):
+                self.check(queued)
+
+    def _check_under_a_property(self, draft: Draft) -> Verdict | None:
         property = self._property_for(draft.case)
         if property is None:
             self._fruitless += 1
         else:
             verdict = self.check(self.source.under(property, draft))
             if verdict.outcome != "not-applicable":
-                return
+                return verdict
         # The draft is not wasted on a property that says nothing of it.
         if self._has_gradients:
-            self.check(draft)
-        elif self._fruitless >= _FRUITLESS_CASES:
+            return self.check(draft)
+        if self._fruitless >= _FRUITLESS_CASES:
             self.give_up("not-applicable", "none of the chosen properties applies to it")
+        return None
 
     def _property_for(self, case: Case) -> Property | None:
         """The one that is furthest behind its share, of those that take the case."""

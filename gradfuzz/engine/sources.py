@@ -68,6 +68,7 @@ class Source:
         """Raises a `UsageError` if the op cannot take one of the support's shapes."""
         self.op = op
         self.support = support
+        self.seed = seed
         self._rng = Random(seed)
         self._max_elements = max_elements or inf
         self._most_drawn = int(min(self._max_elements, LARGE_BAND.most))

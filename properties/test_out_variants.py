@@ -37,7 +37,7 @@ def into_buffers(
 
 def can_have(case: Case, device: Device, format: int) -> bool:
     # A tiled buffer makes a card compile, and only these cases are given the time for that.
-    compiles = bool(case.private_formats or device.info.jit)
+    compiles = bool(case.private_formats or device.info.jit) and case.settings.internal_formats
     return compiles and format in device.info.formats and format in find_op(case.op).formats
 
 

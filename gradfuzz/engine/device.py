@@ -140,7 +140,8 @@ class Device:
     ) -> tuple[Request, Run]:
         expected = self._references.of(case)
         deterministic = role == "deterministic"
-        request = Request(case.plain, expected.arrays, _address(steps), arguments, deterministic)
+        call = case.plain.with_settings(self.verdict.case.settings)
+        request = Request(call, expected.arrays, _address(steps), arguments, deterministic)
         # Other steps may not need the reference of a plain pass at all.
         needed = expected if steps is forward_and_backward else None
         meanwhile = self._references.meanwhile(needed)

@@ -122,7 +122,8 @@ def outcome_on(shared, tmp_path_factory):
         names = [name for name in SHRINKS_TO if FAULTS[name].target == target]
         ops = [FAULTS[name].op for name in names] + (list(OWN_FINDINGS) if target == "cpu" else [])
         search = "run", "--ops", ",".join(ops), "--properties=gradients"
-        search += f"--cases={60 if target == 'cpu' else 250}", "--seed=11", "--max-elements=512"
+        # On the emulator, a fifth of the cases are repeats in the task queue.
+        search += f"--cases={60 if target == 'cpu' else 320}", "--seed=11", "--max-elements=512"
         findings = gradfuzz(shared, *search, target=target, out=folder, planted=names).new_findings
 
         def replayed(out, planted):

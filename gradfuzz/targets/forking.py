@@ -31,6 +31,8 @@ from gradfuzz.targets.spec import TargetSpec
 from gradfuzz.targets.worker import serve
 
 _PR_SET_PDEATHSIG = 1
+_PR_SET_TIMERSLACK = 29
+_QUEUE_SLACK_NANOSECONDS = 5_000_000
 # A new worker waits for a killed one to let go of the card, unless that is stuck in the driver.
 _RELEASE_SECONDS = 30.0
 # Less than the fuzzer gives this process to close, so that the scratch folder still goes.
@@ -188,6 +190,10 @@ def _become_worker(
         os.setpgid(0, 0)
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if spec.kind == "emulator" and spec.task_queue:
+            # A thread of the queue polls with the shortest sleep there is, even in an idle worker.
+            # Here that would take from the cores that compute the kernels.
+            ctypes.CDLL(None).prctl(_PR_SET_TIMERSLACK, ctypes.c_ulong(_QUEUE_SLACK_NANOSECONDS))
         os.dup2(log, 1)
         os.dup2(log, 2)
         os.chdir(working_folder)

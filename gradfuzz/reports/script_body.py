@@ -128,9 +128,7 @@ def _plainly(
         lines += [f"{variable} = Writable.apply({variable})" for variable in written]
         definitions += definitions_of(Writable)
     if spec.kind == "inductor":
-        # Options are passed in, as the worker passes them, and so are traced as symbols too.
-        traced = f"lambda *args, **kwargs: {function}(*args, **kwargs)"
-        lines.append(f"compiled = torch.compile({traced}, fullgraph=True, dynamic=True)")
+        lines.append(_compiling(function))
         function = "compiled"
     passes = [f"result = {call_text(op.implementation, function, case)}"]
     if op.is_custom or not op.built_in:
@@ -169,6 +167,9 @@ def _by_steps(
         watched = failure.result if failure.kind == "mutated-input" and name == "call" else None
         op = find_op(case.op)
         function, more = naming(op, case)
+        if spec.kind == "inductor":
+            lines.append(_compiling(function))
+            function = "compiled"
         inputs = {operand.name: variable_name(operand.name) for operand in case.inputs}
         upstream = {output: operand.name for output, operand in case.upstreams.items()}
         called = call_text(op.implementation, function, case)
@@ -197,6 +198,12 @@ def _by_steps(
     if failure.result == OUTPUT and case.options.get("inplace"):
         result = f"call.inputs[{case.inputs[0].name!a}]"
     return [*lines, *checks(case, failure, result)], definitions
+
+
+def _compiling(function: str) -> str:
+    # Options are passed in, as the worker passes them, and so are traced as symbols too.
+    traced = f"lambda *args, **kwargs: {function}(*args, **kwargs)"
+    return f"compiled = torch.compile({traced}, fullgraph=True, dynamic=True)"
 
 
 def _despite_an_error(passes: list[str]) -> list[str]:

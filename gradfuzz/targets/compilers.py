@@ -63,6 +63,9 @@ class InductorAdapter(Adapter):
     def forward(
         self, function: Function, tensors: Mapping[str, Tensor], options: Mapping[str, Option]
     ) -> Any:
+        if any(isinstance(tensor, torch._subclasses.FakeTensor) for tensor in tensors.values()):
+            # Compiled code cannot take them. They are what the compiler traces the function with.
+            return super().forward(function, tensors, options)
         layouts = [(t.shape, t.stride(), t.dtype, t.requires_grad) for t in tensors.values()]
         if (signature := (function, layouts, dict(options))) != self._signature:
             # Starting afresh keeps clear of the recompile limit, and of earlier cases' guards.

@@ -164,10 +164,10 @@ def _import_ahead(spec: TargetSpec, searching: bool) -> None:
     all_ops()
     all_properties()
     import_for_backward()
-    # What a first tangent, and a first dispatch mode, would each import in every worker.
+    # What a first tangent, and a first dispatch mode or fake tensor, would import in every worker.
     if searching:
         importlib.import_module("torch._decomp.decompositions_for_jvp")
-    if spec.preload or spec.kind == "decomp":
+    if searching or spec.preload or spec.kind == "decomp":
         importlib.import_module("torch._dynamo")
     # On a card torch_npu is imported after the fork, so that no driver state is ever inherited.
     if spec.kind == "emulator":

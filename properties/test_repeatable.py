@@ -1,16 +1,15 @@
 from collections.abc import Iterator
 
 from gradfuzz import BoundCall, Case, Device, assert_within_bound, for_all
+from gradfuzz.catalog import find_op
 from gradfuzz.model.property import NotApplicable
-from gradfuzz.model.steps import Named, same_bits
+from gradfuzz.model.steps import EARLIER_CALL, Named, same_bits
 from gradfuzz.strategies import cases
 from gradfuzz.strategies.neighbours import earlier_calls
 
-_EARLIER = "the earlier call"
-
 
 def after_a_neighbour(call: BoundCall, neighbour: BoundCall) -> Iterator[Named]:
-    call.stage = _EARLIER
+    call.stage = EARLIER_CALL
     kept = neighbour.results()
     before = {name: result.detach().cpu().clone() for name, result in kept.items()}
     outputs = call.forward()
@@ -29,6 +28,25 @@ def twice(call: BoundCall, again: BoundCall) -> Iterator[Named]:
     yield {}
 
 
+def once(call: BoundCall) -> Iterator[Named]:
+    yield call.results()
+
+
+def skip_if_it_may_raise(neighbour: Case, case: Case, device: Device) -> None:
+    """No strategy drew the neighbour, so it may be a call that the op never promised to take."""
+    # Without a reference it cannot be checked as a plain call, and the property does not apply.
+    device.reference(neighbour, once)
+    if neighbour.options == case.options:
+        return
+    if device.on_cpu(neighbour, once).error:
+        raise NotApplicable
+    # A custom kernel may take fewer combinations of options than its reference does.
+    if find_op(case.op).is_custom:
+        alone = device.attempt(neighbour, once)
+        if alone.error:
+            raise alone.gap(f"it does not take the earlier call's options: {alone.error.message}")
+
+
 @for_all(cases, neighbour=earlier_calls(), share=9)
 def test_repeatable(case: Case, device: Device, neighbour: Case | None) -> None:
     """A call is still right after a neighbour that differs in one thing, and leaves the neighbour's
@@ -36,8 +54,8 @@ def test_repeatable(case: Case, device: Device, neighbour: Case | None) -> None:
     if neighbour is None or not device.takes(neighbour):
         raise NotApplicable
     run = device.attempt(case, after_a_neighbour, neighbour=neighbour)
-    if run.error and run.error.result == _EARLIER:
-        raise NotApplicable
+    if run.error and run.error.result == EARLIER_CALL:
+        skip_if_it_may_raise(neighbour, case, device)
     assert_within_bound(run.succeeded())
     run = device.attempt(case, twice, deterministic=True, again=case)
     # PyTorch refuses an op that has no deterministic form.

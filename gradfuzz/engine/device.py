@@ -73,10 +73,14 @@ class Device:
         steps: Steps = forward_and_backward,
         *,
         deterministic: bool = False,
+        compilable: bool = False,
         **arguments: Any,
     ) -> Run:
-        """Like `run`, but an exception on the target is left in `.error` for the caller."""
-        if steps is not forward_and_backward and self.info.kind == "inductor":
+        """Like `run`, but an exception on the target is left in `.error` for the caller.
+
+        Steps are `compilable` if compiled code can take them too.
+        """
+        if self.info.kind == "inductor" and not (compilable or steps is forward_and_backward):
             # Compiled code has no second pass, no tangents and no kernels to redirect.
             raise NotApplicable
         companions = [value for value in arguments.values() if isinstance(value, Case)]
@@ -86,11 +90,10 @@ class Device:
         role = "deterministic" if deterministic and self._role == "main" else self._role
         request, run = self._exchange(role, case, steps, arguments)
         reply = run.reply
-        reply.fallback = reply.fallback or self.verdict.reply.fallback
         self.verdict = replace(
             self.verdict,
             request=request,
-            reply=reply,
+            reply=replace(reply, fallback=reply.fallback or self.verdict.reply.fallback),
             history=self._workers.history,
             seconds=self.verdict.seconds + reply.seconds,
         )

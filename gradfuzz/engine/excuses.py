@@ -3,16 +3,22 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from gradfuzz.engine.findings import Findings
 from gradfuzz.engine.known import KnownIssues
 from gradfuzz.engine.purposes import EXAMINE, EXPERIMENT, Check, Purpose
 from gradfuzz.engine.refusals import Refusals
 from gradfuzz.engine.verdict import Excuse, Verdict
 from gradfuzz.model.case import FROM_BACKWARD_KERNELS, GRADIENTS, is_output
-from gradfuzz.model.failure import FLAKY_TRIES, Failure
+from gradfuzz.model.failure import FLAKY_TRIES, NUMERIC, Failure
+from gradfuzz.model.steps import EARLIER_CALL
 from gradfuzz.strategies.shapes import LARGE
 from gradfuzz.targets.limits import documented_limit
 from gradfuzz.targets.spec import TargetInfo
+
+# The property whose call is the plain call's forward pass, and no more.
+_INFERENCE = "inference"
 
 
 class Excuses:
@@ -56,9 +62,13 @@ class Excuses:
         return verdict.excusing({error: Excuse("unsupported", limit)}) if limit else verdict
 
     def _by_known_issues(self, verdict: Verdict, purpose: Purpose) -> Verdict:
-        for failure in verdict.unexcused:
-            if issue := self._known.issue_for(verdict, failure):
-                verdict = verdict.excusing({failure: Excuse.of(issue)})
+        readings = [verdict]
+        if verdict.case.property_name == _INFERENCE:
+            readings.append(replace(verdict, case=verdict.case.plain))
+        for reading in readings:
+            for failure in verdict.unexcused:
+                if issue := self._known.issue_for(reading, failure):
+                    verdict = verdict.excusing({failure: Excuse.of(issue)})
         return verdict
 
     def _by_equivalents(self, verdict: Verdict, purpose: Purpose) -> Verdict:
@@ -97,13 +107,16 @@ class Excuses:
             if unexcused:
                 verdict = replace(verdict, shown_by_plain=verdict.shown_by_plain | {failure})
                 self._findings.note_suspect(plain, unexcused[0], verdict)
-            elif causes:
+            elif causes and not _is_another_answer(failure, verdict, plain):
                 verdict = verdict.excusing({failure: plain.excuses[causes[0]]})
         return verdict
 
     def _check_plain_call(self, verdict: Verdict, purpose: Purpose) -> Verdict:
         case = verdict.case.plain
         draft = verdict.draft and verdict.draft.plain
+        if verdict.error and verdict.error.result == EARLIER_CALL:
+            # The case's own call was never made.
+            case, draft = verdict.case.companions[0].plain, None
         # A fault that is known to come and go may spare one plain pass by chance.
         tries = FLAKY_TRIES if self._findings.has_flaky_gradients(case.op) else 1
         for _ in range(tries):
@@ -135,3 +148,11 @@ class Excuses:
         # These are computed from the gradient's kernel, and may be from the output too. A known
         # issue in the output does not say that they are, so it excuses nothing here.
         return cause.result.endswith(".grad") or (is_output(cause.result) and not is_excused)
+
+
+def _is_another_answer(failure: Failure, verdict: Verdict, plain: Verdict) -> bool:
+    """Whether inference gives other values than the plain call, whose excuse is for its own."""
+    if verdict.case.property_name != _INFERENCE or failure.kind not in NUMERIC:
+        return False
+    ours, theirs = (each.reply.results[failure.result] for each in (verdict, plain))
+    return not (ours and theirs and np.array_equal(ours[1], theirs[1], equal_nan=True))

@@ -13,6 +13,8 @@ from gradfuzz.model.pytorch import Tensor, torch
 Named = Mapping[str, Tensor | None]
 # A generator that takes a `BoundCall`. Each result is read at the moment when it is yielded.
 Steps = Callable[..., Iterator[Named]]
+# The stage in which steps make another case's call, before their own.
+EARLIER_CALL = "the earlier call"
 
 
 class Writable(torch.autograd.Function):
@@ -78,6 +80,11 @@ class BoundCall:
         """The inputs whose gradients are wanted. A tensor passed twice has its first name."""
         names = {id(tensor): name for name, tensor in reversed(self.inputs.items())}
         return {n: t for n, t in self.inputs.items() if t.requires_grad and names[id(t)] == n}
+
+    def mapped_inputs(self, change: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+        """What `change` makes of each input. A tensor passed twice is still one tensor."""
+        changed = {id(tensor): change(tensor) for tensor in self.inputs.values()}
+        return {name: changed[id(tensor)] for name, tensor in self.inputs.items()}
 
     def forward(self, inputs: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
         """The outputs, named "output", "output1" and so on. `inputs` replace the call's own."""

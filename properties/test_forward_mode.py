@@ -9,6 +9,7 @@ from gradfuzz.model.property import NotApplicable
 from gradfuzz.model.pytorch import torch
 from gradfuzz.model.steps import Named
 from gradfuzz.model.values import arrays_of
+from gradfuzz.properties.fallbacks import assert_has_kernels
 from gradfuzz.strategies import cases
 
 
@@ -44,16 +45,17 @@ def ties_its_values(case: Case) -> bool:
 
 @for_all(cases, where=lambda case: any(o.requires_grad for o in case.inputs), share=5)
 def test_forward_mode(case: Case, device: Device) -> None:
-    """Where the CPU has a JVP, the target's is within the bound, or it says that it has none."""
+    """Where the CPU has a JVP, the target's is within the bound."""
     if ties_its_values(case):
         raise NotApplicable
     expected = device.reference(case, push_tangents)
     run = device.attempt(case, push_tangents)
-    if run.error and run.refused:
-        raise run.gap(run.error.message)
-    # Only PyTorch's own ops promise a tangent, so only there is a dropped one a bug.
-    if find_op(case.op).is_custom and run.lacks(expected):
+    # Only PyTorch's own ops promise one. A custom kernel may say that it has none, or give none.
+    is_custom = find_op(case.op).is_custom
+    if is_custom and (run.refused or run.lacks(expected)):
         raise run.gap("it has no JVP")
     if run.error and device.on_cpu(case, push_tangents).error:
-        raise NotApplicable
+        raise run.gap(run.error.message) if run.refused else NotApplicable
     assert_within_bound(run.succeeded(), expected)
+    if not is_custom:
+        assert_has_kernels(case, device, run)

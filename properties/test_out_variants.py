@@ -5,16 +5,14 @@ from hypothesis import strategies as st
 
 from gradfuzz import BoundCall, Case, Device, assert_within_bound, for_all
 from gradfuzz.catalog import find_op
-from gradfuzz.engine.assertions import bound_failures
+from gradfuzz.engine.assertions import Run, bound_failures
 from gradfuzz.model.failure import Failure
 from gradfuzz.model.formats import PRIVATE, can_hold
 from gradfuzz.model.property import Falsified, NotApplicable
 from gradfuzz.model.steps import Named
 from gradfuzz.properties.buffers import BUFFERS, IntoBuffers
+from gradfuzz.properties.fallbacks import assert_has_kernels
 from gradfuzz.strategies import cases
-
-# How a target says that it has no such overload, or none for private formats.
-_LACKS_IT = ("NotImplementedError", "do not support internal format")
 
 
 def into_buffers(
@@ -57,10 +55,18 @@ def usual_call_shows(failures: Iterable[Failure], case: Case, device: Device) ->
     )
 
 
+def refused_overload(run: Run) -> str | None:
+    """The overload that the target says it lacks, altogether or for these operands."""
+    if run.error and run.refused and "::" in run.error.result:
+        return run.error.result
+    return None
+
+
 @for_all(cases, buffer=st.sampled_from(BUFFERS), public=st.booleans(), share=10)
 def test_out_variants(case: Case, device: Device, buffer: str, public: bool) -> None:
-    """Every `out=` and `grad_input=` overload gives the right result in a prefilled buffer, and
-    touches nothing around it. A buffer that fits, and an in-place operand, keep their format."""
+    """Every `out=` and `grad_input=` overload that the CPU has is there, gives the right result in
+    a prefilled buffer, and touches nothing around it. A buffer that fits, and an in-place operand,
+    keep their format."""
     if buffer.startswith("format") and not can_have(case, device, int(buffer.split()[1])):
         raise NotApplicable
     if buffer.startswith("format"):
@@ -75,6 +81,10 @@ def test_out_variants(case: Case, device: Device, buffer: str, public: bool) -> 
     if not run and not run.reply.failures:
         # None of its kernels has such an overload.
         raise NotApplicable
+    if public and refused_overload(run):
+        # A public function fails for want of its kernel's overload, and that is the one to name.
+        own = attempt(public=False)
+        run = own if refused_overload(own) else attempt()
     try:
         assert_within_bound(run)
     except Falsified as wrong:
@@ -87,5 +97,9 @@ def test_out_variants(case: Case, device: Device, buffer: str, public: bool) -> 
     finally:
         # Each is kept, so that one that is a known issue hides no other.
         device.report(*(f for f in run.reply.failures if f.kind in ("error", "violation")))
-    if run.error and "::" in run.error.result and any(w in run.error.message for w in _LACKS_IT):
-        raise run.gap(f"{run.error.result}: {run.error.message}")
+    if run.error and (overload := refused_overload(run)):
+        # Only PyTorch's own overloads are promised, and only those that the CPU has.
+        on_cpu = partial(device.on_cpu, case, into_buffers, buffer="dense", **options)
+        if not overload.startswith("aten::") or refused_overload(on_cpu()):
+            raise run.gap(f"{overload}: {run.error.message}")
+    assert_has_kernels(case, device, run)

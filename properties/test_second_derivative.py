@@ -4,6 +4,7 @@ from gradfuzz import BoundCall, Case, Device, assert_within_bound, for_all
 from gradfuzz.catalog import find_op
 from gradfuzz.model.property import NotApplicable
 from gradfuzz.model.steps import Named
+from gradfuzz.properties.fallbacks import assert_has_kernels
 from gradfuzz.strategies import cases
 
 
@@ -29,8 +30,11 @@ def test_second_derivative(case: Case, device: Device) -> None:
     expected = device.reference(case, differentiate_twice)
     run = device.attempt(case, differentiate_twice)
     # Only PyTorch's own ops promise one. A custom kernel may raise, or give none.
-    if find_op(case.op).is_custom and (run.error or run.lacks(expected)):
+    is_custom = find_op(case.op).is_custom
+    if is_custom and (run.error or run.lacks(expected)):
         raise run.gap("it has no second derivative")
     if run.error and device.on_cpu(case, differentiate_twice).error:
         raise NotApplicable
     assert_within_bound(run.succeeded(), expected)
+    if not is_custom:
+        assert_has_kernels(case, device, run)

@@ -146,7 +146,8 @@ def test_pytest_fails_without_its_target(here):
     done = here.pytest(f"{PROPERTIES} --fuzz-target npu --fuzz-ops glu")
     assert (done.status, "1 failed" in done.output) == (3, True)
     assert "set_env.sh" in done.output
-    assert len(done.output.splitlines()) < 30
+    # pytest gives each file in properties/ a line.
+    assert len(done.output.splitlines()) < 32
 
 
 def test_each_worker_gets_a_card_and_reports_back(here):

@@ -1,6 +1,7 @@
 """What an op that otherwise works lacks is a finding, and so is an error in an earlier call."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 from building import case_of
@@ -79,10 +80,10 @@ def test_an_error_in_the_earlier_call_fails_the_property():
 
 
 def test_an_own_op_need_not_take_the_options_of_a_neighbour():
-    gradfuzz.implements("softplus", only_beta_2, name="mine")
+    gradfuzz.implements("softplus", partial(F.softplus), name="mine")
     case = replace(SOFTPLUS, op="mine")
     neighbour = replace(case, options={"beta": 1.0})
-    assert outcome("repeatable", case, neighbour=neighbour) == "unsupported"
+    assert outcome("repeatable", case, only_beta_2, neighbour=neighbour) == "unsupported"
 
 
 def test_an_earlier_call_without_a_reference_may_raise():

@@ -174,7 +174,8 @@ def test_every_known_issue_has_one_cause_of_a_class_that_fits_it():
     assert sorted(name for cause in causes for name in cause.entries) == sorted(issues)
     for cause in (cause for cause in causes if cause.category):
         first = issues[cause.entries[0]]
-        assert (cause.category == "Slow paths") == (first.kinds == ["hang"]), first.id
+        is_slow = first.kinds == ["hang"] or first.error == "the target has no kernel for it"
+        assert (cause.category == "Slow paths") == is_slow, first.id
         is_invalid = first.properties == ["rejects_invalid"]
         assert (cause.category == "Missing checks") == is_invalid, first.id
         needed = {"Refusals": {"error"}, "Lost precision": {"wrong-value", "imprecise"}}

@@ -8,7 +8,7 @@ __all__ = ["FAULTS", "ORIGINAL", "TILES", "Fault", "groups", "select"]
 
 # Importing a module declares its faults. This is also their order in the table.
 _ORIGINAL = "addressing arithmetic formats kinks options results sizes strides"
-_OF_PROPERTIES = "state buffers derivatives casts validation"
+_OF_PROPERTIES = "state buffers derivatives casts validation modes"
 _OF_INPUTS = "tiles models tilings runs operands labels"
 for _module in f"{_ORIGINAL} {_OF_PROPERTIES} {_OF_INPUTS}".split():
     importlib.import_module(f"{__name__}.{_module}")

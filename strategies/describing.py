@@ -3,9 +3,8 @@
 import math
 
 from gradfuzz.model import formats
-from gradfuzz.model.case import Case, Operand
+from gradfuzz.model.case import LARGE, Case, Operand
 from gradfuzz.model.recipes import Recipe
-from gradfuzz.strategies.shapes import LARGE
 
 # By the most elements in each.
 _SIZE_CLASSES = {

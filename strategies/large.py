@@ -12,7 +12,7 @@ from random import Random
 from typing import Literal, NamedTuple
 
 from gradfuzz.model import formats
-from gradfuzz.model.case import CHEAP_ELEMENTS
+from gradfuzz.model.case import CHEAP_ELEMENTS, LARGE
 from gradfuzz.model.op import Op
 from gradfuzz.strategies.calls import Call
 from gradfuzz.strategies.cases import draw_style
@@ -25,7 +25,7 @@ from gradfuzz.strategies.drawing import (
     new_seed,
 )
 from gradfuzz.strategies.ordinary import unwasted
-from gradfuzz.strategies.shapes import LARGE, Wanted
+from gradfuzz.strategies.shapes import Wanted
 from gradfuzz.strategies.styles import Support
 
 _CANDIDATES = 4

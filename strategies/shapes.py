@@ -13,6 +13,7 @@ from typing import NamedTuple
 from hypothesis import strategies as st
 
 from gradfuzz.model import formats
+from gradfuzz.model.case import LARGE
 from gradfuzz.model.errors import UsageError
 from gradfuzz.strategies.tables import weighted
 
@@ -21,8 +22,6 @@ __all__ = ["ANY_SIZE", "LARGE", "Shape", "Wanted", "shapes", "wanted", "weighted
 Shape = tuple[int, ...]
 
 MAX_RANK = 8
-# Kernels switch code paths above this size. Such cases are costly, so the engine schedules them.
-LARGE = 2**21
 
 
 class Wanted(NamedTuple):

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 from fake_target import SECONDS_PER_CASE, Card, crash, hang, slowly, when, wrong
 
+from gradfuzz.model.case import LARGE
 from gradfuzz.reports.wording import cost_of_findings
-from gradfuzz.strategies.shapes import LARGE
 
 SECONDS = 45
 # A healthy run spends all of its time on cases.

@@ -91,7 +91,7 @@ def test_an_exact_kink_must_follow_the_cpu():
 
 def test_a_doubtful_kink_takes_either_branch_and_nothing_else():
     options = {"threshold": 0.1, "value": 0.0}
-    case = case_of("threshold", "float16", options, input=[0.1, 0.1], grad=[4.0, 4.0])
+    case = case_of("threshold", "float32", options, input=[0.1, 0.1], grad=[4.0, 4.0])
     assert kinds(case, input=[0, 4]) == []
     assert kinds(case, input=[0, 2]) == WRONG
 

@@ -13,12 +13,11 @@ from gradfuzz.engine.schedule import Task, at_once
 from gradfuzz.engine.search import Search
 from gradfuzz.engine.shrink import Shrinker
 from gradfuzz.engine.sources import Source, support_of
-from gradfuzz.model.case import GRADIENTS
+from gradfuzz.model.case import GRADIENTS, LARGE
 from gradfuzz.model.failure import Failure
 from gradfuzz.reports.gaps import gaps
 from gradfuzz.store.known import read_known
 from gradfuzz.strategies.large import MEDIUM_BAND
-from gradfuzz.strategies.shapes import LARGE
 from tests.fake_target import Card, checker_on, when
 
 FAILURE = Failure("wrong-value", "output", "planted")

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.speed.in_process import SMALL, Row
-from gradfuzz.strategies.shapes import LARGE
+from gradfuzz.model.case import LARGE
 
 ROOT = Path(__file__).resolve().parents[2]
 FIRST_RELEASE = "c572269"

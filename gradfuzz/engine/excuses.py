@@ -10,10 +10,9 @@ from gradfuzz.engine.known import KnownIssues
 from gradfuzz.engine.purposes import EXAMINE, EXPERIMENT, Check, Purpose
 from gradfuzz.engine.refusals import Refusals
 from gradfuzz.engine.verdict import Excuse, Verdict
-from gradfuzz.model.case import FROM_BACKWARD_KERNELS, GRADIENTS, is_output
+from gradfuzz.model.case import FROM_BACKWARD_KERNELS, GRADIENTS, LARGE, is_output
 from gradfuzz.model.failure import FLAKY_TRIES, NUMERIC, Failure
 from gradfuzz.model.steps import EARLIER_CALL
-from gradfuzz.strategies.shapes import LARGE
 from gradfuzz.targets.limits import documented_limit
 from gradfuzz.targets.spec import TargetInfo
 

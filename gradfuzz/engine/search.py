@@ -17,7 +17,7 @@ from gradfuzz.engine.sources import Source
 from gradfuzz.engine.spot_checks import look_for_a_second_finding
 from gradfuzz.engine.verdict import Verdict
 from gradfuzz.model import formats
-from gradfuzz.model.case import CHEAP_ELEMENTS, GRADIENTS, Case
+from gradfuzz.model.case import CHEAP_ELEMENTS, GRADIENTS, LARGE, Case
 from gradfuzz.model.errors import UsageError
 from gradfuzz.model.giant import GIANT_CASES, is_giant
 from gradfuzz.model.property import Property
@@ -25,7 +25,6 @@ from gradfuzz.store.exit_status import is_unaccounted_for
 from gradfuzz.store.summary import Outcome
 from gradfuzz.strategies.draft import Draft
 from gradfuzz.strategies.large import Band, BandCases
-from gradfuzz.strategies.shapes import LARGE
 
 # An op is given up once this many cases in a row could not be compared.
 _FRUITLESS_CASES = 400

@@ -11,6 +11,7 @@ from itertools import count, islice
 from gradfuzz.engine.schedule import Work, at_once
 from gradfuzz.engine.sources import Source
 from gradfuzz.model import formats
+from gradfuzz.model.case import LARGE
 from gradfuzz.model.errors import UsageError
 from gradfuzz.model.failure import Failure
 from gradfuzz.model.giant import is_giant, is_slow
@@ -21,7 +22,7 @@ from gradfuzz.strategies.calls import Call, InvalidCallError
 from gradfuzz.strategies.draft import Draft
 from gradfuzz.strategies.drawing import Origin, call_from, examples_of, shrink_call
 from gradfuzz.strategies.resizing import with_length
-from gradfuzz.strategies.shapes import LARGE, Shape, Wanted
+from gradfuzz.strategies.shapes import Shape, Wanted
 from gradfuzz.strategies.styles import ValueStyle
 
 # How many sets of values a call is tried with, by the most elements in it.

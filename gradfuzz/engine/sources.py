@@ -14,7 +14,7 @@ from typing import Any
 from hypothesis import strategies as st
 
 from gradfuzz.model import formats as storage_formats
-from gradfuzz.model.case import Case
+from gradfuzz.model.case import LARGE, Case
 from gradfuzz.model.dtypes import FLOAT_INFO
 from gradfuzz.model.errors import UsageError
 from gradfuzz.model.op import Op
@@ -30,7 +30,7 @@ from gradfuzz.strategies.neighbours import around
 from gradfuzz.strategies.ordinary import draw_styles
 from gradfuzz.strategies.plain import plain_drafts, plain_in
 from gradfuzz.strategies.seeded import drawn
-from gradfuzz.strategies.shapes import LARGE, Wanted
+from gradfuzz.strategies.shapes import Wanted
 from gradfuzz.strategies.styles import Style, Support
 from gradfuzz.strategies.tables import packed
 from gradfuzz.strategies.values import draw_values

@@ -40,6 +40,8 @@ REPEATABLE, FREES_MEMORY = "repeatable", "frees_memory"
 FROM_BACKWARD_KERNELS = (".grad2", ".tangent")
 # Up to this size a case takes milliseconds, and may be run many times.
 CHEAP_ELEMENTS = 2**16
+# Kernels switch code paths above this size. Such cases are costly, so the engine schedules them.
+LARGE = 2**21
 
 
 @dataclass(frozen=True)

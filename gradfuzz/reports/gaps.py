@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from gradfuzz.model import formats
+from gradfuzz.model.case import LARGE
 from gradfuzz.reports.coverage import cell_state, property_state, wanted_cells
 from gradfuzz.reports.wording import (
     MARKS,
@@ -16,7 +17,6 @@ from gradfuzz.reports.wording import (
     untested_ops,
 )
 from gradfuzz.store.summary import OpSummary, Summary, TargetSummary
-from gradfuzz.strategies.shapes import LARGE
 
 # In brief, more ops or properties than this are counted.
 _MOST_NAMED = 2

@@ -11,12 +11,11 @@ from gradfuzz.engine.check import Checker
 from gradfuzz.engine.purposes import EVIDENCE, RETRY
 from gradfuzz.engine.verdict import Verdict
 from gradfuzz.engine.workers import Card
-from gradfuzz.model.case import CHEAP_ELEMENTS, Case
+from gradfuzz.model.case import CHEAP_ELEMENTS, LARGE, Case
 from gradfuzz.model.errors import TargetError
 from gradfuzz.model.failure import FATAL, FLAKY_TRIES
 from gradfuzz.run.card_locks import CardLocks
 from gradfuzz.store.update import Update
-from gradfuzz.strategies.shapes import LARGE
 from gradfuzz.targets.messages import Reply
 
 # Another process can kill, stall or starve a case. It cannot write to its tensors.

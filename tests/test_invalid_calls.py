@@ -212,3 +212,16 @@ def test_an_emulated_kernel_that_gives_up_is_no_evidence_of_a_check():
 
 def test_a_mistake_that_an_edited_case_no_longer_allows_does_not_apply():
     assert verdict_of(NORM, "bias shorter", checker_on()).outcome == "not-applicable"
+
+
+def test_a_run_of_nothing_but_such_gaps_does_not_say_that_no_property_applies(tmp_path):
+    message = "RuntimeError: gradfuzz-emulator: inconsistent call: aclnnSoftmax: no such axis"
+
+    def gives_up_on_invalid_calls(case, reply, worker):
+        return raising(message)(case, reply, worker) if reply.failures else reply
+
+    card = Card({"softmax": gives_up_on_invalid_calls})
+    _, summary = card.run(tmp_path, "softmax", properties="rejects_invalid", cases=5)
+    (op,) = summary.ops
+    assert op.outcomes.keys() == {"not-emulated"}
+    assert not any("none of the chosen" in note for note in op.notes)

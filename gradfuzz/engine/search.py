@@ -306,7 +306,7 @@ class Search:
         # The draft is not wasted on a property that says nothing of it.
         if self._has_gradients:
             return self.check(draft)
-        if self._fruitless >= _FRUITLESS_CASES:
+        if self._fruitless >= _FRUITLESS_CASES and not self.tally.outcomes.total():
             self.give_up("not-applicable", "none of the chosen properties applies to it")
         return None
 

@@ -3,8 +3,10 @@
 from dataclasses import replace
 from pathlib import Path
 
+import building
 import numpy as np
 import pytest
+from emulator_process import needs_emulator
 
 from benchmarks.under_known import Planted, endings_under
 from gradfuzz.commands.keep import keep
@@ -17,7 +19,7 @@ from gradfuzz.store.known import KnownIssue, read_known
 from gradfuzz.targets.adapter import Adapter
 from gradfuzz.targets.execution import execute
 from gradfuzz.targets.messages import Request
-from gradfuzz.targets.spec import TargetSpec
+from gradfuzz.targets.spec import TargetInfo, TargetSpec
 from tests.fake_target import Card, checker_on, scaled, when
 
 ROOT = Path(__file__).parent.parent
@@ -190,3 +192,19 @@ def test_the_benchmark_tells_an_entry_that_hides_faults(tmp_path, keys, ending):
     workers = checker_on(Card(faults={"silu": scaled(1.05)})).workers
     planted.into(workers._main)
     assert set(dict(endings_under(issue, [issue], workers, planted)).values()) == {ending}
+
+
+@needs_emulator
+def test_an_entry_for_a_dispatch_mode_holds_only_under_one(here):
+    options = {"normalized_shape": (2,)}
+    case = building.case_of("layer_norm", "float16", options, input=[1.0, 2.0], grad=[1.0, 0.0])
+    here.write("case.json", CaseFile.of(replace(case, property_name="forward_mode")).text())
+    here.plant("pass")
+    done = here.gradfuzz("replay case.json --target emulator --preload fault.py")
+    assert "known issue npu-layer-norm-tangent-is-fp32" in done.output
+    (issue,) = (
+        issue
+        for issue in read_known(SHIPPED_FILES[:1])
+        if issue.id.endswith("norm-tangent-is-fp32")
+    )
+    assert not issue.applies_to(TargetInfo("emulator", hardware=False))

@@ -415,6 +415,7 @@ def test_an_upgrade_names_both_runs_versions(render):
         ({"no_longer_failing": ["nan-gradient"]}, "nan-gradient: its case passes"),
         ({"ops": [op(detectable={"bfloat16": 0.27})]}, "glu (30% in bf16)"),
         ({"ops": [op(detectable={"float32": 2e-4})]}, "fused=True"),
+        ({"ops": [op(built_in=True, detectable={"float32": 0.5})]}, "f32). More cases may help"),
         ({"ops": [op(detectable={"float32": 2.1e-7})]}, "3e-7"),
         ({"ops": [op(properties={"additive": {"passed": 4321}})]}, "additive"),
         ({"ops": [op(properties={"autocast": {"fallback": 2}})]}, "not compared under autocast"),

@@ -10,7 +10,8 @@ from gradfuzz.store.summary import OpSummary, Summary
 _LOOSEST = {"float32": 1e-4, "float16": 0.01, "bfloat16": 0.05}
 # A built-in op's reference is tight already, so a figure near the limit only means a short run.
 _LEEWAY_FOR_BUILT_INS = 4
-_REMEDY = (
+_REMEDY = "More cases may help."
+_REMEDY_FOR_OWN_OPS = (
     "If such an op is one kernel that keeps every step in fp32, say so with fused=True in "
     "gradfuzz.define. Otherwise more cases may help."
 )
@@ -46,14 +47,17 @@ def loose_bounds(summary: Summary, *, brief: bool = False) -> list[str]:
     if not summary.seeds:
         return []
     entries = []
+    remedy = _REMEDY
     for op in summary.ops:
         errors = [_in_dtype(d, error) for d, error in op.detectable.items() if is_loose(op, d)]
         if errors:
             entries.append(f"{op.op} ({', '.join(errors)})")
+        if errors and not op.built_in:
+            remedy = _REMEDY_FOR_OWN_OPS
     if not entries:
         return []
     named = listed(entries, brief=brief)
-    return [f"warning: the smallest detectable error is large for {named}. {_REMEDY}"]
+    return [f"warning: the smallest detectable error is large for {named}. {remedy}"]
 
 
 def _in_dtype(dtype: str, error: float) -> str:

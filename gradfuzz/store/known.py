@@ -86,6 +86,8 @@ class KnownIssue(Needs):
     )
     # Not where the target has any of these among its options, with that value.
     unless_set: dict[str, str] = Field(default_factory=dict)
+    # Only where a preload has entered a dispatch mode.
+    dispatch_mode: bool = False
     # Only on hosts where PyTorch's CPU kernels use one of these sets of vector instructions.
     cpu_capabilities: list[str] | None = None
     # The last version on which it was seen, and one from which on it is known to be gone.
@@ -122,6 +124,8 @@ class KnownIssue(Needs):
         if self.cpu_capabilities and target.cpu_capability not in self.cpu_capabilities:
             return False
         if self.chips and family_of(target.chip) not in self.chips:
+            return False
+        if self.dispatch_mode and not target.dispatch_mode:
             return False
         if self.unless_set.items() & target.options.items():
             return False

@@ -135,6 +135,8 @@ class TargetInfo:
     compile_seconds: float = 0.0
     # Whether Triton's interpreter runs the user's kernels, on the CPU whatever the device.
     interpreted: bool = False
+    # Whether a preload has entered a dispatch mode, under which PyTorch takes other paths.
+    dispatch_mode: bool = False
     # The vector instructions that PyTorch's CPU kernels use here, such as AVX2.
     cpu_capability: str = ""
 

@@ -78,6 +78,7 @@ def _start(adapter: Adapter, spec: TargetSpec) -> TargetInfo:
             raise TargetError(f"--preload {path} raised {adapter.describe(error)}") from None
     load_op_files(spec.op_files)
     info = replace(info, interpreted=_interprets_triton(spec))
+    info = replace(info, dispatch_mode=torch._C._len_torch_dispatch_stack() > 0)
     try:
         adapter.warm_up()
         adapter.check_health()

@@ -13,6 +13,10 @@ class InconsistentCall(Exception):
     """The host's arguments contradict each other; what CANN would do with them is unknown."""
 
 
+class CheckedMistake(Exception):
+    """An inconsistent call that aclnn is known to refuse. The message is the emulator's."""
+
+
 class UnsupportedDtype(Exception):
     """The emulated chip has no kernel for the named CANN dtype."""
 

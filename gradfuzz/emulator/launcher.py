@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from gradfuzz.emulator import dtypes, halves, kernels, refusals
+from gradfuzz.emulator import argument_checks, dtypes, halves, kernels, refusals
 from gradfuzz.emulator.chips import Chip
 from gradfuzz.emulator.errors import (
+    CheckedMistake,
     InconsistentCall,
     NotEmulated,
     Refused,
@@ -73,6 +74,10 @@ class Launcher:
         except NotEmulated as feature:
             message = f"gradfuzz-emulator: not emulated: {name}"
             message += f" with {feature}" if feature.args else ""
+        except CheckedMistake as problem:
+            # It keeps the emulator's name, so that it is never taken for a limit of the chip.
+            status[0] = _ACLNN_INVALID_PARAMETER
+            message = f"gradfuzz-emulator: aclnn refuses this inconsistent call: {name}: {problem}"
         except InconsistentCall as problem:
             message = f"gradfuzz-emulator: inconsistent call: {name}: {problem}"
         except MemoryError:
@@ -99,7 +104,12 @@ class Launcher:
                 inputs.append(argument)
         if name in refusals.CHECKS:
             refusals.CHECKS[name](self._chip, *inputs, *outputs)
-        self.run(kernel, inputs, outputs, {})
+        try:
+            self.run(kernel, inputs, outputs, {})
+        except InconsistentCall as problem:
+            if argument_checks.refuses(name, inputs):
+                raise CheckedMistake(problem) from None
+            raise
 
     def launch_aclop(
         self, name: str, inputs: list[Any], outputs: list[Operand], attributes: dict[str, Any]

@@ -8,8 +8,10 @@ import pytest
 from gradfuzz.commands import doctor
 from gradfuzz.model.case import UPSTREAM, Case, Operand
 from gradfuzz.model.errors import TargetError
+from gradfuzz.model.pytorch import torch
 from gradfuzz.targets import ascend, ascend_setup
 from gradfuzz.targets.adapter import Adapter
+from gradfuzz.targets.decomposing import Decomposing
 from gradfuzz.targets.fallbacks import Fallbacks
 from gradfuzz.targets.limits import documented_limit
 from gradfuzz.targets.messages import Reply
@@ -219,3 +221,14 @@ def test_doctors_forecast_follows_what_compiling_costs():
 def test_doctor_names_a_version_that_is_too_old():
     assert "CANN 8.1.RC1 is too old" in doctor._about_versions({"CANN": "8.1.RC1"})
     assert "too old" not in doctor._about_versions({"CANN": "unknown", "torch": "2.13.0+cpu"})
+
+
+def test_decomp_decomposes_a_composite_op_under_inference_mode_too():
+    x = torch.tensor([1.0, -1.0], dtype=torch.float16)
+    by_the_kernel = x.log_softmax(0)
+    with Decomposing() as mode:
+        mode.active = True
+        decomposed = x.log_softmax(0)
+        with torch.inference_mode():
+            in_inference = x.log_softmax(0)
+    assert in_inference.tolist() == decomposed.tolist() != by_the_kernel.tolist()

@@ -229,3 +229,10 @@ def test_settings_that_cannot_be_had_are_refused(tmp_path, settings, words):
     (tmp_path / "case.json").write_text(json.dumps(data | {"settings": settings}))
     with pytest.raises(UsageError, match=words):
         CaseFile.read(tmp_path / "case.json")
+
+
+@pytest.mark.parametrize(("cases", "is_a_gap"), [(2, True), (60, False)])
+def test_a_setting_that_an_op_was_never_compared_in_is_a_gap(here, cases, is_a_gap):
+    done = here.gradfuzz(f"{RUN} --cases {cases} --seed 1")
+    assert done.status == 0
+    assert ("not compared in every setting (not reached: " in done.output) == is_a_gap

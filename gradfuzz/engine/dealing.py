@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from random import Random
 from typing import Any
 
-from gradfuzz.model.device_settings import BASELINE, DeviceSettings, SettingValue
+from gradfuzz.model.device_settings import BASELINE, DeviceSettings, SettingValue, setting_in_words
 from gradfuzz.targets.spec import ASCEND, TargetInfo
 
 # By setting: its values, each as many times as it comes up in one round of cases.
@@ -30,6 +30,19 @@ def decks_for(info: TargetInfo) -> Decks:
 
 def values_covered(info: TargetInfo) -> dict[str, list[SettingValue]]:
     return {name: sorted(set(deck)) for name, deck in decks_for(info).items()}
+
+
+def settings_wanted(info: TargetInfo, *, has_base_formats: bool) -> list[str]:
+    """In words, those that differ from the baseline."""
+    covered = values_covered(info)
+    if not has_base_formats:
+        covered.pop("internal_formats", None)
+    return [
+        setting_in_words(name, value)
+        for name, values in covered.items()
+        for value in values
+        if value != getattr(BASELINE, name)
+    ]
 
 
 def _queue_levels() -> list[int]:

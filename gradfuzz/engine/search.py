@@ -9,7 +9,7 @@ from random import Random
 
 from gradfuzz.catalog import find_property
 from gradfuzz.engine.check import Checker
-from gradfuzz.engine.dealing import dealt, default_formats
+from gradfuzz.engine.dealing import dealt, default_formats, settings_wanted
 from gradfuzz.engine.purposes import SEARCH
 from gradfuzz.engine.references import MOST_AHEAD
 from gradfuzz.engine.schedule import Work
@@ -159,6 +159,8 @@ class Search:
         summary.built_in = self.source.op.built_in
         summary.dtypes = list(support.dtypes)
         summary.formats = [formats.BASE, *support.formats] if support.base else [*support.formats]
+        info = self._checker.workers.info
+        summary.wanted_settings = settings_wanted(info, has_base_formats=support.base)
         self.tally.has_gradients = self._has_gradients
         for property in properties:
             # One that stays without an outcome is reported as not reached.

@@ -55,6 +55,7 @@ def gaps(summary: Summary, *, brief: bool = False) -> list[str]:
     lines += _by_place([gap for op in ops for gap in _lacking(op, summary.target)], names)
     lines += _garbage_gap(ops, names)
     lines += _size_gap(ops, names)
+    lines += _settings_gap(ops, names)
     if summary.unreached:
         named = listed(summary.unreached, brief=brief, most=_MOST_UNREACHED_NAMED)
         lines.append(f"not run ({counted(len(summary.unreached), 'case')}): {named}")
@@ -71,6 +72,15 @@ def _garbage_gap(ops: list[OpSummary], names: OpNames) -> list[str]:
         return []
     cases = counted(sum(counts.values()), "case")
     return [f"not compared in {cases} ({MARKS['garbage'].meaning}): {names.of(affected)}"]
+
+
+def _settings_gap(ops: list[OpSummary], names: OpNames) -> list[str]:
+    lacking = {op.op: set(op.wanted_settings) - op.settings.keys() for op in ops}
+    affected = [op for op, settings in lacking.items() if settings]
+    if not affected:
+        return []
+    settings = ", ".join(sorted(set().union(*lacking.values())))
+    return [f"not compared in every setting (not reached: {settings}): {names.of(affected)}"]
 
 
 def _size_gap(ops: list[OpSummary], names: OpNames) -> list[str]:

@@ -42,6 +42,7 @@ def merge_ops(parts: Iterable[OpSummary]) -> list[OpSummary]:
         total.reruns += part.reruns
         total.largest = max(total.largest, part.largest)
         total.wants_large |= part.wants_large
+        total.wanted_settings = sorted({*total.wanted_settings, *part.wanted_settings})
         total.worst = max(total.worst, part.worst)
         total.outcomes = _added(total.outcomes, part.outcomes)
         total.asked = _added(total.asked, part.asked)

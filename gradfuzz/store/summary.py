@@ -108,6 +108,8 @@ class OpSummary(BaseModel):
     largest: int = 0
     # Whether a timed run was to give it a large case.
     wants_large: bool = False
+    # The device settings that its search was to cover, in the words that `settings` counts by.
+    wanted_settings: list[str] = []
     # The largest error of any passing element, as a fraction of its bound.
     worst: float = 0.0
     outcomes: dict[Outcome, int] = {}

@@ -12,6 +12,12 @@ class Decomposing(torch.utils._python_dispatch.TorchDispatchMode):  # type: igno
     active = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.active and torch.is_inference_mode_enabled():
+            # Composite ops, such as log_softmax, now arrive whole. Their kernels must come by too.
+            with self:
+                result = func.decompose(*args, **(kwargs or {}))
+            if result is not NotImplemented:
+                return result
         decomposition = torch._decomp.decomposition_table.get(func) if self.active else None
         if decomposition is not None and not self._stays_whole(func, args):
             result = decomposition(*args, **(kwargs or {}))

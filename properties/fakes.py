@@ -73,6 +73,20 @@ class BesideMetaKernels(torch.utils._python_dispatch.TorchDispatchMode):  # type
         return result
 
 
+def fake_twin(call: BoundCall) -> BoundCall:
+    """To be called while `faking`."""
+    twin = copy.copy(call)
+    twin.inputs = call.mapped_inputs(fake_like)
+    twin.upstream = {name: fake_like(grad) for name, grad in call.upstream.items()}
+    return twin
+
+
+def only_fake(call: BoundCall) -> Iterator[Named]:
+    with faking():
+        fake_twin(call).results()
+    yield {}
+
+
 def real_then_fake(call: BoundCall, compiled: bool) -> Iterator[Named]:
     """The real call comes first, so that whatever the op caches is made of real tensors."""
     outputs = call.forward()
@@ -81,12 +95,10 @@ def real_then_fake(call: BoundCall, compiled: bool) -> Iterator[Named]:
         gradients = call.backward(outputs)
     yield gradients
     call.stage = FAKE_PASS
-    twin = copy.copy(call)
     # Compiled code cannot take fake tensors, so they go through the function that it came from.
     uncompiled = torch.compiler.set_stance("force_eager") if compiled else contextlib.nullcontext()
     with uncompiled, faking():
-        twin.inputs = call.mapped_inputs(fake_like)
-        twin.upstream = {name: fake_like(grad) for name, grad in call.upstream.items()}
+        twin = fake_twin(call)
         fake_outputs = twin.forward()
         for name, output in outputs.items():
             compare_forms(call, name, output, fake_outputs.get(name))

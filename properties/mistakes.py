@@ -107,7 +107,7 @@ def drawable_mistakes(case: Case) -> dict[str, Mistake]:
     by_position = _by_position(case)
     names = {mistake: name for name, mistake in by_position.items()}
     drawable = {names.get(mistake, name): mistake for name, mistake in _by_argument(case).items()}
-    if not is_pytorchs(op):
+    if not _is_pytorchs(op):
         return {
             name: mistake
             for name, mistake in drawable.items()
@@ -122,7 +122,7 @@ def drawable_mistakes(case: Case) -> dict[str, Mistake]:
     }
 
 
-def is_pytorchs(op: Op) -> bool:
+def _is_pytorchs(op: Op) -> bool:
     """Whether it is one of the built-in ops that PyTorch defines, or a user's version of one."""
     return any(
         op.reference is built_in.reference

@@ -1,23 +1,45 @@
 from gradfuzz import Case, Device, for_all
 from gradfuzz.catalog import find_op
+from gradfuzz.engine.assertions import Skipped
+from gradfuzz.engine.verdict import Excuse
 from gradfuzz.model.property import Falsified
-from gradfuzz.properties.fakes import FAKE_PASS, real_then_fake
+from gradfuzz.properties.fakes import FAKE_PASS, only_fake, real_then_fake
 from gradfuzz.strategies import cases
 
 _CANNOT = "it cannot run under fake tensors"
+
+
+def _may_go_around_the_dispatcher(case: Case) -> bool:
+    """Native code that does so is given fake tensors as they are, and may read their memory."""
+    op = find_op(case.op)
+    is_torch_npus = op.built_in and op.name.startswith("npu_")
+    return op.is_custom and not is_torch_npus
+
+
+def _dies_on_fake_tensors_alone(case: Case, device: Device) -> bool:
+    seen = device.verdict
+    try:
+        device.attempt(case, only_fake)
+    except Falsified:
+        return True
+    # The finding is about the run that died, and its script is made from the last run.
+    device.verdict = seen
+    return False
 
 
 @for_all(cases, share=4)
 def test_fake_tensors(case: Case, device: Device) -> None:
     """Under fake tensors, outputs and gradients have the shapes and dtypes that the target really
     gives. `torch.compile` trusts them to."""
+    is_risky = _may_go_around_the_dispatcher(case)
+    if is_risky and not device.may_risk_faults:
+        raise Skipped(Excuse("unsupported", "on hardware, a custom kernel needs --risky"))
     compiled = device.info.kind == "inductor"
     try:
         run = device.attempt(case, real_then_fake, compilable=True, compiled=compiled)
     except Falsified:
-        if find_op(case.op).built_in:
+        if not (is_risky and _dies_on_fake_tensors_alone(case, device)):
             raise
-        # Native code that goes around the dispatcher may read the data that a fake tensor lacks.
         raise device.run(case).gap(f"{_CANNOT}: it crashes or hangs") from None
     if complaints := [failure for failure in run.reply.failures if failure.kind == "violation"]:
         # Where the real result is itself misshapen, the meta kernel is not the one to blame.

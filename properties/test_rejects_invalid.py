@@ -15,7 +15,6 @@ from gradfuzz.properties.mistakes import (
     Mistake,
     drawable_mistakes,
     find_mistake,
-    is_pytorchs,
     mistakes,
 )
 from gradfuzz.properties.spoiling import forward_with
@@ -63,7 +62,7 @@ def _could_fault(case: Case, device: Device, mistake: Mistake) -> bool:
     """aclnn checks the shapes of PyTorch's own ops before it launches. Nothing else is known to."""
     op = find_op(case.op)
     # With JIT on, every call takes the aclop route.
-    checks_shapes = op.built_in and is_pytorchs(op) and not device.info.jit
+    checks_shapes = op.built_in and not op.is_custom and not device.info.jit
     return not checks_shapes or mistake.may_misdirect_indices(case)
 
 

@@ -156,10 +156,32 @@ def test_an_op_that_needs_data_is_a_named_gap(own_softplus, kernel):
 
 
 def test_an_own_op_that_crashes_only_on_fake_tensors_is_a_gap(own_softplus):
-    case = replace(own_softplus(F.softplus), property_name="fake_tensors")
-    on_fakes = checker_on(Card({"mine": under("real_then_fake", crash)})).check(case, EXPERIMENT)
-    always = checker_on(Card({"mine": crash})).check(case, EXPERIMENT)
-    assert (on_fakes.outcome, always.outcome) == ("unsupported", "failed")
+    case = replace(own_softplus(lambda input: F.softplus(input)), property_name="fake_tensors")
+
+    def on_fakes(case, reply, worker):
+        has_fakes = worker["steps"] in ("real_then_fake", "only_fake")
+        return crash(case, reply, worker) if has_fakes else reply
+
+    def verdict_with(fault):
+        return checker_on(Card({"mine": fault})).check(case, EXPERIMENT)
+
+    assert verdict_with(on_fakes).outcome == "unsupported"
+    assert verdict_with(crash).outcome == "failed"
+    # Fake tensors alone do no harm here, so it was the real pass that died.
+    once = verdict_with(under("real_then_fake", crash))
+    assert (once.outcome, once.request.steps[1]) == ("failed", "real_then_fake")
+
+
+def test_on_hardware_a_custom_kernel_gets_no_fake_tensors_without_risky(own_softplus):
+    own = own_softplus(lambda input: F.softplus(input))
+    checker = checker_on(Card())
+    checker.workers.may_risk_faults = False
+    custom, stock = (
+        checker.check(replace(case, property_name="fake_tensors"), EXPERIMENT)
+        for case in (own, SOFTPLUS)
+    )
+    assert (custom.outcome, custom.request, stock.outcome) == ("unsupported", None, "passed")
+    assert "--risky" in custom.detail
 
 
 def test_a_misshapen_real_result_is_the_plain_calls_finding():

@@ -1,8 +1,10 @@
 """The findings of one case with and without JIT each keep their own files."""
 
-from fake_target import Card, wrong
+from fake_target import Card, scaled, wrong
 
+from gradfuzz.commands.keep import keep
 from gradfuzz.store.casefile import CaseFile
+from gradfuzz.store.known import read_known
 
 
 def test_a_finding_under_jit_overwrites_nothing(tmp_path):
@@ -16,3 +18,11 @@ def test_a_finding_under_jit_overwrites_nothing(tmp_path):
     assert (plain.case, jit.case) == (f"{stem}.json", f"{stem}-jit.json")
     assert (tmp_path / plain.script).read_text() == script
     assert f"python {stem}-jit.py" in (tmp_path / jit.script).read_text()
+
+
+def test_a_kept_finding_is_known_only_on_its_family_of_chips_and_its_route(tmp_path):
+    card = Card({"silu": scaled(2.0)}, chip="Ascend910B3", jit=True)
+    (finding,) = card.run(tmp_path, "silu", properties="gradients", cases=5)[1].new_findings
+    keep(tmp_path / finding.case, tmp_path / "corpus", "doubled")
+    (issue,) = read_known([tmp_path / "corpus" / "known.toml"])
+    assert (issue.chips, issue.aclop, issue.case.name) == (["A2"], True, finding.case)

@@ -34,7 +34,7 @@ def keep(path: Path, corpus: Path, reason: str | None) -> None:
                 f"{path} records no failure; keep the copy that `gradfuzz replay` saves"
             )
         # The case is to be green, so what else it shows is accepted too, with the same needs.
-        keys = ("needs", "examined", "off_by", "own_op")
+        keys = ("needs", "examined", "off_by", "own_op", "chip", "jit")
         shared = {key: getattr(file.finding, key) for key in keys}
         failures = [
             file.finding,
@@ -87,6 +87,10 @@ def _entry(file: CaseFile, finding: Recorded, reason: str) -> dict[str, Any]:
         )
         entry["error"] = max(stretches, key=len).strip()
     entry["targets"] = list(ASCEND) if finding.target == "emulator" else [finding.target]
+    if finding.chip:
+        entry["chips"] = [finding.chip]
+    if finding.jit:
+        entry["aclop"] = True
     if finding.examined:
         return entry | _as_toml(finding.needs)
     # Any trait of the case may be what brings the failure on.

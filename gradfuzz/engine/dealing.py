@@ -60,7 +60,7 @@ def dealt(info: TargetInfo, rng: Random) -> Iterator[DeviceSettings]:
         yield DeviceSettings(**{name: next(each) for name, each in values.items()})
 
 
-def default_formats(info: TargetInfo) -> DeviceSettings:
+def with_the_chips_formats(info: TargetInfo) -> DeviceSettings:
     """For a case that is run just once: internal formats as the chip has them by default."""
     return (
         DeviceSettings(internal_formats=False) if info.internal_formats_are_optional else BASELINE

@@ -16,7 +16,7 @@ from gradfuzz.model.steps import EARLIER_CALL
 from gradfuzz.targets.limits import documented_limit
 from gradfuzz.targets.spec import TargetInfo
 
-# The property whose call is the plain call's forward pass, and no more.
+# It makes the same forward pass as the plain call, so the known issues of that pass hold for it.
 _INFERENCE = "inference"
 
 

@@ -169,13 +169,13 @@ class KnownIssues:
             return False
         if issue.within is not None and failure.off_by > issue.within:
             return False
-        if issue.formula is not None and not self._follows(issue.formula, verdict, failure):
+        if issue.formula is not None and not self._fits_formula(issue.formula, verdict, failure):
             return False
         if isinstance(issue.same_as, dict):
             return self._is_right_with(issue.same_as, verdict, failure)
         return issue.same_as is None or self._is_same_as(issue.same_as, verdict, failure)
 
-    def _follows(self, formula: str, verdict: Verdict, failure: Failure) -> bool:
+    def _fits_formula(self, formula: str, verdict: Verdict, failure: Failure) -> bool:
         """Whether the wrong elements are within the bound of that formula."""
         results = verdict.reply.results
         if verdict.request is None or results.get(failure.result) is None:

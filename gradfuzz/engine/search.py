@@ -9,7 +9,7 @@ from random import Random
 
 from gradfuzz.catalog import find_property
 from gradfuzz.engine.check import Checker
-from gradfuzz.engine.dealing import dealt, default_formats, settings_wanted
+from gradfuzz.engine.dealing import dealt, settings_wanted, with_the_chips_formats
 from gradfuzz.engine.purposes import SEARCH
 from gradfuzz.engine.references import MOST_AHEAD
 from gradfuzz.engine.schedule import Work
@@ -119,7 +119,7 @@ class Search:
         """Checks a recorded or a giant case, under `gradients` if that is searched."""
         if self._is_given_up:
             return
-        draft = draft.with_settings(default_formats(self._checker.workers.info))
+        draft = draft.with_settings(with_the_chips_formats(self._checker.workers.info))
         if self._has_gradients:
             self.check(draft)
         else:
@@ -282,7 +282,7 @@ class Search:
         settings = next(self._settings)
         if is_giant(draft.case.elements):
             # Another stream or another worker would keep as much memory again.
-            settings = default_formats(workers.info)
+            settings = with_the_chips_formats(workers.info)
         # A launch that fails in the task queue costs a worker, so the case runs without it first.
         blocking = draft.with_settings(settings.with_value("task_queue", 0))
         # Another property would need other kernels, which there may be no time to compile.

@@ -49,8 +49,6 @@ class Tally:
             return
         if verdict.gap is None:
             self._generated.update(describe(case))
-        if outcome in COMPARED:
-            self._settings.update(setting_in_words(*each) for each in case.settings.changed.items())
         if verdict.gap is None and not verdict.out_of_memory:
             self.summary.cases += 1
             self.summary.largest = max(self.summary.largest, case.elements)
@@ -63,6 +61,8 @@ class Tally:
         new = next((finding for finding in findings if not finding.issue), None)
         self.outcomes[outcome] += 1
         self._cases[case.dtype, frozenset(case.private_formats), outcome, new] += 1
+        if outcome in COMPARED:
+            self._settings.update(setting_in_words(*each) for each in case.settings.changed.items())
         self._explain(verdict)
         self._count_casts(verdict)
         if outcome == "passed" and verdict.comparison:

@@ -151,7 +151,8 @@ class Workers:
         self, role: str, request: Request, timeout: float | None, meanwhile: Meanwhile
     ) -> Reply:
         reply = self._exchange_once(role, request, timeout, meanwhile)
-        if not reply.failed_in_queue or reply.faulted:
+        has_raised = any(failure.kind == "error" for failure in reply.failures)
+        if not (reply.failed_in_queue and has_raised) or reply.faulted:
             return reply
         # Known issues and refusals go by an error's words and stage, which the queue has changed.
         case = request.case.with_settings(replace(request.settings, task_queue=0))
@@ -202,9 +203,6 @@ class Workers:
 def _with_error_of(blocking: Reply, queued: Reply) -> Reply:
     """The reply to a request whose launch failed in the queue, given the same with no queue."""
     late = [failure for failure in queued.failures if failure.kind == "error"]
-    if not late:
-        # The case's own code caught the error, and whatever it launched afterwards was dropped.
-        return blocking
     if not any(failure.kind == "error" for failure in blocking.failures):
         # The error needs the queue.
         return queued

@@ -55,7 +55,8 @@ def gaps(summary: Summary, *, brief: bool = False) -> list[str]:
     lines += _by_place([gap for op in ops for gap in _lacking(op, summary.target)], names)
     lines += _garbage_gap(ops, names)
     lines += _size_gap(ops, names)
-    lines += _settings_gap(ops, names)
+    if not only_replayed(summary):
+        lines += _settings_gap(ops, names)
     if summary.unreached:
         named = listed(summary.unreached, brief=brief, most=_MOST_UNREACHED_NAMED)
         lines.append(f"not run ({counted(len(summary.unreached), 'case')}): {named}")

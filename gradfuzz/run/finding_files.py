@@ -5,6 +5,7 @@ import math
 from gradfuzz.catalog import find_op
 from gradfuzz.engine.findings import Finding
 from gradfuzz.model.case import Case
+from gradfuzz.model.chips import family_of
 from gradfuzz.model.failure import Failure
 from gradfuzz.model.op import BUILT_IN
 from gradfuzz.model.recipes import Recipe
@@ -15,17 +16,9 @@ from gradfuzz.store.casefile import CaseFile, Recorded
 from gradfuzz.store.needs import Needs
 from gradfuzz.store.summary import FindingSummary, Picture
 from gradfuzz.targets.messages import Request
-from gradfuzz.targets.spec import TargetInfo, TargetSpec
+from gradfuzz.targets.spec import COMPATIBLE_IMPL, TargetInfo, TargetSpec
 
 _PLAIN_VALUES = frozenset(range(-4, 5))
-
-
-class _CaseFileUnderJit(CaseFile):
-    """JIT reaches other kernels, so its finding must not take the files of one without it."""
-
-    @property
-    def stem(self) -> str:
-        return f"{super().stem}-jit"
 
 
 def summary_and_files(
@@ -40,9 +33,8 @@ def summary_and_files(
     issue = finding.issue
     recorded = _recorded(finding, info)
     recorded.own_values = from_own_cases and not _has_only_plain_values(case)
-    file_type = _CaseFileUnderJit if info.jit else CaseFile
-    file = file_type.of(case, finding=recorded)
-    lines = {"needs": "; ".join(finding.needs_in_words), "note": "; ".join(_remarks(finding))}
+    file = CaseFile.of(case, finding=recorded)
+    lines = {"needs": "; ".join(finding.needs_in_words), "note": "; ".join(_remarks(finding, info))}
     summary = FindingSummary(
         op=case.op,
         kind=failure.kind,
@@ -96,6 +88,8 @@ def _recorded(finding: Finding, info: TargetInfo) -> Recorded:
     """What the case file says of the failure."""
     op = finding.case.op
     recorded = _failure_alone(finding.failure, info)
+    recorded.chip = family_of(info.chip)
+    recorded.jit = info.jit
     recorded.own_op = op in BUILT_IN and not find_op(op).built_in
     is_shrunk = finding.symptom.shrunk or finding.failure.kind == "leak"
     recorded.examined = is_shrunk and finding.symptom.needs is not None
@@ -141,7 +135,7 @@ def _is_flaky(finding: Finding) -> bool:
     return finding.tries > 1 and _has_run_again(finding)
 
 
-def _remarks(finding: Finding) -> list[str]:
+def _remarks(finding: Finding, info: TargetInfo) -> list[str]:
     if finding.issue:
         return []
     remarks = []
@@ -151,6 +145,8 @@ def _remarks(finding: Finding) -> list[str]:
         remarks.append("flaky: it does not fail every time")
     if not finding.symptom.shrunk and finding.failure.kind != "leak":
         remarks.append("not fully shrunk")
+    if COMPATIBLE_IMPL in info.options:
+        remarks.append(f"seen with {COMPATIBLE_IMPL}=1: set that for a replay too")
     return remarks
 
 

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 
 from gradfuzz.catalog import find_op
 from gradfuzz.model.case import GRADIENTS, Case, Operand, Option
+from gradfuzz.model.chips import Family
 from gradfuzz.model.device_settings import BASELINE, DeviceSettings
 from gradfuzz.model.dtypes import parse_dtype
 from gradfuzz.model.errors import UsageError
@@ -59,6 +60,9 @@ class Recorded(BaseModel):
     # The other results that were wrong with it.
     also: list[str] = []
     target: str
+    # On Ascend targets: the chip's family, and whether JIT was on.
+    chip: Family | None = None
+    jit: bool = False
     flaky: bool = False
     # How many passes it takes to call a flaky finding fixed.
     tries: int | None = Field(default=None, ge=1, le=_MOST_TRIES)
@@ -166,7 +170,9 @@ class CaseFile(StoredCase):
         if self.finding is not None:
             parts += [self.finding.kind, self.finding.result, self.finding.target]
         identity = hashlib.sha256(json.dumps(parts).encode()).hexdigest()
-        return f"{self.op}-{identity[:8]}"
+        # JIT reaches other kernels, so its finding must not take the files of one without it.
+        suffix = "-jit" if self.finding and self.finding.jit else ""
+        return f"{self.op}-{identity[:8]}{suffix}"
 
     def text(self) -> str:
         """One line for each operand, and for each thing given."""

@@ -183,6 +183,24 @@ def test_a_formula_excuses_its_own_answer_and_no_other(case, result, predicted, 
         assert outcome_of(case, {result: other}, chip=A2) == "failed", other
 
 
+def test_a_formula_allows_for_rounding_each_element_before_a_broadcast_sum():
+    rows = 57_600
+    case = case_of("l1_loss", "float16", input=[nan], target=[1.0] * rows, grad=0.5)
+    case = case.with_operand("target", requires_grad=False)
+    each = float(np.float16(-0.5 / rows))
+
+    def outcome_for(gradient):
+        def answer(case, reply, worker):
+            given = "float16", np.array([gradient], np.float16).astype(np.float32)
+            return replace(reply, results=reply.results | {"input.grad": given})
+
+        issue = ISSUES["cann-l1-backward-nan-is-below"].model_copy(update={"targets": None})
+        return checker_on(Card({"l1_loss": answer}, chip=A2), [issue]).check(case, REPLAY).outcome
+
+    assert outcome_for(each * rows) == "known"
+    assert outcome_for(each * rows * 1.1) == "failed"
+
+
 @pytest.mark.parametrize(
     ("shape", "normalized", "holds"),
     [((2,), (2,), True), ((2, 2), (2, 2), True), ((2, 2), (2,), False), ((1, 2), (1, 2), False)],

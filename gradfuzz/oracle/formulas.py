@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from gradfuzz.model.op import Function
 from gradfuzz.model.pytorch import F, Tensor, torch
+from gradfuzz.oracle.reference import as_written
 
 _ADDED_TO_BETA = 1e-6
 
@@ -21,6 +22,16 @@ def _reduced(losses: Tensor, reduction: str) -> Tensor:
     if reduction == "none":
         return losses
     return losses.mean() if reduction == "mean" else losses.sum()
+
+
+def _broadcast(*inputs: Tensor) -> list[Tensor]:
+    """The kernel rounds each element of a gradient, and autograd then sums the broadcast ones."""
+    shape = torch.broadcast_shapes(*(input.shape for input in inputs))  # type: ignore[no-untyped-call]
+    expanded = [input.expand(shape) for input in inputs]
+    for input, whole in zip(inputs, expanded, strict=True):
+        if input.requires_grad and input.shape != shape:
+            whole.register_hook(as_written)  # type: ignore[no-untyped-call]
+    return expanded
 
 
 def _rrelu_passes_zero(
@@ -44,6 +55,7 @@ def _l1_nan_is_below(
     if weight is not None:
         # PyTorch computes a weighted loss without the kernel.
         return F.l1_loss(input, target, reduction=reduction, weight=weight)  # type: ignore[call-arg]
+    input, target = _broadcast(input, target)
     difference = input - target
     signs = torch.where(input.isnan() | target.isnan(), -1.0, difference.sign())
     return _reduced(difference * signs.detach(), reduction)
@@ -53,6 +65,7 @@ def _smooth_l1_wider_beta(
     input: Tensor, target: Tensor, reduction: str = "mean", beta: float = 1.0
 ) -> Tensor:
     """Only its gradients mean anything."""
+    input, target = _broadcast(input, target)
     difference = input - target
     is_near = difference.abs() < beta
     # Masked before it is squared, so that a far element's Inf does not reach the gradient.

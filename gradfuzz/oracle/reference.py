@@ -223,11 +223,12 @@ def _apart(inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
     for name, tensor in inputs.items():
         if tensor.requires_grad and identities.count(id(tensor)) > 1:
             apart[name] = tensor.view_as(tensor)
-            apart[name].register_hook(_written)  # type: ignore[no-untyped-call]
+            apart[name].register_hook(as_written)  # type: ignore[no-untyped-call]
     return apart
 
 
-def _written(gradient: Tensor | None) -> Tensor | None:
+def as_written(gradient: Tensor | None) -> Tensor | None:
+    """A hook for a gradient that a kernel stores. Within a fused op only a cast is rounded."""
     return None if gradient is None else gradient.float().to(gradient.dtype)
 
 

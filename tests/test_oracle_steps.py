@@ -158,3 +158,16 @@ def test_detectable_is_the_error_that_is_just_caught():
     assert check.verdicts(changed(exact, "output", lambda y: y * (1 + 1.1 * least))) != {}
     dead = Check.of(torch.relu, [-1.0])
     assert dead.expectation.compare(dead.results()).detectable["x0.grad"] == np.inf
+
+
+@pytest.mark.parametrize("op", ["multi_margin_loss", "multilabel_margin_loss"])
+def test_a_margin_loss_may_scale_each_term_of_a_long_row_before_it_adds_them(op):
+    classes = 1024
+    labels = [1] if op == "multi_margin_loss" else [[1] * 40 + [-1] * (classes - 40)]
+    scores = [[1.0] * classes] * 3
+    case = case_of(op, options={"reduction": "mean"}, input=scores, target=labels * 3, grad=1.0)
+    check = Check.of_case(case)
+    results = check.results()
+    assert check.verdicts(results) == {}
+    spoilt = changed(results, "input.grad", lambda gradient: gradient * 1.01)
+    assert check.verdicts(spoilt) == {"input.grad": "wrong-value"}

@@ -181,8 +181,8 @@ class Approx:
     def mean(self, axes: Axes = None, *, keepdims: bool = False, running: bool = False) -> "Approx":
         """A `running` mean, as in Welford's variance, divides at every term and is never exact."""
         total = self.sum(axes, keepdims=keepdims, running=running)
-        if running and isinstance(total, _ExactSum):
-            total = total.general
+        if running:
+            total = never_exact(total)
         return total / (self.value.size // max(total.value.size, 1))
 
 
@@ -223,6 +223,11 @@ class _ExactSum(Approx):
     def _scaled_by(self, factor: Number) -> Approx:
         is_power_of_two = (np.abs(np.frexp(lift(factor).value)[0]) == 0.5).all()
         return self if is_power_of_two else self.general
+
+
+def never_exact(total: Approx) -> Approx:
+    """For a sum whose terms a kernel may scale before it adds them, so that they do round."""
+    return total.general if isinstance(total, _ExactSum) else total
 
 
 def lift(number: Number) -> Approx:

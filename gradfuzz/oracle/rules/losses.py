@@ -6,7 +6,7 @@ import numpy as np
 
 from gradfuzz.model.dtypes import Array
 from gradfuzz.oracle import functions as fn
-from gradfuzz.oracle.approx import Approx, Number, lift
+from gradfuzz.oracle.approx import Approx, Number, lift, never_exact
 from gradfuzz.oracle.elementary import maximum, sign, where
 from gradfuzz.oracle.lossy import or_textbook
 from gradfuzz.oracle.rules.primitives import clamp
@@ -209,7 +209,7 @@ def _multi_margin_backward(
     violation, active, others = _margins(x, target, margin)
     slopes = where(active, 1 if lift(p).value == 1 else violation * 2, 0)
     slopes = _weighted(slopes, weight and weight[target.reshape(-1, 1)]) / slopes.shape[1]
-    slopes = where(others, slopes, -slopes.sum(1, keepdims=True))
+    slopes = where(others, slopes, -never_exact(slopes.sum(1, keepdims=True)))
     return _chained(slopes, grad.reshape((-1, 1)), reduction, slopes.shape[0]).reshape(x.shape)
 
 
@@ -242,7 +242,7 @@ def _multilabel_margin_backward(
     _, active, classes, is_target = _label_margins(x, target)
     hits = lift(active) / is_target.shape[1]
     # A label may be listed twice, so its shares are added up.
-    pulls = hits.sum(2)
+    pulls = never_exact(hits.sum(2))
 
     def scatter(shares: Array) -> Array:
         result = np.zeros(is_target.shape)
@@ -251,5 +251,5 @@ def _multilabel_margin_backward(
 
     repeats = scatter(np.sign(pulls.value))
     pulled = Approx(scatter(pulls.value), scatter(pulls.errors) * repeats)
-    slopes = where(is_target, -pulled, hits.sum(1))
+    slopes = where(is_target, -pulled, never_exact(hits.sum(1)))
     return _chained(slopes, grad.reshape((-1, 1)), reduction, len(classes)).reshape(x.shape)

@@ -1,6 +1,6 @@
 from gradfuzz import Case, Device, for_all
 from gradfuzz.catalog import find_op
-from gradfuzz.engine.assertions import Skipped
+from gradfuzz.engine.assertions import Skipped, bound_failures
 from gradfuzz.engine.verdict import Excuse
 from gradfuzz.model.property import Falsified
 from gradfuzz.properties.fakes import FAKE_PASS, only_fake, real_then_fake
@@ -41,11 +41,12 @@ def test_fake_tensors(case: Case, device: Device) -> None:
         if not (is_risky and _dies_on_fake_tensors_alone(case, device)):
             raise
         raise device.run(case).gap(f"{_CANNOT}: it crashes or hangs") from None
-    if complaints := [failure for failure in run.reply.failures if failure.kind == "violation"]:
-        # Where the real result is itself misshapen, the meta kernel is not the one to blame.
-        real = run.expected.compare(run.reply.results).failures
-        misshapen = [failure for failure in real if failure.kind in ("wrong-shape", "wrong-dtype")]
-        device.report(*(misshapen or complaints))
+    # The real results are at hand, so the case counts as compared only if they are right.
+    wrong = bound_failures(run) if len(run) else []
+    device.report(*wrong)
+    # Where a real result is itself misshapen, the meta kernel is not the one to blame.
+    if not any(failure.kind in ("wrong-shape", "wrong-dtype") for failure in wrong):
+        device.report(*(failure for failure in run.reply.failures if failure.kind == "violation"))
     if run.error and run.error.result == FAKE_PASS:
         raise run.gap(f"{_CANNOT}: {run.error.message}")
     if run.error:

@@ -193,3 +193,10 @@ def test_a_misshapen_real_result_is_the_plain_calls_finding():
     verdict = verdict_on(case, real_is_fp16, purpose=EXPERIMENT)
     assert {failure.kind for failure in verdict.failures} == {"wrong-dtype"}
     assert verdict.shown_by_plain == set(verdict.failures)
+
+
+def test_a_case_of_fake_tensors_does_not_pass_with_wrong_real_values():
+    assert outcome("fake_tensors", SOFTPLUS, lambda input: -F.softplus(input)) == {
+        ("wrong-value", "output"),
+        ("wrong-value", "input.grad"),
+    }

@@ -238,19 +238,21 @@ def test_a_setting_that_an_op_was_never_compared_in_is_a_gap(here, cases, is_a_g
     assert ("not compared in every setting (not reached: " in done.output) == is_a_gap
 
 
-def test_a_wrong_result_in_the_queue_stands_though_the_op_caught_a_late_error(here):
+def test_a_queue_that_stops_without_an_error_is_a_finding_though_the_results_are_right(here):
     here.plant("""
         if func is aten.threshold_backward.default and os.environ["ASCEND_LAUNCH_BLOCKING"] != "1":
-            wrong = run() + 1
+            right = run()
+            torch.npu.synchronize()
             ones = torch.ones(2).to("npu")
             try:
                 aten.mse_loss_backward(ones.half(), ones, ones, 0)
                 torch.npu.synchronize()
             except RuntimeError:
-                return wrong
+                return right
     """)
     write_case(here, task_queue=1)
     done = here.gradfuzz("replay case.json --target emulator --preload fault.py")
     assert done.status == 1
+    assert "the task queue stopped" in done.output
     # A replay deals no settings, and so misses none.
     assert "every setting" not in done.output

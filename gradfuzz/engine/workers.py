@@ -151,8 +151,7 @@ class Workers:
         self, role: str, request: Request, timeout: float | None, meanwhile: Meanwhile
     ) -> Reply:
         reply = self._exchange_once(role, request, timeout, meanwhile)
-        has_raised = any(failure.kind == "error" for failure in reply.failures)
-        if not (reply.failed_in_queue and has_raised) or reply.faulted:
+        if not reply.failed_in_queue or reply.faulted:
             return reply
         # Known issues and refusals go by an error's words and stage, which the queue has changed.
         case = request.case.with_settings(replace(request.settings, task_queue=0))

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from gradfuzz.catalog import find_op, load_op_files
 from gradfuzz.model.errors import GradfuzzError, TargetError, UnhealthyError, UsageError
+from gradfuzz.model.failure import Failure
 from gradfuzz.model.pytorch import torch
 from gradfuzz.targets.adapter import Adapter
 from gradfuzz.targets.ascend import AscendAdapter
@@ -25,6 +26,7 @@ _ADAPTERS: dict[str, type[Adapter]] = {
     "decomp": DecompAdapter,
     "inductor": InductorAdapter,
 }
+_QUEUE_STOPPED = "the task queue stopped, and no error came out of the call"
 _TRUE_TO_TRITON = ("1", "true", "on", "yes", "y")
 # What preload files defined, kept alive: a torch.library registration ends with its object.
 _preloaded: list[object] = []
@@ -53,9 +55,10 @@ def serve(connection: socket.socket, spec: TargetSpec, scratch: Path) -> None:
             reply.fallback = adapter.fallback(find_op(request.case.op), printed)
             if reply.failures and not reply.spoilt:
                 reply.spoilt = reply.faulted = not _healthy(adapter)
-            elif spec.task_queue and not reply.spoilt:
-                # The queue raises its error once, and the case's own code may have caught it.
-                reply.spoilt = reply.failed_in_queue = not _healthy(adapter)
+            elif spec.task_queue and not reply.spoilt and not _healthy(adapter):
+                # The queue raises its error at most once, and drops every later launch.
+                reply.spoilt = reply.failed_in_queue = True
+                reply.failures.append(Failure("error", "call", _QUEUE_STOPPED))
             reply.spoilt |= adapter.is_worn_out()
             reply.memory = None if reply.spoilt else adapter.memory_in_use()
             del request

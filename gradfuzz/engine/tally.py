@@ -53,7 +53,9 @@ class Tally:
             self.summary.cases += 1
             self.summary.largest = max(self.summary.largest, case.elements)
         stands_for_gradients = case.property_name == GRADIENTS or not self.has_gradients
-        if not (stands_for_gradients or _has_compared_gradients(verdict)):
+        # What another property could not do is no gap in a dtype or a format.
+        adds_to_gradients = verdict.gap is None and _has_compared_gradients(verdict)
+        if not (stands_for_gradients or adds_to_gradients):
             # The table of dtypes and formats is about gradients, and this says nothing of them.
             if verdict.gap:
                 self._explain(verdict, prefix=f"{case.property_name}: ")

@@ -156,12 +156,19 @@ class Workers:
         # Known issues and refusals go by an error's words and stage, which the queue has changed.
         case = request.case.with_settings(replace(request.settings, task_queue=0))
         queued_history = self.history
-        blocking = self._exchange_once(role, replace(request, case=case), timeout, lambda _: None)
+        again = replace(request, case=case)
+        blocking = self._exchange_once(role, again, timeout, lambda _: None, is_rerun=True)
         self.history = queued_history
         return _with_error_of(blocking, reply)
 
     def _exchange_once(
-        self, role: str, request: Request, timeout: float | None, meanwhile: Meanwhile
+        self,
+        role: str,
+        request: Request,
+        timeout: float | None,
+        meanwhile: Meanwhile,
+        *,
+        is_rerun: bool = False,
     ) -> Reply:
         case = request.case
         target = self._target_for(role, case)
@@ -180,7 +187,9 @@ class Workers:
             self._last_used = target
             self.pace.note(case, reply)
             self.busy_spans.append((began, began + reply.seconds))
-            self.card.note(case, reply)
+            # A rerun that passes must not vouch for the card at the time of the queued failure.
+            if reply.failures or not is_rerun:
+                self.card.note(case, reply)
         if role == "main":
             self.history = self._histories[target]
             self.history.note(case, reply.memory or 0)

@@ -1,0 +1,1 @@
+"""Small models of common architectures, and a script that trains one for a step."""

@@ -77,17 +77,20 @@ def implements(
         overwrites=tuple(overwrites),
         base_formats=base_formats,
         fused=base.fused if fused is None else fused,
+        by_default=True,
         built_in=False,
     )
     register(op)
 
 
 def select_ops(selection: str | None, op_files: Iterable[Path] = ()) -> list[Op]:
-    """The ops named by `--ops`. Without it: those of the op files, or else the built-in ones."""
+    """The ops named by `--ops`. Without it: those of the op files, or else the usual built-ins."""
     ops = list(all_ops().values())
     if selection is None:
         sources = {path.resolve() for path in op_files}
-        return [op for op in ops if op.source in sources] or [op for op in ops if op.built_in]
+        usual = [op for op in ops if op.by_default]
+        own = [op for op in usual if op.source in sources]
+        return own or [op for op in usual if op.built_in]
     chosen: list[Op] = []
     for word in filter(None, map(str.strip, selection.split(","))):
         if not word.startswith("family:"):

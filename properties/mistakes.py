@@ -127,7 +127,7 @@ def _is_pytorchs(op: Op) -> bool:
     return any(
         op.reference is built_in.reference
         for built_in in BUILT_IN.values()
-        if not built_in.name.startswith("npu_")
+        if not built_in.is_torch_npus
     )
 
 

@@ -12,8 +12,7 @@ _CANNOT = "it cannot run under fake tensors"
 def _may_go_around_the_dispatcher(case: Case) -> bool:
     """Native code that does so is given fake tensors as they are, and may read their memory."""
     op = find_op(case.op)
-    is_torch_npus = op.built_in and op.name.startswith("npu_")
-    return op.is_custom and not is_torch_npus
+    return op.is_custom and not op.is_torch_npus
 
 
 def _dies_on_fake_tensors_alone(case: Case, device: Device) -> bool:

@@ -40,6 +40,7 @@ class Op:
     constrain: Constraint | None = None
     base_formats: bool = True
     fused: bool = False
+    by_default: bool = True
     # The op file that declared it, if one did.
     source: Path | None = None
     built_in: bool = False
@@ -48,6 +49,11 @@ class Op:
     def is_custom(self) -> bool:
         """Whether what runs is a kernel of its own, rather than the reference's very calls."""
         return self.implementation is not self.reference
+
+    @property
+    def is_torch_npus(self) -> bool:
+        """Whether it is a built-in op that torch_npu adds to PyTorch, as `torch.ops.npu.NAME`."""
+        return self.built_in and self.name.startswith("npu_")
 
     @property
     def kernel(self) -> str:
@@ -123,6 +129,7 @@ def define(
     constrain: Constraint | None = None,
     base_formats: bool = True,
     fused: bool = False,
+    by_default: bool = True,
 ) -> None:
     """Declare an op to fuzz.
 
@@ -145,6 +152,7 @@ def define(
             and the options, and returns the arrays to replace. Must leave valid values alone.
         base_formats: False for an op that takes nothing but its private `formats`.
         fused: whether it is one kernel, which keeps every step in fp32 and rounds only its results.
+        by_default: False for an op that runs only when `--ops` names it or its family.
     """
     if not callable(reference):
         raise UsageError(f"op {name!r}: reference={reference!r} must be a function")
@@ -168,6 +176,7 @@ def define(
         constrain,
         base_formats,
         fused,
+        by_default,
     )
     register(op)
 

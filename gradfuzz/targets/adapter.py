@@ -108,8 +108,7 @@ class Adapter(Place):
         return tuple(name for name, op in all_ops().items() if self._lacks(op))
 
     def _lacks(self, op: Op) -> bool:
-        is_npu_op = op.source is None and op.name.startswith("npu_")
-        return is_npu_op and not self.spec.reference and not self.has_npu_op(op.name)
+        return op.is_torch_npus and not self.spec.reference and not self.has_npu_op(op.name)
 
     def has_npu_op(self, name: str) -> bool:
         return False

@@ -6,7 +6,8 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parents[2]))
 
-from benchmarks.faults import select
+from benchmarks.faults import KERNEL_FAULTS, select
 
-for fault in select(filter(None, os.environ["PLANTED_FAULTS"].split(","))):
-    fault.plant()
+for name in filter(None, os.environ["PLANTED_FAULTS"].split(",")):
+    for fault in [KERNEL_FAULTS[name]] if name in KERNEL_FAULTS else select([name]):
+        fault.plant()

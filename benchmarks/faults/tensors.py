@@ -1,5 +1,8 @@
 """Small facts about tensors that several faults need."""
 
+from math import prod
+
+from gradfuzz.model.op import Function
 from gradfuzz.model.pytorch import Tensor, torch
 
 NARROW = (torch.float16, torch.bfloat16)
@@ -35,3 +38,15 @@ def read_as_dense(tensor: Tensor) -> Tensor:
     dense = tensor.new_zeros(tensor.numel())
     dense[:count] = tensor.as_strided((count,), (1,))
     return dense.reshape(tensor.shape)
+
+
+def ramp(*shape: int) -> Tensor:
+    """Values that all differ, from just above 0 to 1."""
+    count = prod(shape)
+    return torch.arange(1.0, count + 1).reshape(shape) / count
+
+
+def gradient_of(function: Function, leaf: Tensor, upstream: Tensor | None = None) -> Tensor:
+    output = function(leaf.requires_grad_())
+    upstream = ramp(*output.shape) if upstream is None else upstream
+    return torch.autograd.grad(output, leaf, upstream)[0]

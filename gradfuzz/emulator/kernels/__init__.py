@@ -3,6 +3,7 @@
 from gradfuzz.emulator.kernels import (  # noqa: F401
     activations,
     arithmetic,
+    attention,
     class_losses,
     ctc,
     gated,

@@ -203,7 +203,7 @@ def _draw_sizes(draw: st.DrawFn, rank: int, wish: Wanted, scale: int) -> list[in
     if kind == "empty":
         sizes[draw(_axes(rank, (-rank,)))] = 0
     if kind in ("bulky", "long and bulky"):
-        volume = _halved(draw(_LARGE_VOLUMES if is_large else _VOLUMES), wish.most_elements)
+        volume = halved(draw(_LARGE_VOLUMES if is_large else _VOLUMES), wish.most_elements)
         axis = draw(_axes(rank))
         rest = prod(sizes) // sizes[axis]
         sizes[axis] = max(sizes[axis], min(-(-volume // (rest * scale)), limit // rest))
@@ -222,7 +222,7 @@ def _draw_tiled(draw: st.DrawFn, rank: int, axes: tuple[int, ...], limit: int) -
 
 
 def _draw_long(draw: st.DrawFn, rank: int, axis: int, limit: int) -> list[int]:
-    length = _halved(draw(_LENGTHS) + draw(_JITTER), limit)
+    length = halved(draw(_LENGTHS) + draw(_JITTER), limit)
     rows = min(max(_FEWEST_LONG_ROWS, _MOST_IN_LONG // length), _MOST_LONG_ROWS, limit // length)
     sizes = _fitted(_draw_each(draw, rank - 1), rows)
     sizes.insert(rank + axis, length)
@@ -231,17 +231,17 @@ def _draw_long(draw: st.DrawFn, rank: int, axis: int, limit: int) -> list[int]:
 
 def _draw_as_in_models(draw: st.DrawFn, rank: int, limit: int) -> list[int]:
     """Rows of a hidden size, of a vocabulary or of attention. More axes make a batch of them."""
-    width, rows = _halved(draw(_WIDTHS), limit), draw(_ROWS)
+    width, rows = halved(draw(_WIDTHS), limit), draw(_ROWS)
     is_square = width in _SEQUENCE_LENGTHS
     most_rows = max(1, min(max(_MOST_IN_MODEL, 2 * width), limit) // width)
-    rows = _halved(width if is_square else rows, most_rows)
+    rows = halved(width if is_square else rows, most_rows)
     batch = 2 if rank > 2 and rows % 2 == 0 and not is_square else 1
     return [*[1] * rank, batch, rows // batch, width][-rank:]
 
 
 def _draw_split(draw: st.DrawFn, rank: int, volume: int, limit: int) -> list[int]:
     """A width around a buffer's limit, and rows around a multiple of the cores to fill `volume`."""
-    round_width = _halved(draw(_WIDTH_LIMITS), limit)
+    round_width = halved(draw(_WIDTH_LIMITS), limit)
     # A narrow row stays below the next limit.
     past = min(draw(_PAST_A_LIMIT), round_width // 2)
     width = min(max(1, round_width + past), limit)
@@ -252,7 +252,7 @@ def _draw_split(draw: st.DrawFn, rank: int, volume: int, limit: int) -> list[int
     round_rows = volume / (round_width * prod(further))
     multiple = draw(_ROW_MULTIPLES)
     rows = ceil(round_rows / multiple) * multiple + draw(_PAST_A_MULTIPLE)
-    rows = _halved(rows, limit // (width * prod(further)))
+    rows = halved(rows, limit // (width * prod(further)))
     if rank == 1:
         return [rows * width]
     sizes = further
@@ -268,7 +268,7 @@ def has_rows_of_a_model(shape: Shape) -> bool:
     return fills_the_cores or any(width in _VOCABULARIES for width in shape[-1:])
 
 
-def _halved(size: int, limit: int) -> int:
+def halved(size: int, limit: int) -> int:
     """Rounds up, so that one past a power of two stays one past a power of two."""
     while size > limit:
         size = (size + 1) // 2

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cache
+from itertools import pairwise
 from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
@@ -44,6 +45,12 @@ def _table(strategy: st.SearchStrategy[T], entries: Sequence[T]) -> st.SearchStr
 def draw_subset(draw: st.DrawFn, items: Sequence[T]) -> list[T]:
     """Each item with even odds. Shrinks toward none."""
     return [item for item in items if draw(below(2))]
+
+
+def draw_parts(draw: st.DrawFn, total: int, count: int) -> list[int]:
+    """`count` numbers, any of which may be 0, that add up to `total`."""
+    cuts = sorted(draw(below(total + 1)) for _ in range(count - 1))
+    return [end - start for start, end in pairwise((0, *cuts, total))]
 
 
 def packed(draw: st.DrawFn) -> st.DrawFn:

@@ -8,7 +8,7 @@ from gradfuzz.strategies import TensorSpec, shapes, tensor
 from gradfuzz.strategies.shapes import Shape, weighted
 
 # Large values show an epsilon that is dropped, or added in the wrong place.
-_EPSILONS = weighted({1e-5: 3, 1e-6: 2, 1e-12: 1, 1e-3: 1, 0.5: 1})
+EPSILONS = weighted({1e-5: 3, 1e-6: 2, 1e-12: 1, 1e-3: 1, 0.5: 1})
 _ROW_RANKS = weighted({1: 6, 2: 2, 3: 1})
 _USUALLY = weighted({False: 1, True: 3})
 
@@ -22,7 +22,7 @@ def _rows(draw: st.DrawFn, min_rank: int = 1, min_size: int = 0) -> tuple[Shape,
 
 @st.composite
 def _arguments(draw: st.DrawFn, parameters: tuple[str, ...], eps_optional: bool) -> Arguments:
-    eps = None if eps_optional and not draw(_USUALLY) else draw(_EPSILONS)
+    eps = None if eps_optional and not draw(_USUALLY) else draw(EPSILONS)
     given = [draw(_USUALLY) for _ in parameters]
     shape, row = draw(_rows())
     affine = {n: tensor(row) if there else None for n, there in zip(parameters, given, strict=True)}
@@ -55,7 +55,7 @@ def _rms_norm(input: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tuple[Tens
 
 @st.composite
 def _npu_rms_norm_arguments(draw: st.DrawFn) -> Arguments:
-    epsilon, (shape, row) = draw(_EPSILONS), draw(_rows(min_rank=2))
+    epsilon, (shape, row) = draw(EPSILONS), draw(_rows(min_rank=2))
     # At an Inf, CANN documents another result than the formula gives.
     values, gamma = tensor(shape, finite=True), tensor(row, finite=True)
     return {"input": values, "gamma": gamma, "epsilon": epsilon}
@@ -84,7 +84,7 @@ def _constant(shape: Shape) -> TensorSpec:
 
 @st.composite
 def _npu_add_rms_norm_arguments(draw: st.DrawFn) -> Arguments:
-    epsilon, (shape, row) = draw(_EPSILONS), draw(_rows(min_size=1))
+    epsilon, (shape, row) = draw(EPSILONS), draw(_rows(min_size=1))
     # torch_npu gives this op no derivative.
     x1, x2, gamma = _constant(shape), _constant(shape), _constant(row)
     return {"x1": x1, "x2": x2, "gamma": gamma, "epsilon": epsilon}

@@ -20,6 +20,7 @@ from gradfuzz.model.recipes import Recipe, expand
 from gradfuzz.model.steps import BoundCall, Place
 from gradfuzz.model.values import Arrays, host_array
 from gradfuzz.oracle.expectation import Expectation, Results
+from gradfuzz.oracle.whole_calls import written_out
 
 Upstream = Tensor | Sequence[Tensor | None] | None
 
@@ -79,7 +80,7 @@ def check_directly(
     name = getattr(implementation, "__name__", "implementation")
     op = Op(
         name=name,
-        reference=arguments.bound(reference),
+        reference=arguments.bound(written_out(reference)),
         implementation=implementation,
         arguments=st.nothing(),
         fused=fused,

@@ -101,7 +101,9 @@ def _right_results(request: Request) -> dict[str, Array]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            results = Reference(op, case, arrays_of(op, case), steps).results
+            reference = Reference(op, case, arrays_of(op, case), steps)
     except NoReferenceError:
         return {}
+    # A random op has no one right result.
+    results = {} if reference.is_random else reference.results
     return {name: result.value for name, result in results.items() if result is not None}

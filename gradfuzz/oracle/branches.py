@@ -6,7 +6,7 @@ every doubtful comparison leaning one way, and each element may match any one of
 
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,13 @@ class Tie(NamedTuple):
     # Masks of the selection's input and of its result.
     elements: Array
     picks: Array
+
+
+class Draw(NamedTuple):
+    """A random mask, and the chance that an element of it is 1."""
+
+    shape: tuple[int, ...]
+    chance: float
 
 
 @dataclass
@@ -37,6 +44,9 @@ class Branches:
     offers: list[Array] = field(default_factory=list)
     selected: bool = False
     ties: list[Tie] = field(default_factory=list)
+    # The `Approx` that a random op takes for its mask, and what it asked for. See draws.py.
+    mask: Any = None
+    draw: Draw | None = None
 
     def spread(self, terms: Array) -> Array | None:
         """How far these terms of a sum lie from the same terms in the earlier runs.

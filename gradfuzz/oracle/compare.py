@@ -75,9 +75,12 @@ def compare(
     failures: dict[str, Failure] = {}
     mismatches: dict[str, _Mismatches] = {}
     indices = [r.array for r in observed.values() if r and r.array.dtype.kind in "iu"]
+    impossible_draws: list[Failure] = []
     with np.errstate(all="ignore"):
         for window, reference in pieces:
-            reference = reference.following(indices)
+            shown = {n: r.array[window[: r.array.ndim]] for n, r in observed.items() if r}
+            impossible_draws = impossible_draws or reference.impossible_draws(shown)
+            reference = reference.drawn_as(shown).following(indices)
             failures |= missing_outputs(observed, reference)
             for name, result in observed.items():
                 if name in failures:
@@ -104,6 +107,9 @@ def compare(
             comparison.failures.append(failures[name])
         elif name in mismatches and mismatches[name].elements:
             comparison.failures.append(_wrong_values(name, mismatches[name]))
+    # Wrong values would be misread as a mask.
+    if all(failure.kind == "imprecise" for failure in comparison.failures):
+        comparison.failures += impossible_draws
     return comparison
 
 

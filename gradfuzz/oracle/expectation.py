@@ -82,7 +82,8 @@ class Expectation:
         window = self._windows[0] if self._in_pieces(results) else ()
         reference = self._piece(window) if window else self._reference()
         indices = [r[1] for r in results.values() if r and r[1].dtype.kind in "iu"]
-        reference = reference.following(indices)
+        shown = {name: r[1][window[: r[1].ndim]] for name, r in results.items() if r}
+        reference = reference.drawn_as(shown).following(indices)
         trials = {dtype: Trials(reference, dtype, self._pulse) for dtype in NARROW}
         narrow = {operand.dtype for operand in self._case.operands} & trials.keys()
         verdicts = []

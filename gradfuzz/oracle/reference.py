@@ -13,6 +13,7 @@ from gradfuzz.model.calling import call
 from gradfuzz.model.case import OUTPUT, Case
 from gradfuzz.model.dtypes import Array, dtype_name
 from gradfuzz.model.errors import UsageError
+from gradfuzz.model.failure import Failure
 from gradfuzz.model.op import Op
 from gradfuzz.model.pytorch import Tensor, torch
 from gradfuzz.model.steps import BoundCall, Named, Place, Steps, forward_and_backward
@@ -20,9 +21,11 @@ from gradfuzz.model.values import Arrays
 from gradfuzz.oracle import branches, mode
 from gradfuzz.oracle.approx import Approx
 from gradfuzz.oracle.branches import Branches
+from gradfuzz.oracle.draws import Recovery
 from gradfuzz.oracle.lossy import lossy_mode
 from gradfuzz.oracle.mode import Mode
 from gradfuzz.oracle.tracked import Contents, Tracked, UntrackableError, held, plain_array, track
+from gradfuzz.oracle.whole_calls import written_out
 
 # A result is None where the reference gives no gradient.
 Results = Mapping[str, Approx | None]
@@ -102,21 +105,21 @@ class Reference:
         *,
         how: Mode = mode.ORDINARY,
         offers: Sequence[Array] = (),
+        mask: Approx | None = None,
     ) -> None:
         self._op, self._case, self._arrays, self.steps = op, case, arrays, steps
         self._mode = how._replace(fused=True) if op.fused else how
-        self._offers = offers
+        self._offers, self._mask = offers, mask
         self.dtypes: dict[str, str] = {}
         # Whether zeros stood in for an upstream gradient, so that a zero gradient may be None.
         self.filled_upstream = False
-        self._run = Branches()
+        self._run = Branches(mask=mask)
         self.results = self._evaluate(self._run)
+        self._recovery = self._recovery_of_mask() if mask is None else None
 
     def in_mode(self, how: Mode) -> "Reference":
         """The same results from kernels that round in another way."""
-        return type(self)(
-            self._op, self._case, self._arrays, self.steps, how=how, offers=self._offers
-        )
+        return self._again(how, self._offers, self._mask)
 
     @cached_property
     def lossy(self) -> "Reference":
@@ -127,22 +130,50 @@ class Reference:
         """The results with each tie settled as in the target's `indices`, where those are valid."""
         if not (indices and self._run.selected):
             return self
+        return self._again(self._mode, indices, self._mask)
+
+    @property
+    def is_random(self) -> bool:
+        return self._run.draw is not None
+
+    def drawn_as(self, results: Mapping[str, Array]) -> "Reference":
+        """The results of a random op, with the mask that the target's `results` show."""
+        if self._recovery is None:
+            return self
+        with np.errstate(all="ignore"):
+            return self._again(self._mode, self._offers, self._recovery.mask_behind(results))
+
+    def impossible_draws(self, results: Mapping[str, Array]) -> list[Failure]:
+        return self._recovery.ruled_out(results) if self._recovery else []
+
+    def _again(self, how: Mode, offers: Sequence[Array], mask: Approx | None) -> "Reference":
         return type(self)(
-            self._op, self._case, self._arrays, self.steps, how=self._mode, offers=indices
+            self._op, self._case, self._arrays, self.steps, how=how, offers=offers, mask=mask
         )
+
+    def _recovery_of_mask(self) -> Recovery | None:
+        if self._run.draw is None:
+            return None
+        recovery = Recovery(
+            self._run.draw, self.results, lambda mask: self._evaluate(Branches(mask=mask))
+        )
+        if not recovery.is_possible:
+            cause = "the bound cannot follow a random mask that the output does not show"
+            raise self._explained(UntrackableError(cause))
+        return recovery
 
     @cached_property
     def alternatives(self) -> list[Results]:
         """The results with the comparisons that rounding could flip decided each way."""
         if not self._run.compared:
             return []
-        first = Branches(earlier=[])
+        first = Branches(earlier=[], mask=self._mask)
         self._evaluate(first)
         if not first.doubtful:
             return []
         runs, results = [first], []
         for lean in (-1, 0, 1):
-            runs.append(Branches(lean, [run.terms for run in runs]))
+            runs.append(Branches(lean, [run.terms for run in runs], mask=self._mask))
             results.append(self._evaluate(runs[-1]))
         return results
 
@@ -162,7 +193,7 @@ class Reference:
         name = f"op {self._op.name!r}"
         if self.steps is not forward_and_backward:
             return NoReferenceError(f"{name}: {error}")
-        if isinstance(error, UntrackableError):
+        if isinstance(error, UntrackableError | NotImplementedError):
             return UsageError(f"{name}: {error}")
         return UsageError(
             f"{name}: the reference failed under error tracking: {error}. "
@@ -174,6 +205,11 @@ class Reference:
 
     def _results_for(self, case: Case, arrays: Arrays) -> Results:
         op = self._op
+
+        def reference(given: Mapping[str, Tensor]) -> Any:
+            given = _apart(given) if op.fused else given
+            return call(written_out(op.reference), given, case.options)
+
         tensors: dict[str, Tensor] = {}
         for operand in case.operands:
             array = arrays[operand.name]
@@ -185,7 +221,7 @@ class Reference:
             else:
                 tensors[operand.name] = torch.from_numpy(np.require(array, requirements="C"))
         bound = (_OneNode if op.is_custom else BoundCall)(
-            lambda given: call(op.reference, _apart(given) if op.fused else given, case.options),
+            reference,
             {operand.name: tensors[operand.name] for operand in case.inputs},
             {name: tensors[operand.name] for name, operand in case.upstreams.items()},
             _PLACE,

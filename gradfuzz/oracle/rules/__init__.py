@@ -3,6 +3,8 @@
 from gradfuzz.oracle.rules import (  # noqa: F401
     activations,
     ctc,
+    dropout,
+    embeddings,
     losses,
     norms,
     pooling,

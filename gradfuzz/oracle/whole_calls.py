@@ -1,0 +1,20 @@
+"""Functions that the reference takes whole, before PyTorch breaks them into kernels.
+
+PyTorch picks their kernels by device, shape and strides. The CPU's pick for the reference says
+nothing of the target's, so it must not decide the bound.
+
+A `TorchFunctionMode` would also see them inside another function. But it changes what some
+functions compute: under one, `l1_loss` loses its weight.
+"""
+
+from gradfuzz.model.op import Function
+from gradfuzz.model.pytorch import F
+from gradfuzz.oracle.attention import attention
+
+_WRITTEN_OUT: dict[int, Function] = {id(F.scaled_dot_product_attention): attention}
+
+
+def written_out(reference: Function) -> Function:
+    """What is tracked in place of `reference`, which for most is that function itself."""
+    # An undeclared op's reference only passes the arguments on to its `function`.
+    return _WRITTEN_OUT.get(id(getattr(reference, "function", reference)), reference)

@@ -15,6 +15,7 @@ from gradfuzz.model.errors import UsageError
 from gradfuzz.model.op import (
     DECLARED,
     IMPORTING,
+    TORCH_FAMILY,
     Arguments,
     Function,
     Op,
@@ -22,6 +23,7 @@ from gradfuzz.model.op import (
     find_op,
     register,
 )
+from gradfuzz.model.opinfo import entries_by_op
 from gradfuzz.model.property import PROPERTIES, Property
 from gradfuzz.model.steps import Steps
 
@@ -36,11 +38,14 @@ __all__ = [
     "find_steps",
     "implements",
     "load_op_files",
+    "properties_for",
     "select_ops",
     "select_properties",
 ]
 
 _loaded: dict[Path, ModuleType] = {}
+# The others rest on what a declaration tells, such as which calls are invalid or draw no noise.
+_FOR_UNDECLARED_OPS = ("gradients", "inference", "backward_twice")
 _PROPERTY_FOLDER = (Path(__file__).parent / "properties").resolve()
 
 
@@ -95,10 +100,13 @@ def select_ops(selection: str | None, op_files: Iterable[Path] = ()) -> list[Op]
     for word in filter(None, map(str.strip, selection.split(","))):
         if not word.startswith("family:"):
             chosen.append(find_op(word))
+        elif word == f"family:{TORCH_FAMILY}":
+            chosen += map(find_op, entries_by_op())
         elif members := [op for op in ops if word == f"family:{op.family}"]:
             chosen += members
         else:
-            families = ", ".join(sorted({f"family:{op.family}" for op in ops}))
+            names = {TORCH_FAMILY, *(op.family for op in ops)}
+            families = ", ".join(f"family:{name}" for name in sorted(names))
             raise UsageError(f"unknown family {word!r}: choose from {families}")
     if not chosen:
         raise UsageError(f"--ops {selection!r} names no op: `gradfuzz ops` lists them")
@@ -128,6 +136,13 @@ def select_properties(selection: str | None) -> list[Property]:
     if not chosen:
         raise UsageError(f"--properties {selection!r} names no property that can be searched")
     return chosen
+
+
+def properties_for(op: Op, chosen: list[Property], selection: str | None) -> list[Property]:
+    """Unless they are asked for by name, an undeclared op gets only those that suit any op."""
+    if op.is_declared or selection is not None:
+        return chosen
+    return [each for each in chosen if not each.built_in or each.name in _FOR_UNDECLARED_OPS]
 
 
 @cache

@@ -92,6 +92,10 @@ class Draft:
 
 def _call_like(op: Op, case: Case) -> Call:
     specs = {operand.name: _spec(op, operand) for operand in case.inputs}
+    if not op.is_declared:
+        for operand in case.inputs:
+            if not isinstance(operand.values, Recipe):
+                specs[operand.name] = replace(specs[operand.name], example=operand.values)
     if op.kernel == "ctc_loss":
         specs |= _padded_if_ragged(specs)
     return call_of(op, specs, case.options)

@@ -44,6 +44,8 @@ def new_seed(rng: Random) -> int:
 
 def call_from(origin: Origin, op: Op, support: Support) -> Call | None:
     """None where the strategy filters the draw out."""
+    if not op.is_declared:
+        return None
     return drawn(lambda draw: draw_call(draw, op, support, origin.size)[0], origin.seed)
 
 

@@ -102,10 +102,10 @@ def _format(draft: Draft, pick: int) -> Draft:
 
 def around(draft: Draft, support: Support, rng: Random) -> Iterator[Draft | None]:
     """Neighbours within `support`, without end. None stands for an edit that led nowhere."""
-    for change in cycle([_any_dtype, _any_layout, _any_size, _any_option, _as_it_is, _any_size]):
+    for change in cycle([any_dtype, any_layout, _any_size, _any_option, _as_it_is, _any_size]):
         neighbour = None
         with contextlib.suppress(UsageError):
-            start = _within(draft, support, rng)
+            start = within(draft, support, rng)
             changed = start and change(start, support, rng)
             if changed and support.allows(changed.case):
                 # The same values again would show less.
@@ -113,7 +113,7 @@ def around(draft: Draft, support: Support, rng: Random) -> Iterator[Draft | None
         yield neighbour
 
 
-def _within(draft: Draft, support: Support, rng: Random) -> Draft | None:
+def within(draft: Draft, support: Support, rng: Random) -> Draft | None:
     """Moved to the dtypes and formats that were asked for, and that the target has."""
     if support.is_empty:
         return None
@@ -124,14 +124,14 @@ def _within(draft: Draft, support: Support, rng: Random) -> Draft | None:
         draft = draft.changing(strides=())
     if support.allows(draft.case):
         return draft
-    return _any_layout(draft, support, rng)
+    return any_layout(draft, support, rng)
 
 
 def _as_it_is(draft: Draft, support: Support, rng: Random) -> Draft:
     return draft
 
 
-def _any_dtype(draft: Draft, support: Support, rng: Random) -> Draft | None:
+def any_dtype(draft: Draft, support: Support, rng: Random) -> Draft | None:
     floats = [operand for operand in draft.case.operands if operand.is_float]
     largest = max(abs(end) for operand in floats for end in finite_range(operand.values))
     others = [
@@ -142,7 +142,7 @@ def _any_dtype(draft: Draft, support: Support, rng: Random) -> Draft | None:
     return draft.in_dtype(rng.choice(others)) if others else None
 
 
-def _any_layout(draft: Draft, support: Support, rng: Random) -> Draft | None:
+def any_layout(draft: Draft, support: Support, rng: Random) -> Draft | None:
     contiguous = draft.changing(format=formats.NO_CAST, strides=())
 
     def draw_style(draw: st.DrawFn) -> Style:
@@ -160,12 +160,12 @@ def _any_size(draft: Draft, support: Support, rng: Random) -> Draft | None:
     if not shape:
         return None
     axis = rng.randrange(len(shape))
-    length = rng.choice(_lengths_near(shape[axis], rng.choice(_EDGES)))
+    length = rng.choice(lengths_near(shape[axis], rng.choice(_EDGES)))
     resized = edits.with_shape(draft, with_length(shape, axis, length), support)
     return resized[0] if resized else None
 
 
-def _lengths_near(length: int, edge: int) -> list[int]:
+def lengths_near(length: int, edge: int) -> list[int]:
     below = (length - 1) // edge * edge
     # Steps of 2 are for an axis that must stay even.
     near = [length - 1, length + 1, length - 2, length + 2]

@@ -90,7 +90,7 @@ def _computed(
     device: str,
 ) -> tuple[Output, ...]:
     tensors = {
-        name: torch.full(spec.shape, _plain_value(spec), dtype=getattr(torch, dtype), device=device)
+        name: _valid_tensor(spec, getattr(torch, dtype), device)
         for (name, spec), dtype in zip(specs.items(), dtypes, strict=True)
     }
     outputs = reference_outputs(op, tensors, options)
@@ -100,7 +100,8 @@ def _computed(
     with torch.enable_grad():
         for name, spec in specs.items():
             if spec.is_float and spec.differentiable:
-                tensors[name] = tensors[name].fill_(_plain_value(spec)).requires_grad_().clone()
+                fresh = _valid_tensor(spec, tensors[name].dtype, device)
+                tensors[name] = fresh.requires_grad_().clone()
         outputs = reference_outputs(op, tensors, options)
     live = [index for index, output in enumerate(outputs) if output.requires_grad]
     # Every case has an upstream gradient, even that of an op with no derivative.
@@ -147,6 +148,15 @@ def _shortened(spec: TensorSpec, real: int, short: int) -> TensorSpec:
 
 def _largest(specs: Mapping[str, TensorSpec]) -> int:
     return max(prod(spec.shape) for spec in specs.values())
+
+
+def _valid_tensor(spec: TensorSpec, dtype: torch.dtype, device: str) -> Tensor:
+    if spec.example and len(spec.example) == prod(spec.shape):
+        return torch.tensor(spec.example, device=device).to(dtype).reshape(spec.shape)
+    if spec.example and spec.is_float and device == "cpu":
+        noise = torch.rand(spec.shape, generator=torch.Generator().manual_seed(0))
+        return torch.lerp(torch.tensor(spec.low), torch.tensor(spec.high), noise).to(dtype)
+    return torch.full(spec.shape, _plain_value(spec), dtype=dtype, device=device)
 
 
 def _plain_value(spec: TensorSpec) -> float:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import islice, product
 from typing import Any
@@ -30,7 +30,7 @@ def resized(call: Call, shape: Shape) -> Call | None:
     result: Call | None = call
     for axis, length in enumerate(shape):
         if result is not None and length != result.shape[axis]:
-            result = _resized_axis(result, axis, length)
+            result = resized_axis(result, next(iter(call.specs)), axis, length)
     return result
 
 
@@ -53,21 +53,67 @@ def _valid_call(op: Op, specs: Specs, options: Mapping[str, Option]) -> Call | N
     return None
 
 
-def _resized_axis(call: Call, axis: int, length: int) -> Call | None:
-    first, *others = call.specs.values()
-    shape = with_length(first.shape, axis, length)
-    guesses = product(
-        [shape], *(_followers(spec.shape, first.shape, axis, length) for spec in others)
-    )
-    options = _following_options(call, axis, shape)
-    for shapes in islice(guesses, _GUESSES):
-        specs = {
-            name: _fitted(spec, own, first.shape[axis], length)
-            for (name, spec), own in zip(call.specs.items(), shapes, strict=True)
-        }
-        if candidate := _valid_call(call.op, specs, options):
-            return candidate
+def resized_axis(call: Call, name: str, axis: int, length: int) -> Call | None:
+    """With another length for one axis of the tensor `name`, and all that has to follow it."""
+    old = call.specs[name].shape[axis]
+    for options in islice(_options_to_try(call, name, axis, length), _GUESSES):
+        for shapes in _shapes_to_try(call, name, axis, length):
+            specs = {
+                key: _fitted(spec, own, old, length)
+                for (key, spec), own in zip(call.specs.items(), shapes, strict=True)
+            }
+            if candidate := _valid_call(call.op, specs, options):
+                return candidate
     return None
+
+
+def _shapes_to_try(call: Call, name: str, axis: int, length: int) -> list[tuple[Shape, ...]]:
+    """Each has a shape for every tensor. The likeliest come first."""
+    leader = call.specs[name].shape
+    choices = [
+        [with_length(leader, axis, length)]
+        if key == name
+        else _followers(spec.shape, leader, axis, length)
+        for key, spec in call.specs.items()
+    ]
+    guesses = list(islice(product(*choices), _GUESSES))
+    if not call.op.is_declared:
+        # A square matrix may have to stay square.
+        shapes = (spec.shape for spec in call.specs.values())
+        guesses.append(tuple(_replacing(shape, leader[axis], length) for shape in shapes))
+    return list(dict.fromkeys(guesses))
+
+
+def _replacing(sizes: Shape, old: int, length: int) -> Shape:
+    return tuple(length if size == old else size for size in sizes)
+
+
+def _options_to_try(call: Call, name: str, axis: int, length: int) -> Iterator[dict[str, Option]]:
+    shape = call.specs[name].shape
+    if call.op.is_declared:
+        yield _following_options(call, axis, with_length(shape, axis, length))
+        return
+    yield call.options
+    # A size among the options may be the axis's length, a multiple of it, or one of its parts.
+    for key, value in call.options.items():
+        for other in _sizes_that_follow(value, shape[axis], length):
+            yield {**call.options, key: other}
+
+
+def _sizes_that_follow(value: Option, old: int, length: int) -> Iterator[Option]:
+    if type(value) is int and value > 0:
+        # A count, such as topk's k, or a place on the axis.
+        yield from dict.fromkeys(size for size in (length, length - 1) if value > size > 0)
+        if value == old:
+            yield length
+    if not isinstance(value, tuple) or not old:
+        return
+    places = sorted(range(len(value)), key=lambda place: (value[place] != old, -place))
+    for place in places:
+        if value[place] > 0 and value[place] * length % old == 0:
+            yield with_length(value, place, value[place] * length // old)
+    if sum(value) == old and value[-1] + length - old > 0:
+        yield with_length(value, len(value) - 1, value[-1] + length - old)
 
 
 def with_length(shape: Shape, axis: int, length: int) -> Shape:
@@ -92,9 +138,14 @@ def _followers(own: Shape, first: Shape, axis: int, length: int) -> list[Shape]:
 
 def _fitted(spec: TensorSpec, shape: Shape, old: int, length: int) -> TensorSpec:
     spec = replace(spec, shape=shape)
-    if not spec.is_float and spec.dtype != "bool" and length <= (spec.high or 0) < old:
-        # They may index the axis that got shorter.
-        return replace(spec, low=min(spec.low or 0, length - 1), high=length - 1)
+    low, high = spec.low or 0, spec.high or 0
+    if spec.is_float or spec.dtype == "bool" or high >= old:
+        return spec
+    # They may index the axis that got shorter, from either end.
+    if -old <= low < -length:
+        spec = replace(spec, low=-length, high=max(high, -length), example=())
+    if high >= length:
+        spec = replace(spec, low=min(spec.low or 0, length - 1), high=length - 1, example=())
     return spec
 
 

@@ -1,7 +1,7 @@
 """Descriptions of tensor arguments: a shape, and which values are valid."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -32,6 +32,8 @@ class TensorSpec:
     # A level below which the op gives only zeros. Values then lie around it, or above.
     cutoff: float | None = None
     pooling: "Pooling | None" = None
+    # Values that are known to be valid together, where a constant may not be: a matrix to invert.
+    example: tuple[float, ...] = field(default=(), compare=False, repr=False)
 
     @property
     def is_float(self) -> bool:

@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from gradfuzz.catalog import all_ops
 from gradfuzz.model.case import GRADIENTS
 from gradfuzz.model.errors import UsageError
 from gradfuzz.model.failure import NUMERIC
+from gradfuzz.model.op import op_named
 from gradfuzz.store.casefile import CaseFile, Recorded
 from gradfuzz.store.files import write_atomically
 from gradfuzz.store.known import KNOWN_FILE, add_known
@@ -73,7 +73,7 @@ def _entry(file: CaseFile, finding: Recorded, reason: str) -> dict[str, Any]:
     if file.property_name != GRADIENTS:
         entry["properties"] = [file.property_name]
     # A user's op may have a built-in op's name.
-    if file.op not in all_ops() or finding.own_op:
+    if not op_named(file.op) or finding.own_op:
         entry["own_op"] = True
     # On other values the same wrong formula is off by less.
     entry["kinds"] = list(NUMERIC) if finding.kind == "wrong-value" else [finding.kind]

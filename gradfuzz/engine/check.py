@@ -20,8 +20,10 @@ from gradfuzz.engine.purposes import Purpose
 from gradfuzz.engine.references import References
 from gradfuzz.engine.refusals import Refusals
 from gradfuzz.engine.schedule import Schedule
+from gradfuzz.engine.seeds import source_for
 from gradfuzz.engine.sources import Source, support_of
 from gradfuzz.engine.tally import Tallies
+from gradfuzz.engine.validity import why_not_checkable
 from gradfuzz.engine.verdict import Excuse, Verdict
 from gradfuzz.engine.workers import Workers
 from gradfuzz.model.case import GRADIENTS, Case
@@ -95,8 +97,8 @@ class Checker:
     def source_of(self, op: str) -> Source:
         """A run sets those of the ops that it searches. Any other op gets all that it takes."""
         if op not in self.sources:
-            declared = find_op(op)
-            self.sources[op] = Source(declared, support_of(declared, self.workers.info))
+            found = find_op(op)
+            self.sources[op] = source_for(found, support_of(found, self.workers.info))
         return self.sources[op]
 
     def _why_to_skip(self, case: Case, purpose: Purpose) -> Excuse | None:
@@ -111,10 +113,11 @@ class Checker:
             return Excuse("out-of-memory", no_room)
         if purpose.avoids and (avoided := self.known.why_avoided(case)):
             return avoided
-        if not purpose.saves_time:
-            return None
-        refused = self._refusals.meet(case)
-        return refused or self.health.why_to_skip(case)
+        if purpose.saves_time:
+            in_vain = self._refusals.meet(case) or self.health.why_to_skip(case)
+            if in_vain:
+                return in_vain
+        return why_not_checkable(case, self.references)
 
     def _run_and_excuse(
         self, blank: Verdict, purpose: Purpose, role: str, timeout: float | None

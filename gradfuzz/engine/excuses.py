@@ -9,9 +9,11 @@ from gradfuzz.engine.findings import Findings
 from gradfuzz.engine.known import KnownIssues
 from gradfuzz.engine.purposes import EXAMINE, EXPERIMENT, Check, Purpose
 from gradfuzz.engine.refusals import Refusals
+from gradfuzz.engine.validity import refusal_of_the_cpu
 from gradfuzz.engine.verdict import Excuse, Verdict
 from gradfuzz.model.case import FROM_BACKWARD_KERNELS, GRADIENTS, LARGE, is_output
 from gradfuzz.model.failure import FLAKY_TRIES, NUMERIC, Failure
+from gradfuzz.model.op import find_op
 from gradfuzz.model.steps import EARLIER_CALL
 from gradfuzz.targets.limits import documented_limit
 from gradfuzz.targets.spec import TargetInfo
@@ -40,6 +42,7 @@ class Excuses:
         ways: list[Callable[[Verdict, Purpose], Verdict]] = [
             self._by_limits,
             self._by_known_issues,
+            self._by_the_cpu,
             self._by_equivalents,
             self._by_refusal if verdict.case.property_name == GRADIENTS else self._by_plain_call,
         ]
@@ -69,6 +72,15 @@ class Excuses:
                 if issue := self._known.issue_for(reading, failure):
                     verdict = verdict.excusing({failure: Excuse.of(issue)})
         return verdict
+
+    def _by_the_cpu(self, verdict: Verdict, purpose: Purpose) -> Verdict:
+        """Nobody has promised an undeclared op in a dtype for which the CPU refuses it too."""
+        error = verdict.error
+        if error is None or find_op(verdict.case.op).is_declared:
+            return verdict
+        if not refusal_of_the_cpu(verdict.case.plain):
+            return verdict
+        return verdict.excusing({error: Excuse("unsupported", error.message)})
 
     def _by_equivalents(self, verdict: Verdict, purpose: Purpose) -> Verdict:
         """A property may name plain calls that its own call comes down to."""

@@ -219,7 +219,7 @@ class Search:
         else:
             self._queue += self.source.ordinary()
         if not self._queue:
-            self.give_up(None, "its strategy drew no call within --max-elements")
+            self.give_up(None if self.source.has_calls else "no-bound", self.source.why_empty)
 
     def _next_neighbour(self, neighbours: Iterator[list[Draft]]) -> list[Draft]:
         """Only a timed run has room for more than a few giant ones. Drawn cases take the rest."""
@@ -337,7 +337,8 @@ class Search:
         for draft in islice(self._queue, MOST_AHEAD):
             if has_answered():
                 return
-            if draft.case.elements <= CHEAP_ELEMENTS // 2:
+            # An undeclared op's case may have no reference, which only its check finds out.
+            if draft.case.elements <= CHEAP_ELEMENTS // 2 and self.source.op.is_declared:
                 self._checker.references.anticipate(draft.case)
 
     def _affordable(self, draft: Draft) -> Draft:

@@ -21,7 +21,7 @@ from gradfuzz.strategies import edits
 from gradfuzz.strategies.calls import Call, InvalidCallError
 from gradfuzz.strategies.draft import Draft
 from gradfuzz.strategies.drawing import Origin, call_from, examples_of, shrink_call
-from gradfuzz.strategies.resizing import with_length
+from gradfuzz.strategies.resizing import resized_axis, with_length
 from gradfuzz.strategies.shapes import Shape, Wanted
 from gradfuzz.strategies.styles import ValueStyle
 
@@ -86,6 +86,7 @@ class Shrinker:
                 return
             yield from self.merge_axes()
             yield from self.shorten_other_operands()
+            yield from self.shorten_later_axes()
             yield from self.simplify_style()
             if self._size > EXACT_ELEMENTS:
                 # It may well stay large, and then its script is short only if its values are plain.
@@ -179,6 +180,21 @@ class Shrinker:
                 failing = limit
             else:
                 passing = limit
+
+    def shorten_later_axes(self) -> Work[None]:
+        """Each axis of the tensors after the first, for an op that has no strategy to ask."""
+        if self._source.op.is_declared:
+            return
+        for name, spec in list(self.best.call.specs.items())[1:]:
+            for axis in range(len(spec.shape)):
+                start = failing = self.best.call.specs[name].shape[axis]
+                passing = 0
+                while length := _next_length(start, passing, failing, 0):
+                    shorter = resized_axis(self.best.call, name, axis, length)
+                    if shorter and (yield from self._adopt_a_call([self.best.with_call(shorter)])):
+                        failing = length
+                    else:
+                        passing = length
 
     # Options
 

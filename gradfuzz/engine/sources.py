@@ -86,6 +86,15 @@ class Source:
     def draws(self) -> int:
         return self._ordinary_draws + self.medium.turns + self.large.turns
 
+    @property
+    def has_calls(self) -> bool:
+        """Whether any call of the op can be a case, whatever the limits."""
+        return True
+
+    @property
+    def why_empty(self) -> str:
+        return "its strategy drew no call within --max-elements"
+
     def ordinary(self) -> list[Draft]:
         """One call in a few styles. There is none if the support or the limits leave nothing."""
         if self.support.is_empty:

@@ -77,6 +77,8 @@ def by_position(function: Function, names: tuple[str, ...]) -> tuple[str, ...]:
         parameters = inspect.signature(function).parameters
     except ValueError:
         return names
+    if all(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        return ()
     keywords = {name for name, p in parameters.items() if p.kind is not p.POSITIONAL_ONLY}
     required = [
         name

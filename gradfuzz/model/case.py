@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from gradfuzz.model import formats
 from gradfuzz.model.device_settings import BASELINE, DeviceSettings
-from gradfuzz.model.operand import CallData, Operand, Option, Repeat, Strides
+from gradfuzz.model.operand import UPSTREAM, CallData, Operand, Option, Repeat, Strides
 
 if TYPE_CHECKING:
     import torch
@@ -27,8 +27,6 @@ __all__ = [
     "is_output",
 ]
 
-# The name of the upstream gradient, which is an operand like any other.
-UPSTREAM = "grad"
 OUTPUT = "output"
 # An op's later outputs are "output1", "output2"..., and their upstream gradients "grad1"...
 _UPSTREAM_NAME = re.compile(rf"{UPSTREAM}([1-9]\d*)?")

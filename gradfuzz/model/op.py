@@ -8,20 +8,25 @@ import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from hypothesis.strategies import SearchStrategy
+from hypothesis.strategies import SearchStrategy, nothing
 
 from gradfuzz.model import formats as storage_formats
 from gradfuzz.model.dtypes import FLOATS, Array, dtype_name
 from gradfuzz.model.errors import UsageError
 from gradfuzz.model.operand import argument_name
+from gradfuzz.model.torch_functions import TorchFunction, function_named
 
 Function = Callable[..., Any]
 Arguments = Mapping[str, Any]
 Constraint = Callable[[dict[str, Array], Arguments], Mapping[str, Array]]
+
+# The family of PyTorch's own functions, which need no declaration.
+TORCH_FAMILY = "torch"
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +49,11 @@ class Op:
     # The op file that declared it, if one did.
     source: Path | None = None
     built_in: bool = False
+
+    @property
+    def is_declared(self) -> bool:
+        """An op that is not has no strategy. Its cases are calls that someone made, and edits."""
+        return not isinstance(self.reference, TorchFunction)
 
     @property
     def is_custom(self) -> bool:
@@ -75,6 +85,8 @@ class Op:
     def overwritten_among(self, inputs: Sequence[str], options: Arguments) -> tuple[str, ...]:
         """The inputs that a call may write to. A list's name stands for each of its members."""
         declared = {*self.overwrites, inputs[0]} if options.get("inplace") else {*self.overwrites}
+        if isinstance(self.reference, TorchFunction):
+            declared.update(self.reference.overwrites_with(options))
         return tuple(name for name in inputs if declared & {name, argument_name(name)})
 
 
@@ -93,10 +105,37 @@ def all_ops() -> dict[str, Op]:
     return DECLARED
 
 
+def op_named(name: str) -> Op | None:
+    """A declaration wins over PyTorch's function of that name: it knows the kinks and options."""
+    if name in all_ops():
+        return all_ops()[name]
+    function = function_named(name)
+    if function is None:
+        return None
+    # torch.softmax is the declared softmax too, but torch.masked.softmax is not.
+    own_name = function.last_name if function.namespace == "torch" else function.name
+    return all_ops().get(own_name) or undeclared_op(function)
+
+
+@cache
+def undeclared_op(function: TorchFunction) -> Op:
+    return Op(
+        function.name,
+        reference=function,
+        implementation=function,
+        arguments=nothing(),
+        family=TORCH_FAMILY,
+        mixed_dtypes=True,
+        overwrites=function.overwrites,
+        by_default=False,
+        built_in=True,
+    )
+
+
 def find_op(name: str) -> Op:
+    if op := op_named(name):
+        return op
     ops = all_ops()
-    if name in ops:
-        return ops[name]
     close = difflib.get_close_matches(name, ops, n=1)
     hint = f"did you mean {close[0]!r}? " if close else ""
     raise UsageError(f"unknown op {name!r}: {hint}`gradfuzz ops` lists them; --op-file adds yours")

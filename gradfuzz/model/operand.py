@@ -10,6 +10,9 @@ from gradfuzz.model.recipes import Recipe
 
 Option = bool | int | float | str | tuple[int, ...] | None
 
+# The name of the upstream gradient, which is an operand like any other.
+UPSTREAM = "grad"
+
 
 @dataclass(frozen=True)
 class Strides:

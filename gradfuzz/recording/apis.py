@@ -1,6 +1,5 @@
 """Matching an API's name with an op, and its arguments with the op's own."""
 
-import contextlib
 import inspect
 from collections.abc import Callable
 from functools import cache
@@ -8,11 +7,14 @@ from inspect import Parameter, Signature
 from typing import Any
 
 from gradfuzz.catalog import all_ops
-from gradfuzz.model.op import Op
+from gradfuzz.model.op import Op, find_op
 from gradfuzz.model.pytorch import F, torch
+from gradfuzz.model.signatures import aten_signatures, python_name, python_signature
+from gradfuzz.model.torch_functions import TorchFunction, function_in, function_named
+from gradfuzz.recording.binding import Arguments, named_arguments
 from gradfuzz.recording.seen import SeenCall, SeenTensor, UnusableCallError, tensors_in
 
-Arguments = dict[str, Any]
+__all__ = ["Arguments", "bind", "op_of"]
 
 # The APIs whose name is not their op's.
 _OP_NAMES = {
@@ -30,6 +32,22 @@ _OP_NAMES = {
     "native_layer_norm": "layer_norm",
     "fast_gelu": "npu_fast_gelu",
     "npu_add_relu": "add_relu",
+}
+_NAMESPACES = {
+    "Functional": "F",
+    "Torch": "torch",
+    "Tensor": "Tensor",
+    "Aten": "aten",
+    "VF": "torch",
+}
+_OPERATORS = {"add": "add", "sub": "sub", "mul": "mul", "truediv": "div", "div": "div"}
+_OPERATORS |= {"pow": "pow", "mod": "remainder", "floordiv": "floor_divide", "matmul": "matmul"}
+# Methods that are another one's work. A move between devices is what every case begins with.
+_SAME_METHODS = {
+    **{f"__{operator}__": method for operator, method in _OPERATORS.items()},
+    **{f"__i{operator}__": f"{method}_" for operator, method in _OPERATORS.items()},
+    **{"__neg__": "neg", "__abs__": "abs", "__rtruediv__": "__rdiv__"},
+    **dict.fromkeys(("cpu", "cuda", "npu"), "to"),
 }
 # torch_npu's signatures, which are needed where it is not installed too: the tensors that a
 # function requires, and its other parameters with their defaults.
@@ -59,16 +77,65 @@ _REDUCTIONS = {0: "none", 1: "mean", 2: "sum"}
 
 
 def op_of(api: str) -> Op | None:
+    """The declared op that the API computes, or else PyTorch's function as an op of its own."""
     name = _function_name(api)
     plain = name.removesuffix("_")
     candidates = (name, plain, _OP_NAMES.get(plain, ""))
-    return next((all_ops()[name] for name in candidates if name in all_ops()), None)
+    if declared := next((all_ops()[name] for name in candidates if name in all_ops()), None):
+        return declared
+    function = _function_of(api)
+    return function and find_op(_usual_form(function).name)
+
+
+@cache
+def _function_of(api: str) -> TorchFunction | None:
+    namespace, name = _NAMESPACES.get(api.partition(".")[0]), _function_name(api)
+    if namespace is None:
+        return None
+    if namespace == "Tensor":
+        return function_in(namespace, _SAME_METHODS.get(name, name))
+    # The functions of torch.linalg and its like are known by aten's names, such as "linalg_inv".
+    return function_in(namespace, name) or function_named(name)
+
+
+@cache
+def _usual_form(function: TorchFunction) -> TorchFunction:
+    """`x.sum(0)`, `torch.sum(x, 0)` and aten's `sum` are one op."""
+    usual = function_named(function.aten_name)
+    if usual is None or function.namespace not in ("Tensor", "aten"):
+        return function
+    if function.namespace == "aten":
+        return function if usual.is_written_in_python else usual
+    if usual.namespace == "F" and usual.is_written_in_python:
+        # Such as F.unfold, which has nothing to do with the method.
+        return function
+    orders = [list(signature.parameters) for signature in usual.signatures]
+    takes_the_tensor_later = any("input" in order[1:] for order in orders)
+    takes_it_first = any(order[:1] == ["input"] for order in orders)
+    return function if takes_the_tensor_later and not takes_it_first else usual
+
+
+def _as_a_function_call(call: SeenCall) -> tuple[tuple[Any, ...], Arguments]:
+    """A method that is written in Python may have other names for what it requires."""
+    function = _function_of(call.api)
+    is_method = function and function.namespace == "Tensor" and function.is_written_in_python
+    signature = python_signature(function.function) if function and is_method else None
+    args, kwargs = list(call.args), dict(call.kwargs)
+    for parameter in list(signature.parameters.values())[len(args) :] if signature else ():
+        if parameter.default is parameter.empty and parameter.name in kwargs:
+            args.append(kwargs.pop(parameter.name))
+    return tuple(args), kwargs
 
 
 def bind(op: Op, call: SeenCall) -> Arguments:
-    """The call's arguments under the op's names and in its order, with defaults and no None."""
+    """The call's arguments under the op's names and in its order, with no None.
+
+    A declared op's defaults are written out, since its known issues go by them.
+    """
+    if isinstance(op.reference, TorchFunction):
+        return named_arguments(op.reference, *_as_a_function_call(call))
     own = next(iter(_signatures_of(op.reference)), None)
-    kwargs = {_python_name(name): value for name, value in call.kwargs.items()}
+    kwargs = {python_name(name): value for name, value in call.kwargs.items()}
     kwargs.pop("out", None)
     for signature in (*_signatures(call.api), *([own] if own else ())):
         try:
@@ -98,7 +165,7 @@ def _signatures(api: str) -> list[Signature]:
         return [_signature_with(dict.fromkeys(tensors, Parameter.empty) | others)]
     if api.startswith("Functional.") and callable(function := getattr(F, name, None)):
         return _signatures_of(function)
-    return _aten_signatures(name)
+    return aten_signatures(name)
 
 
 @cache
@@ -107,32 +174,12 @@ def _signatures_of(function: Callable[..., Any]) -> list[Signature]:
         return [inspect.signature(function)]
     except ValueError:
         # It is written in C++.
-        return _aten_signatures(function.__name__)
-
-
-def _aten_signatures(name: str) -> list[Signature]:
-    packet: Any = getattr(torch.ops.aten, name, None)
-    signatures = []
-    for overload in packet.overloads() if hasattr(packet, "overloads") else ():
-        arguments = getattr(packet, overload)._schema.arguments
-        defaults = {
-            _python_name(a.name): a.default_value if a.has_default_value() else Parameter.empty
-            for a in arguments
-        }
-        # A few schemas have names or orders that Python does not allow.
-        with contextlib.suppress(ValueError):
-            if not any(argument.is_out for argument in arguments):
-                signatures.append(_signature_with(defaults))
-    return signatures
+        return aten_signatures(function.__name__)
 
 
 def _signature_with(defaults: Arguments) -> Signature:
     kind = Parameter.POSITIONAL_OR_KEYWORD
     return Signature([Parameter(name, kind, default=value) for name, value in defaults.items()])
-
-
-def _python_name(parameter: str) -> str:
-    return "input" if parameter == "self" else parameter
 
 
 def _modernised(op: Op, arguments: Arguments) -> Arguments:

@@ -54,12 +54,12 @@ class Observer:
             self._write(Skipped(api, why, calls))
 
     def _before(self, api: str, args: Any, kwargs: Mapping[str, Any]) -> int | None:
-        key = api, layout_of(_described((args, kwargs), {}, read=False))
+        key = api, layout_of(described((args, kwargs), {}, read=False))
         self._calls[key] += 1
         if not _is_due(self._calls[key]):
             return None
         number = next(self._numbers)
-        call = SeenCall(api, *_described((args, kwargs), {}, read=True))
+        call = SeenCall(api, *described((args, kwargs), {}, read=True))
         call.may_be_autocast = _is_under_autocast()
         self._write(Called(number, call))
         return number
@@ -115,22 +115,25 @@ def _differentiable(outputs: dict[int, Tensor]) -> dict[int, torch.autograd.grap
     return {index: output.grad_fn for index, output in outputs.items() if output.grad_fn}
 
 
-def _described(value: Any, seen: dict[int, SeenTensor], *, read: bool) -> Any:
+def described(value: Any, seen: dict[int, SeenTensor], *, read: bool) -> Any:
     """`seen` gathers the call's tensors by their id."""
     if isinstance(value, Tensor):
         if id(value) not in seen:
-            described = replace(layout(value), identity=len(seen))
-            seen[id(value)] = with_values(described, value) if read else described
+            tensor = replace(layout(value), identity=len(seen))
+            seen[id(value)] = with_values(tensor, value) if read else tensor
         return seen[id(value)]
     if isinstance(value, tuple | list):
-        return tuple(_described(item, seen, read=read) for item in value)
+        return tuple(described(item, seen, read=read) for item in value)
     if isinstance(value, dict):
-        return {str(name): _described(item, seen, read=read) for name, item in value.items()}
-    if value is None or isinstance(value, bool):
+        return {str(name): described(item, seen, read=read) for name, item in value.items()}
+    if isinstance(value, slice):
+        return slice(*described((value.start, value.stop, value.step), seen, read=read))
+    if value is None or value is Ellipsis or isinstance(value, bool):
         return value
     # As plain types: NumPy's numbers and the script's own enums count too.
     if isinstance(value, numbers.Integral):
         return int(value)
     if isinstance(value, numbers.Real):
         return float(value)
-    return str(value) if isinstance(value, str | torch.dtype) else Opaque(type(value).__name__)
+    is_known_by_name = isinstance(value, str | torch.dtype | torch.memory_format | torch.layout)
+    return str(value) if is_known_by_name else Opaque(type(value).__name__)

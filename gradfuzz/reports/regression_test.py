@@ -73,6 +73,8 @@ def regression_test(evidence: Evidence) -> str:
 
 def _function(op: Op, case: Case) -> tuple[str, list[str]]:
     """A library's function is imported, and one from an op file is copied with all it uses."""
+    if not op.is_declared:
+        return op.name, []
     function = op.implementation
     name = function_name(function)
     if isinstance(function, str):

@@ -67,6 +67,8 @@ def _heading(case: Case, failure: Failure, info: TargetInfo, command: str) -> st
 
 def _function(op: Op, case: Case) -> tuple[str, list[str]]:
     """What the script calls, and the definitions that it takes."""
+    if not op.is_declared:
+        return op.name, []
     function = op.implementation
     name = function_name(function)
     if op.source is not None and not name.startswith("F."):

@@ -131,7 +131,7 @@ def _plainly(
         lines.append(_compiling(function))
         function = "compiled"
     passes = [f"result = {call_text(op.implementation, function, case)}"]
-    if op.is_custom or not op.built_in:
+    if op.is_custom or not op.built_in or not op.is_declared:
         passes.append("result = result[0] if isinstance(result, (tuple, list)) else result")
     if failure.result not in (OUTPUT, "forward") and wanted:
         gradients = f"torch.autograd.grad(result, leaves, {case.upstream.name}, allow_unused=True)"

@@ -16,6 +16,8 @@ from gradfuzz.model.failure import Failure
 from gradfuzz.model.op import Function
 from gradfuzz.model.operand import shortened
 from gradfuzz.model.recipes import Recipe
+from gradfuzz.model.subscripts import Name
+from gradfuzz.model.torch_functions import TorchFunction
 from gradfuzz.model.values import array_of
 from gradfuzz.reports.wording import without_numbers
 
@@ -138,7 +140,9 @@ def variable_name(operand_name: str) -> str:
 
 
 def call_text(function: Function | str, name: str, case: Case) -> str:
-    variables = by_argument({operand.name: variable_name(operand.name) for operand in case.inputs})
+    variables = by_argument({o.name: Name(variable_name(o.name)) for o in case.inputs})
+    if isinstance(function, TorchFunction):
+        return function.text({**variables, **case.options})
     texts = {k: f"[{', '.join(v)}]" if isinstance(v, list) else v for k, v in variables.items()}
     names = tuple(texts)
     positional = names if isinstance(function, str) else by_position(function, names)

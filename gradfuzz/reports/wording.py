@@ -31,6 +31,7 @@ MARKS: dict[str, Mark] = {
     "downgraded": Mark("down", "downgraded to another format"),
     "fallback": Mark("cpu", "CPU or eager fallback"),
     "not-emulated": Mark("emu", "not emulated"),
+    "no-bound": Mark("bound", "no bound"),
     "absent": Mark("abs", "absent from this target"),
     "uninformative": Mark("weak", "uninformative: zeros would also pass"),
     "garbage": Mark("junk", "a known issue excuses any answer"),
@@ -53,6 +54,7 @@ OUTCOME_WORDS = {
     "unsupported": "refused",
     "fallback": "fell back",
     "not-emulated": "not emulated",
+    "no-bound": "no bound",
     "out-of-memory": "out of memory",
     "not-recorded": "not recorded",
 }
@@ -60,6 +62,7 @@ OUTCOME_WORDS = {
 EXPLANATIONS: dict[Outcome, str] = {
     "unsupported": "refused: {}",
     "not-emulated": "the emulator has no {} kernel",
+    "no-bound": "no bound: {}",
     "fallback": "{} did not run on the target",
     "avoided": "cases were left out because of {}",
     "absent": "this target does not have the op",

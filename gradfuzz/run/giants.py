@@ -8,6 +8,7 @@ from math import prod
 from gradfuzz.engine.check import Checker
 from gradfuzz.engine.schedule import Work
 from gradfuzz.engine.search import Search
+from gradfuzz.engine.seeds import source_for
 from gradfuzz.engine.sources import Source
 from gradfuzz.model import formats
 from gradfuzz.model.errors import UsageError
@@ -68,7 +69,7 @@ def check_shape(
     """Raises a `UsageError` unless the op has a call of that shape for which there is room."""
     if is_giant(prod(shape)) and (no_room := why_never_room(op, prod(shape))):
         raise UsageError(f"op {op.name!r}: {no_room}")
-    source = Source(op, replace(support, shapes=(shape,)), "room", settings.max_elements)
+    source = source_for(op, replace(support, shapes=(shape,)), "room", settings.max_elements)
     if is_giant(prod(shape)):
         _draft_that_fits(source, info, settings.workers)
 

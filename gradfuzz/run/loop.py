@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from gradfuzz.catalog import find_op, find_property, load_op_files
+from gradfuzz.catalog import find_op, find_property, load_op_files, properties_for
 from gradfuzz.engine.check import Checker
 from gradfuzz.engine.dealing import values_covered
 from gradfuzz.engine.examine import Examinations
@@ -14,7 +14,8 @@ from gradfuzz.engine.purposes import REPLAY, RETRY, Purpose
 from gradfuzz.engine.replay import replay
 from gradfuzz.engine.schedule import Clock, StoppedError, Task, Work, in_turn, until
 from gradfuzz.engine.search import Search
-from gradfuzz.engine.sources import Source, support_of
+from gradfuzz.engine.seeds import source_for
+from gradfuzz.engine.sources import support_of
 from gradfuzz.engine.workers import Workers
 from gradfuzz.model.case import GRADIENTS, REPEATABLE, Case
 from gradfuzz.model.errors import TargetError, UsageError, own_error
@@ -214,11 +215,13 @@ class Loop:
         support = support_of(op, info, settings.dtypes, settings.formats, shapes)
         support, refusals = shapes_taken(op, support, settings, info)
         seed = f"{settings.seed}/{self._seat.worker}/{name}"
-        source = Source(op, support, seed, settings.max_elements)
         properties = list(map(find_property, self._plan.searches.get(name, [GRADIENTS])))
         self._recorded[name] = self._calls_that_fit(name)
         recorded = [case for _, case in self._recorded[name]]
-        search = Search(self.checker, source, properties, recorded)
+        source = source_for(op, support, seed, settings.max_elements, recorded)
+        suitable = properties_for(op, properties, settings.properties)
+        search = Search(self.checker, source, suitable, recorded)
+        search.tally.declined.update(each.name for each in properties if each not in suitable)
         for note in (*refusals, *formats_left_out(support)):
             search.tally.note(note)
         if shapes and not support.shapes:

@@ -4,10 +4,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gradfuzz.catalog import all_ops, all_properties, find_op, load_op_files, select_ops
+from gradfuzz.catalog import all_properties, find_op, load_op_files, select_ops
 from gradfuzz.model.case import FREES_MEMORY, GRADIENTS, REPEATABLE, Case
 from gradfuzz.model.errors import TargetError, UsageError
 from gradfuzz.model.giant import GIANT_CASES, is_giant, repeating
+from gradfuzz.model.op import op_named
 from gradfuzz.recording.reading import read_calls
 from gradfuzz.reports.wording import grouped, listed
 from gradfuzz.run.settings import Settings
@@ -150,18 +151,18 @@ class Plan:
         except UsageError:
             # The loop reports a bad file, and goes on with the others.
             return None
-        if file.op in all_ops() and file.op not in self.searches:
+        if op_named(file.op) and file.op not in self.searches:
             return "its op is not in this run"
         return why_left_out(path, file, self.settings)
 
 
 def why_left_out(path: Path, file: CaseFile, settings: Settings, flag: str = "--") -> str | None:
     """Why a corpus case is not for this run. `flag` is how its options begin."""
-    if file.op not in all_ops():
+    if not op_named(file.op):
         return f"op {file.op!r} needs its {flag}op-file"
     if file.property_name not in all_properties():
         return f"property {file.property_name!r} needs its {flag}op-file"
-    if is_shipped(path) and not all_ops()[file.op].built_in:
+    if is_shipped(path) and not find_op(file.op).built_in:
         return f"it is for the built-in {file.op}, which an op file has replaced"
     if file.large and not settings.large:
         return f"it is marked large; name it, or give {flag}large"

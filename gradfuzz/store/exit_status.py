@@ -9,9 +9,14 @@ from gradfuzz.store.summary import OpSummary, Outcome, Summary
 
 GREEN, FOUND, MISUSED, INCOMPLETE = range(4)
 # Why an op may go uncompared in a green run: the target or a known issue said so, no chosen
-# property applies, or it cannot take --shape and was not asked for by name.
+# property applies, it cannot take --shape and was not asked for by name, or it has no bound.
 _EXCUSES: tuple[Outcome, ...] = ("unsupported", "fallback", "not-emulated", "garbage")
-_EXCUSES_FOR_ALL_DTYPES: tuple[Outcome, ...] = ("absent", "not-applicable", "unfit-shape")
+_EXCUSES_FOR_ALL_DTYPES: tuple[Outcome, ...] = (
+    "absent",
+    "not-applicable",
+    "unfit-shape",
+    "no-bound",
+)
 
 
 class ExitStatus(NamedTuple):

@@ -18,7 +18,7 @@ from gradfuzz.model.case import GRADIENTS, OUTPUT, UPSTREAM, Option, gradient_of
 from gradfuzz.model.chips import FAMILIES, Family, family_of
 from gradfuzz.model.errors import UsageError
 from gradfuzz.model.failure import Failure, Kind
-from gradfuzz.model.op import BUILT_IN
+from gradfuzz.model.op import BUILT_IN, find_op, op_named
 from gradfuzz.oracle.formulas import FORMULAS, Formula
 from gradfuzz.store.conditions import CONDITIONS, Condition
 from gradfuzz.store.files import (
@@ -215,7 +215,7 @@ def _check_entry(place: str, entry: dict[str, Any]) -> None:
     issue = validate(place, entry, KnownIssue)
     for op in issue.ops:
         # An entry for an op from an op file must not spoil the runs that do not load that file.
-        if op not in all_ops() and not issue.own_op:
+        if not op_named(op) and not issue.own_op:
             hint = _hint(op, all_ops()) or "; for an op from an op file, add own_op = true"
             raise UsageError(f"{place}: unknown op {op!r}{hint}")
     for name in set(issue.properties) - all_properties().keys():
@@ -250,6 +250,8 @@ def _check_names(place: str, issue: KnownIssue) -> None:
     """A misspelt argument would make the entry match nothing, or too much."""
     arguments = {UPSTREAM}
     for op in issue.ops:
+        if not find_op(op).is_declared:
+            return
         reference = BUILT_IN.get(op, all_ops()[op]).reference
         try:
             arguments.update(inspect.signature(reference).parameters)

@@ -29,6 +29,7 @@ Outcome = Literal[
     "fallback",
     "unsupported",
     "not-emulated",
+    "no-bound",
     "absent",
     "out-of-memory",
     "avoided",

@@ -156,6 +156,9 @@ def _check_memory(case: Case) -> None:
 
 
 def _check_names(op: Op, case: Case) -> None:
+    if not op.is_declared:
+        # PyTorch's own message says what is wrong.
+        return
     try:
         parameters = dict(inspect.signature(op.reference).parameters)
     except ValueError:

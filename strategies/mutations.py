@@ -80,7 +80,9 @@ def _grown(call: Call, name: str, axis: int, length: int, limit: int) -> Call:
         # Rounding up keeps a length one past a power of two.
         steps.append(math.ceil(steps[-1] / _GROWTH_PER_STEP))
     for step in reversed(steps):
-        longer = resized_axis(call, name, axis, step)
+        if step > _GROWTH_PER_STEP**2 * max(call.specs[name].shape[axis], 1):
+            break
+        longer = resized_axis(call, name, axis, step, limit)
         if longer is None:
             continue
         sharing = sum(step in spec.shape for spec in longer.specs.values())

@@ -53,11 +53,15 @@ def _valid_call(op: Op, specs: Specs, options: Mapping[str, Option]) -> Call | N
     return None
 
 
-def resized_axis(call: Call, name: str, axis: int, length: int) -> Call | None:
+def resized_axis(
+    call: Call, name: str, axis: int, length: int, most_elements: float = math.inf
+) -> Call | None:
     """With another length for one axis of the tensor `name`, and all that has to follow it."""
     old = call.specs[name].shape[axis]
+    guesses = _shapes_to_try(call, name, axis, length)
+    affordable = [shapes for shapes in guesses if max(map(math.prod, shapes)) <= most_elements]
     for options in islice(_options_to_try(call, name, axis, length), _GUESSES):
-        for shapes in _shapes_to_try(call, name, axis, length):
+        for shapes in affordable:
             specs = {
                 key: _fitted(spec, own, old, length)
                 for (key, spec), own in zip(call.specs.items(), shapes, strict=True)
@@ -77,7 +81,7 @@ def _shapes_to_try(call: Call, name: str, axis: int, length: int) -> list[tuple[
         for key, spec in call.specs.items()
     ]
     guesses = list(islice(product(*choices), _GUESSES))
-    if not call.op.is_declared:
+    if not call.op.is_declared and leader[axis] > 1:
         # A square matrix may have to stay square.
         shapes = (spec.shape for spec in call.specs.values())
         guesses.append(tuple(_replacing(shape, leader[axis], length) for shape in shapes))

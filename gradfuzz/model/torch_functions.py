@@ -63,8 +63,8 @@ class TorchFunction:
             return getattr(args[0], self.last_name)
         # It is looked up each time, since a kernel library may have replaced it.
         returned = self.function(*args, **kwargs)
-        if returned is None:
-            # `x[index] = value` leaves its result in x.
+        if returned is None and "input" in self.overwrites:
+            # As `x[index] = value` does, it leaves its result in its first argument.
             return args[0]
         if isinstance(returned, tuple | list):
             return tuple(output for output in returned if output is not None)
@@ -102,7 +102,7 @@ class TorchFunction:
             return [_with_input_first(s) for s in signatures if "input" in s.parameters]
         return signatures
 
-    @property
+    @cached_property
     def overwrites(self) -> tuple[str, ...]:
         names = written_by(self.aten_name)
         is_in_place = self.last_name.endswith("_") and not self.last_name.endswith("__")
@@ -174,7 +174,7 @@ def _computes_on_tensors(candidate: TorchFunction) -> bool:
     namespace, last_name = candidate.namespace, candidate.last_name
     if candidate.is_attribute:
         return True
-    if namespace == "F" and last_name in _DEPRECATED_IN_F:
+    if last_name == "backward" or (namespace == "F" and last_name in _DEPRECATED_IN_F):
         return False
     function = candidate.function
     if not callable(function) or isinstance(function, type):

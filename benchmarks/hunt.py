@@ -57,7 +57,7 @@ class Hunt:
 
 
 @cache
-def _nursery(target: str) -> Nursery:
+def nursery_of(target: str) -> Nursery:
     """Shared by all runs, so that each starts in milliseconds. It ends with this process."""
     return Nursery(TargetSpec(target, preload=(PRELOAD,)))
 
@@ -65,7 +65,7 @@ def _nursery(target: str) -> Nursery:
 @cache
 def _healthy(target: str, spec: TargetSpec) -> Target:
     """A worker with no fault in it, which all runs share."""
-    return Target(spec, _nursery(target), lambda: None)
+    return Target(spec, nursery_of(target), lambda: None)
 
 
 @cache
@@ -75,13 +75,13 @@ def _known_issues(*files: Path) -> list[KnownIssue]:
 
 
 @cache
-def _control(target: str) -> Checker:
+def control_on(target: str) -> Checker:
     workers = Workers(TargetSpec(target), lambda spec: _healthy(target, spec), Clock())
     return Checker(workers, [])
 
 
-def _needs_the_fault(target: str, finding: Finding) -> bool:
-    verdict = _control(target).check(finding.case, EVIDENCE)
+def needs_the_fault(target: str, finding: Finding) -> bool:
+    verdict = control_on(target).check(finding.case, EVIDENCE)
     found = finding.failure
     # The CPU may have a bug of its own on the same case, but then with other values.
     same = any(
@@ -135,7 +135,7 @@ class _Hunter(Loop):
         if finding.failure.kind not in fault.kinds:
             return False
         if finding.verdict not in self._verdicts:
-            self._verdicts[finding.verdict] = _needs_the_fault(fault.target, finding)
+            self._verdicts[finding.verdict] = needs_the_fault(fault.target, finding)
         return self._verdicts[finding.verdict]
 
 
@@ -145,7 +145,7 @@ def hunt(name: str, seed: int, to_the_end: bool = False) -> Hunt:
     keep_freed_memory()
     torch.set_num_threads(1)
     # Starting up is the same for every fault, and is not timed.
-    _control(fault.target)
+    control_on(fault.target)
     began = time.perf_counter()
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -161,7 +161,7 @@ def hunt(name: str, seed: int, to_the_end: bool = False) -> Hunt:
             # Only `repeatable` uses the deterministic worker, so only its faults count there.
             if spec.reference or (spec.deterministic and fault.property_name != REPEATABLE):
                 return _healthy(fault.target, replace(spec, preload=()))
-            target = Target(spec, _nursery(fault.target), clock.pulse)
+            target = Target(spec, nursery_of(fault.target), clock.pulse)
             return stack.enter_context(contextlib.closing(target))
 
         hunter = _Hunter(fault, plan, clock, launch, to_the_end=to_the_end)
@@ -171,7 +171,7 @@ def hunt(name: str, seed: int, to_the_end: bool = False) -> Hunt:
     planted = list(filter(hunter.is_planted, hunter.findings))
     best = min(planted, key=lambda finding: finding.case.elements, default=None)
     others = [
-        _described(finding)
+        described(finding)
         for finding in hunter.findings
         if finding is not best and not finding.is_pending
     ]
@@ -182,10 +182,10 @@ def hunt(name: str, seed: int, to_the_end: bool = False) -> Hunt:
         min(finding.after_cases for finding in planted),
         max(best.case.elements, 1),
     )
-    return replace(done, after_cases=first, elements=elements, finding=_described(best))
+    return replace(done, after_cases=first, elements=elements, finding=described(best))
 
 
-def _described(finding: Finding) -> str:
+def described(finding: Finding) -> str:
     case, failure = finding.case, finding.failure
     tensors = ", ".join(f"{o.name} {o.dtype}{list(o.shape)}" for o in case.inputs)
     return (

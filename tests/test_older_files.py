@@ -40,7 +40,9 @@ def test_a_summary_opens_whole():
     stored = json.loads(path.read_text())
     del stored["findings"][0]["signature"]
     assert stored["ops"][0].pop("unattributed") == 0
-    added = {"findings": {"__all__": {"digest", "tries", "platform", "unscreened"}}}
+    added = {
+        "findings": {"__all__": {"digest", "tries", "platform", "unscreened", "cann_standard"}}
+    }
     added["ops"] = {"__all__": {"finding_seconds", "reruns", "named_dtypes", "named_formats"}}
     added["ops"]["__all__"] |= {"settings", "wants_large", "wanted_settings"}
     added["target"] = {"options"}

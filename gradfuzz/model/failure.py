@@ -39,6 +39,18 @@ class WrongElement:
 
 
 @dataclass(frozen=True)
+class CannStandard:
+    """What CANN's precision standard says of a whole result."""
+
+    version: str
+    # The share of elements that are within its tolerance.
+    matched: float
+    passes: bool
+    # The largest absolute error. None where Inf or NaN stands in place of another value.
+    max_error: float | None = None
+
+
+@dataclass(frozen=True)
 class Failure:
     kind: Kind
     # "output", "<input>.grad", a modified input's name, or the stage that raised.
@@ -51,6 +63,8 @@ class Failure:
     is_sampled: bool = False
     # How far the worst element lies beyond its bound, as a share of its right value.
     off_by: float = field(default=0.0, compare=False)
+    # Of a numeric failure, for the report alone.
+    cann_standard: CannStandard | None = field(default=None, compare=False)
 
     @property
     def is_close(self) -> bool:

@@ -1,7 +1,7 @@
 """Holding a target's results against the reference: shape, then dtype, then every element."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from gradfuzz.model.chips import Family
 from gradfuzz.model.dtypes import FLOAT_INFO, Array
 from gradfuzz.model.failure import Failure, Kind, WrongElement
 from gradfuzz.oracle.approx import Approx
+from gradfuzz.oracle.cann_standard import LIMITS, Measurement
 from gradfuzz.oracle.form import Observed, missing_outputs, source_of, wrong_form
 from gradfuzz.oracle.mode import Mode
 from gradfuzz.oracle.reference import Reference, Window
@@ -18,7 +19,7 @@ from gradfuzz.oracle.reference import Reference, Window
 __all__ = ["Comparison", "Observed", "compare"]
 
 # CANN's relative tolerance. Beyond the bound but within this, a result is only `imprecise`.
-CANN_TOLERANCE = {"float32": 2.0**-10, "float16": 2.0**-9, "bfloat16": 2.0**-6}
+CANN_TOLERANCE = {dtype: limits.rtol for dtype, limits in LIMITS.items()}
 # Up to here, fp32 holds every whole number.
 _LARGEST_COUNT = 2**24
 _ELEMENTS_KEPT = 8
@@ -74,6 +75,7 @@ def compare(
     comparison = Comparison()
     failures: dict[str, Failure] = {}
     mismatches: dict[str, _Mismatches] = {}
+    measured = {name: Measurement() for name in observed}
     indices = [r.array for r in observed.values() if r and r.array.dtype.kind in "iu"]
     impossible_draws: list[Failure] = []
     with np.errstate(all="ignore"):
@@ -95,6 +97,9 @@ def compare(
                 expected = reference.results.get(source) or Approx(np.zeros(got.shape))
                 _note_reach(comparison, name, expected, result.dtype)
                 worst = _worst_ratio(got, expected)
+                # A piece that passes is gone by the time a later one fails.
+                if window or not worst <= 1:
+                    measured[name].add(got, expected.value, result.dtype)
                 if not worst <= 1:
                     found = mismatches.setdefault(
                         name, _Mismatches(np.zeros_like(result.array, bool))
@@ -106,7 +111,8 @@ def compare(
         if name in failures:
             comparison.failures.append(failures[name])
         elif name in mismatches and mismatches[name].elements:
-            comparison.failures.append(_wrong_values(name, mismatches[name]))
+            failure = _wrong_values(name, mismatches[name])
+            comparison.failures.append(replace(failure, cann_standard=measured[name].outcome()))
     # Wrong values would be misread as a mask.
     if all(failure.kind == "imprecise" for failure in comparison.failures):
         comparison.failures += impossible_draws

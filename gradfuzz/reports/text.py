@@ -12,7 +12,7 @@ from gradfuzz.model.calling import DTYPE_OPTIONS, by_argument, by_position, func
 from gradfuzz.model.case import GRADIENTS, Case, Operand, Option, Strides
 from gradfuzz.model.device_settings import setting_in_words
 from gradfuzz.model.dtypes import Array, rounded
-from gradfuzz.model.failure import Failure
+from gradfuzz.model.failure import CannStandard, Failure
 from gradfuzz.model.op import Function
 from gradfuzz.model.operand import shortened
 from gradfuzz.model.recipes import Recipe
@@ -62,6 +62,14 @@ def describe_without_values(
     body.append(without_numbers(failure.message))
     body += _labelled({"values": "they may be a model's, so they stay in the case file", **lines})
     return "\n  ".join([f"{case.op}: {title(failure)} on {target}", *body])
+
+
+def describe_standard(standard: CannStandard) -> str:
+    verdict = "would pass it" if standard.passes else "fails it too"
+    # Rounded down, so that a share just short of the 99% that is asked for does not read as that.
+    percent = math.floor(standard.matched * 1000) / 10
+    error = "not finite" if standard.max_error is None else f"{standard.max_error:.3g}"
+    return f"standard {standard.version} {verdict}: {percent:g}% match, largest error {error}"
 
 
 def describe_call(case: Case) -> list[str]:

@@ -1,17 +1,18 @@
 """Turning a finding into its entry in the summary, its case file and its script."""
 
 import math
+from dataclasses import replace
 
 from gradfuzz.catalog import find_op
 from gradfuzz.engine.findings import Finding
 from gradfuzz.model.case import Case
 from gradfuzz.model.chips import family_of
-from gradfuzz.model.failure import Failure
+from gradfuzz.model.failure import CannStandard, Failure
 from gradfuzz.model.op import BUILT_IN
 from gradfuzz.model.recipes import Recipe
 from gradfuzz.reports.picture import picture_of
 from gradfuzz.reports.script import script_for
-from gradfuzz.reports.text import describe, describe_without_values
+from gradfuzz.reports.text import describe, describe_standard, describe_without_values
 from gradfuzz.store.casefile import CaseFile, Recorded
 from gradfuzz.store.needs import Needs
 from gradfuzz.store.summary import FindingSummary, Picture
@@ -34,7 +35,12 @@ def summary_and_files(
     recorded = _recorded(finding, info)
     recorded.own_values = from_own_cases and not _has_only_plain_values(case)
     file = CaseFile.of(case, finding=recorded)
-    lines = {"needs": "; ".join(finding.needs_in_words), "note": "; ".join(_remarks(finding, info))}
+    standard = _standard(failure, own_values=recorded.own_values)
+    lines = {
+        "CANN": describe_standard(standard) if standard else "",
+        "needs": "; ".join(finding.needs_in_words),
+        "note": "; ".join(_remarks(finding, info)),
+    }
     summary = FindingSummary(
         op=case.op,
         kind=failure.kind,
@@ -55,6 +61,7 @@ def summary_and_files(
         reason=issue.reason if issue else None,
         predicted=issue.predicted if issue else None,
         picture=_picture(finding),
+        cann_standard=standard,
     )
     if recorded.own_values:
         summary.report_without_values = describe_without_values(case, failure, info.label, lines)
@@ -105,6 +112,14 @@ def _recorded(finding: Finding, info: TargetInfo) -> Recorded:
     others = [other for other in finding.verdict.unexcused if other != finding.failure]
     recorded.others = [_failure_alone(o, info) for o in others if o.result not in recorded.also]
     return recorded
+
+
+def _standard(failure: Failure, *, own_values: bool) -> CannStandard | None:
+    """The error of a zero is the right value itself, so of a model's only the size is told."""
+    standard = failure.cann_standard
+    if standard is None or standard.max_error is None or not own_values:
+        return standard
+    return replace(standard, max_error=float(f"{standard.max_error:.0e}"))
 
 
 def _failure_alone(failure: Failure, info: TargetInfo) -> Recorded:

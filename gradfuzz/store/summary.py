@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field, model_validator
 
 from gradfuzz.model.case import GRADIENTS
-from gradfuzz.model.failure import Kind
+from gradfuzz.model.failure import CannStandard, Kind
 from gradfuzz.store import migration
 from gradfuzz.store.files import NEWEST_FORMAT, file_within, read_json
 from gradfuzz.store.symptom import Symptom
@@ -191,6 +191,8 @@ class FindingSummary(BaseModel, populate_by_name=True, serialize_by_alias=True):
     # Whether that known issue was only read in source.
     predicted: bool | None = None
     picture: Picture | None = None
+    # Only on a numeric finding.
+    cann_standard: CannStandard | None = None
 
     @property
     def title(self) -> str:

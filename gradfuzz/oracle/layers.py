@@ -70,6 +70,16 @@ def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     return x * mask * (1 / (1 - p) if p < 1 else 0.0), mask > 0.5
 
 
+def _trilinear(a: Tensor, b: Tensor, c: Tensor, *axes: Any) -> Tensor:
+    """`bilinear` and its gradients. The product of the first two is stored, as in PyTorch."""
+    *lacking, summed = axes[:4]
+    every = range(a.dim() + len(lacking[0]))
+    of_a, of_b, of_c = ([axis for axis in every if axis not in each] for each in lacking)
+    stored = [axis for axis in sorted({*of_a, *of_b}) if axis in of_c or axis not in summed]
+    product = torch.einsum(a, of_a, b, of_b, stored)
+    return torch.einsum(product, stored, c, of_c, [axis for axis in every if axis not in summed])
+
+
 LAYERS: dict[str, Callable[..., Any]] = {
     "_scaled_dot_product_flash_attention_for_cpu": flash_attention,
     "_scaled_dot_product_flash_attention_for_cpu_backward": flash_attention_backward,
@@ -79,6 +89,7 @@ LAYERS: dict[str, Callable[..., Any]] = {
     "_native_batch_norm_legit_no_training": partial(_batch_norm_in_mode, False),
     "_batch_norm_with_update": partial(_batch_norm_with_reserve, True),
     "_batch_norm_no_update": partial(_batch_norm_with_reserve, False),
+    "_trilinear": _trilinear,
     "native_dropout": _dropout,
     # The rule tells a chance for all from a chance for each element by its second argument.
     "bernoulli.float": lambda x, p=0.5, generator=None: aten.bernoulli.p(x, p),

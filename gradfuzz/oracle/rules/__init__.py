@@ -2,6 +2,8 @@
 
 from gradfuzz.oracle.rules import (  # noqa: F401
     activations,
+    antialias,
+    copies,
     ctc,
     dropout,
     embeddings,

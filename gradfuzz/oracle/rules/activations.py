@@ -203,3 +203,19 @@ def _elu_backward(
     slope_factors = (x + floor,) if is_result else (exp(x * input_scale), floor)
     negative: Array = x <= 0
     return where(negative, in_any_order(*slope_factors, input_scale, grad), grad * scale)
+
+
+@rule("hardshrink", roundings=EXACT)
+def _hardshrink(x: Approx, lambd: Number = 0.5) -> Approx:
+    return where(abs(x) <= lambd, 0, x)
+
+
+@rule("softshrink")
+def _softshrink(x: Approx, lambd: Number = 0.5) -> Approx:
+    return where(abs(x) <= lambd, 0, x - lift(lambd) * np.sign(x.value))
+
+
+@rule("hardshrink_backward", "softshrink_backward", roundings=EXACT)
+def _shrink_backward(grad: Approx, x: Approx, lambd: Number) -> Approx:
+    """PyTorch's kernels round `lambd` to the dtype, as those of hardtanh do not."""
+    return where(abs(x) <= lambd, 0, grad)

@@ -19,7 +19,7 @@ SUM, MEAN, MAX = range(3)
 _RENORM_EPS = 1e-7
 
 
-def _added_into(count: int, places: Array, rows: Approx) -> Approx:
+def added_into(count: int, places: Array, rows: Approx) -> Approx:
     """`count` rows, each the sum of those of `rows` whose place it is."""
     named, slots = np.unique(places, return_inverse=True)
 
@@ -53,7 +53,7 @@ def _embedding_backward(
     indices = indices.ravel()
     counted = indices != padding_idx
     rows, indices = grad.reshape((len(indices), grad.shape[-1]))[counted], indices[counted]
-    return _added_into(count, indices, rows / _frequencies(indices) if by_frequency else rows)
+    return added_into(count, indices, rows / _frequencies(indices) if by_frequency else rows)
 
 
 @rule("embedding_renorm", exact_options=True)
@@ -128,7 +128,7 @@ def _embedding_bag(
         result, winners = _largest_in_bags(weight, indices, bags, count)
         return result, all_bags, sizes, winners
     rows = weight[indices] if factors is None else weight[indices] * factors[counted, None]
-    result = _added_into(count, bags, rows)
+    result = added_into(count, bags, rows)
     return (
         result / np.maximum(sizes, 1)[:, None] if mode == MEAN else result,
         all_bags,
@@ -153,7 +153,7 @@ def _bag_backward(
     if mode == MAX:
         width = grad.shape[1]
         places = (winners * width + np.arange(width))[sizes > 0].ravel()
-        slopes = _added_into(count * width, places, grad[sizes > 0].reshape((-1,)))
+        slopes = added_into(count * width, places, grad[sizes > 0].reshape((-1,)))
         return choices.routed(slopes.reshape((count, width)), winners, gathers=False)
     counted = indices != padding_idx
     indices, bags = indices[counted], bags[counted]
@@ -162,7 +162,7 @@ def _bag_backward(
         scale = lift(scale) / sizes[bags, None]
     if by_frequency:
         scale = lift(scale) / _frequencies(indices)
-    return _added_into(count, indices, grad[bags] * scale)
+    return added_into(count, indices, grad[bags] * scale)
 
 
 @rule("_embedding_bag_backward")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gradfuzz.model.dtypes import FLOAT_INFO, Array
+from gradfuzz.model.dtypes import FLOAT_INFO, Array, rounded
 from gradfuzz.model.pytorch import torch
 from gradfuzz.oracle import choices, mode
 from gradfuzz.oracle.approx import STEP, Approx, one_more_step
@@ -41,32 +41,53 @@ def _adaptive(size: int, count: int) -> Array:
     return np.where(positions < ends[:, None], positions, _OUTSIDE)
 
 
+def _fractional(size: int, kernel: int, count: int, samples: Array) -> Array:
+    """By plane. The CPU works the starts out in the storage dtype, and other kernels in fp32."""
+
+    def starts_in(dtype: str) -> Array:
+        held = partial(rounded, dtype=dtype)
+        spacing = held(held(np.array(size - kernel + 0.0)) / held(np.array(max(count - 1, 1.0))))
+        places = held(held(held(np.arange(count - 1.0)) + samples[:, None]) * spacing)
+        return places.astype(np.int64) - held(samples[:, None] * spacing).astype(np.int64)
+
+    starts = starts_in("float32")
+    for dtype in ("float16", "bfloat16"):
+        may_be_stored_so = (rounded(samples, dtype) == samples).all()
+        if may_be_stored_so and not np.array_equal(starts_in(dtype), starts):
+            raise NotImplementedError("with windows that rounding moves")
+    last = np.full((len(samples), 1), size - kernel)
+    return np.concatenate([starts, last], 1)[..., None] + np.arange(kernel)
+
+
 def _largest_in_windows(x: Approx, axes: list[Array]) -> tuple[Approx, Array]:
+    """`axes` has the positions by window and slot, and first by plane if the planes differ."""
     batch, plane = x.shape[: -len(axes)], x.shape[-len(axes) :]
-    # By window and slot: the position in the flattened plane.
-    places = np.zeros((1, 1), np.int64)
+    # By plane, window and slot: the position in the flattened plane.
+    places = np.zeros((1, 1, 1), np.int64)
     for size, positions in zip(plane, axes, strict=True):
-        outer, inner = places[:, None, :, None], positions[None, :, None, :]
+        outer, inner = places[..., None, :, None], positions[..., None, :, None, :]
         places = np.where((outer < 0) | (inner < 0), _OUTSIDE, outer * size + inner)
-        places = places.reshape(prod(places.shape[:2]), -1)
+        places = places.reshape(len(places), prod(places.shape[1:3]), prod(places.shape[3:]))
     # Padding goes last, so that it is not picked from a window of -Inf.
     places = np.take_along_axis(places, np.argsort(places < 0, kind="stable"), -1)
     inside, planes = places >= 0, x.reshape((prod(batch), prod(plane)))
-    windows = where(inside, planes[:, places], np.array(-np.inf))
-    shape = (*batch, *map(len, axes))
+    members = planes[np.arange(prod(batch))[:, None, None], places]
+    windows = where(inside, members, np.array(-np.inf))
+    places = np.broadcast_to(places, windows.shape)
+    shape = (*batch, *(positions.shape[-2] for positions in axes))
     offer = choices.offered(shape)
     if offer is not None:
         named = inside & (places == offer.reshape(*windows.shape[:2], 1))
         offer = np.where(named.any(-1), named.argmax(-1), _OUTSIDE)[..., None]
     ranking = choices.Ranking(windows)
     values, slots = ranking.first(1, offer)
-    indices = np.ascontiguousarray(places[np.arange(len(places)), slots[..., 0]]).reshape(shape)
+    indices = np.ascontiguousarray(np.take_along_axis(places, slots, -1)).reshape(shape)
 
     def ties() -> tuple[Array, Array]:
         in_windows, picks = ranking.tied(slots)
         elements = np.zeros(planes.shape, bool)
         sample, window, slot = np.nonzero(in_windows & inside)
-        elements[sample, places[window, slot]] = True
+        elements[sample, places[sample, window, slot]] = True
         return elements, picks
 
     if offer is None:
@@ -92,6 +113,18 @@ def _adaptive_max_pool(rank: int, x: Approx, counts: Sizes) -> tuple[Approx, Arr
     return _largest_in_windows(x, list(map(_adaptive, x.shape[-rank:], _each(counts, rank))))
 
 
+def _fractional_max_pool(
+    rank: int, x: Approx, kernel: Sizes, counts: Sizes, samples: Approx
+) -> tuple[Approx, Array]:
+    if not ((samples.value >= 0) & (samples.value < 1)).all():
+        raise NotImplementedError("with samples outside [0, 1)")
+    by_axis = samples.value.reshape(-1, rank).T
+    # In two dimensions the width's sample comes first, and in three it comes last.
+    by_axis = by_axis[::-1] if rank == 2 else by_axis
+    settings = x.shape[-rank:], _each(kernel, rank), _each(counts, rank), by_axis
+    return _largest_in_windows(x, list(map(_fractional, *settings)))
+
+
 def _max_pool_backward(rank: int, grad: Approx, x: Approx, *rest: Any) -> Approx:
     indices, planes = rest[-1], prod(x.shape[:-rank])
     rows = (planes, prod(grad.shape[-rank:]))
@@ -101,7 +134,7 @@ def _max_pool_backward(rank: int, grad: Approx, x: Approx, *rest: Any) -> Approx
     return choices.routed(slopes, indices, gathers=False).reshape(x.shape)
 
 
-def _apply(name: str, array: Array, options: Sequence[Any]) -> Any:
+def by_kernel(name: str, array: Array, options: Sequence[Any]) -> Any:
     """PyTorch's own kernel, in float64. A backward kernel needs its input only for the shape."""
     plain = (option.value if isinstance(option, Approx) else option for option in options)
     return on_arrays(getattr(torch.ops.aten, name), array, *plain)
@@ -113,7 +146,7 @@ def _overlap(rank: int, a: Array, b: Array, width: int = 1) -> int:
     return prod(width * ceil(max(pair) / max(min(pair), 1)) + 1 for pair in pairs)
 
 
-def _summed(value: Array, error: Array, magnitude: Array, terms: int) -> Approx:
+def summed(value: Array, error: Array, magnitude: Array, terms: int | Array) -> Approx:
     error = error + magnitude * (summation_error(terms) + 2 * STEP)
     fits = magnitude * terms <= FLOAT_INFO["float32"].largest
     return one_more_step(Approx(value, np.where(fits, error, np.inf)))
@@ -121,16 +154,16 @@ def _summed(value: Array, error: Array, magnitude: Array, terms: int) -> Approx:
 
 def _averaged(name: str, rank: int, x: Approx, *options: Any) -> Approx:
     """An op whose weights are positive, and exact but for a division."""
-    value = _apply(name, x.value, options)
+    value = by_kernel(name, x.value, options)
     terms = _overlap(rank, x.value, value)
     if name.startswith("avg_pool"):
         terms = prod(_each(options[1 if name.endswith("backward") else 0], rank))
-    error, magnitude = (np.abs(_apply(name, a, options)) for a in (x.errors, np.abs(x.value)))
-    return _summed(value, error, magnitude, terms)
+    error, magnitude = (np.abs(by_kernel(name, a, options)) for a in (x.errors, np.abs(x.value)))
+    return summed(value, error, magnitude, terms)
 
 
-def _nearest(name: str, x: Approx, *options: Any) -> Approx:
-    return x.moved(lambda array: _apply(name, array, options))
+def copied(name: str, x: Approx, *options: Any) -> Approx:
+    return x.moved(lambda array: by_kernel(name, array, options))
 
 
 def _blurred(array: Array, rank: int, radius: int) -> Array:
@@ -149,32 +182,32 @@ def _interpolated(name: str, rank: int, x: Approx, *options: Any) -> Approx:
 
     def nearby(array: Array) -> Any:
         if name.endswith("backward"):
-            return _blurred(_apply(linear, array, options), rank, radius)
-        return _apply(linear, _blurred(array, rank, radius), options)
+            return _blurred(by_kernel(linear, array, options), rank, radius)
+        return by_kernel(linear, _blurred(array, rank, radius), options)
 
-    value = _apply(name, x.value, options)
+    value = by_kernel(name, x.value, options)
     source = value if name.endswith("backward") else x.value
     weight_error = 2 * STEP * sum(size + 4 * radius for size in source.shape[-rank:])
     if storage := mode.current.get().lossy:
         weight_error += rank * storage.roundoff
-    carried = nearby(x.errors) if is_cubic else _apply(name, x.errors, options)
+    carried = nearby(x.errors) if is_cubic else by_kernel(name, x.errors, options)
     magnitude = nearby(np.abs(x.value))
     terms = _overlap(rank, x.value, value, 2 * radius)
-    return _summed(value, carried + magnitude * weight_error, magnitude, terms)
+    return summed(value, carried + magnitude * weight_error, magnitude, terms)
 
 
 for _rank in (2, 3):
     rule(f"max_pool{_rank}d_with_indices", roundings=EXACT)(partial(_max_pool, _rank))
     rule(f"adaptive_max_pool{_rank}d", roundings=EXACT)(partial(_adaptive_max_pool, _rank))
-    rule(f"max_pool{_rank}d_with_indices_backward", f"adaptive_max_pool{_rank}d_backward")(
-        partial(_max_pool_backward, _rank)
-    )
+    rule(f"fractional_max_pool{_rank}d", roundings=EXACT)(partial(_fractional_max_pool, _rank))
+    for _name in ("max_pool{}d_with_indices", "adaptive_max_pool{}d", "fractional_max_pool{}d"):
+        rule(f"{_name.format(_rank)}_backward")(partial(_max_pool_backward, _rank))
     for _name in (f"avg_pool{_rank}d", f"_adaptive_avg_pool{_rank}d"):
         rule(_name)(partial(_averaged, _name, _rank))
         rule(f"{_name}_backward")(partial(_averaged, f"{_name}_backward", _rank))
 for _rank in (1, 2, 3):
     for _name in (f"upsample_nearest{_rank}d", f"_upsample_nearest_exact{_rank}d"):
-        rule(_name, roundings=EXACT, exact_options=True)(partial(_nearest, _name))
+        rule(_name, roundings=EXACT, exact_options=True)(partial(copied, _name))
         _back = f"{_name}_backward"
         rule(_back, exact_options=True)(partial(_averaged, _back, _rank))
 for _kind, _rank in {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}.items():

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gradfuzz.catalog import all_ops, load_op_files
 from gradfuzz.model import formats
-from gradfuzz.model.op import Op
+from gradfuzz.model.op import TORCH_FAMILY, Op
 from gradfuzz.strategies.drawing import examples_of
 
 _VALUES_LISTED = 4
@@ -24,6 +24,9 @@ def list_ops(op_files: Iterable[Path]) -> None:
                     "; ".join(_varied(op)), 100, initial_indent=" " * 6, subsequent_indent=" " * 6
                 )
             )
+    print(f"\nfamily:{TORCH_FAMILY}")
+    print("  Every differentiable PyTorch op that OpInfo has samples of, by its last name:")
+    print("  conv2d, cumsum, embedding, matmul... They need no declaration.")
 
 
 def _varied(op: Op) -> list[str]:

@@ -15,7 +15,7 @@ _USUAL_NAMESPACES = ("torch", "Tensor", "aten")
 
 
 @cache
-def entries_by_op() -> dict[str, list[Any]]:
+def differentiable_entries() -> list[Any]:
     """OpInfo's entries that are differentiable in float32. Importing them takes seconds."""
     # PyTorch's test modules load a Hypothesis profile of their own.
     profile = hypothesis.settings.get_current_profile_name()
@@ -23,10 +23,15 @@ def entries_by_op() -> dict[str, list[Any]]:
         warnings.simplefilter("ignore")
         from torch.testing._internal.common_methods_invocations import op_db
     hypothesis.settings.load_profile(profile)
+    differentiable = (entry for entry in op_db if entry.supports_autograd)
+    return [entry for entry in differentiable if entry.supports_dtype(torch.float32, "cpu")]
+
+
+@cache
+def entries_by_op() -> dict[str, list[Any]]:
     entries: dict[str, list[Any]] = {}
-    for entry in op_db:
-        is_differentiable = entry.supports_autograd and entry.supports_dtype(torch.float32, "cpu")
-        if is_differentiable and (function := function_of(entry)):
+    for entry in differentiable_entries():
+        if function := function_of(entry):
             entries.setdefault(function.name, []).append(entry)
     return entries
 

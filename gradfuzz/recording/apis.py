@@ -84,7 +84,7 @@ def op_of(api: str) -> Op | None:
     if declared := next((all_ops()[name] for name in candidates if name in all_ops()), None):
         return declared
     function = _function_of(api)
-    return function and find_op(_usual_form(function).name)
+    return find_op(_usual_form(function).name) if function else None
 
 
 @cache

@@ -59,10 +59,10 @@ def test_an_op_file_that_raises_is_named_with_its_line(here):
 
 
 def test_a_reference_that_cannot_be_bounded_is_bad_usage(here):
-    here.write("mine.py", OPS.replace("x * F.softplus(x).tanh()", "x.lgamma()"))
+    here.write("mine.py", OPS.replace("x * F.softplus(x).tanh()", "x.cfloat().abs()"))
     done = here.gradfuzz("run --target cpu --op-file mine.py --ops mish")
     assert done.status == 2
-    assert "cannot follow lgamma. Rewrite" in done.output
+    assert "cannot follow complex numbers. Rewrite" in done.output
 
 
 def values(*shape, dtype=torch.float32):
@@ -114,18 +114,12 @@ def test_the_assertion_takes_labels_options_and_a_gradient():
         assert_gradients_match(lambda x: x.detach().relu_(), x, reference=F.relu)
 
 
-def write_through_a_view(x):
-    y = x.clone()
-    y[0] = 0
-    return y
-
-
 @pytest.mark.parametrize(
     ("reference", "named"),
     [
-        (torch.lgamma, "lgamma"),
+        (lambda x: torch.fft.rfft(x).abs(), "fft"),
         (lambda x: x * x.sum().item(), r"\.item\(\)"),
-        (write_through_a_view, "view"),
+        (lambda x: x * x.detach().view(torch.int32), "view as another dtype"),
     ],
 )
 def test_what_the_bound_cannot_follow_is_named(reference, named):

@@ -52,7 +52,7 @@ class Ranking(NamedTuple):
     def tied(self, picked: Array) -> tuple[Array, Array]:
         """Masks of the elements that are in a tie for some pick, and of those picks."""
         order = self.order(self.x.value)
-        with_next = _may_be_equal(self.at(order[..., :-1]), self.at(order[..., 1:]))
+        with_next = may_be_equal(self.at(order[..., :-1]), self.at(order[..., 1:]))
         edge = np.zeros((*order.shape[:-1], 1), bool)
         with_previous = np.concatenate([edge, with_next], -1)
         groups = np.cumsum(~with_previous, -1)
@@ -69,7 +69,7 @@ class Ranking(NamedTuple):
         if not ordered:
             offer = np.take_along_axis(offer, self.order(self.at(offer).value), -1)
         distinct = (np.diff(np.sort(offer)) != 0).all(-1, keepdims=True)
-        ties = inside & _may_be_equal(self.at(offer), self.at(own))
+        ties = inside & may_be_equal(self.at(offer), self.at(own))
         return np.asarray(distinct & ties.all(-1, keepdims=True))
 
 
@@ -105,7 +105,7 @@ def routed(result: Approx, indices: Array, *, gathers: bool) -> Approx:
     return result
 
 
-def _may_be_equal(a: Approx, b: Approx) -> Array:
+def may_be_equal(a: Approx, b: Approx) -> Array:
     slack = a.errors + b.errors
     same = (a.value == b.value) | (np.isnan(a.value) & np.isnan(b.value))
     return np.asarray(same | (np.abs(a.value - b.value) <= slack) | ~np.isfinite(slack))

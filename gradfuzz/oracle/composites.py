@@ -16,6 +16,43 @@ def _addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float 
     return product.add(bias, alpha=beta) if beta else product
 
 
+def _addbmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    """The CPU adds one product after another to its result."""
+    total = (bias * beta if beta else torch.zeros_like(bias)).expand(a.shape[1], b.shape[2])
+    for left, right in zip(a, b, strict=True):
+        total = _addmm(total, left, right, alpha=alpha)
+    return total.clone()
+
+
+def _copy(x: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    source = source.to(x.dtype)
+    return source.reshape(source.shape[max(source.dim() - x.dim(), 0) :]).expand(x.shape).clone()
+
+
+def _as_strided_scatter(x: Tensor, source: Tensor, *layout: Any) -> Tensor:
+    result = x.clone()
+    result.as_strided(*layout).copy_(source)
+    return result
+
+
+def _index_reduce(
+    x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    shape = [-1 if axis == dim % source.dim() else 1 for axis in range(source.dim())]
+    places = index.long().reshape(shape).expand(source.shape)
+    return x.scatter_reduce(dim, places, source, reduce, include_self=include_self)
+
+
+def _on_truths(name: str) -> Callable[..., Any]:
+    """An op that asks only whether elements are zero."""
+
+    def composite(*args: Any, **kwargs: Any) -> Any:
+        truths = [arg != 0 if isinstance(arg, Tensor) else arg for arg in args]
+        return getattr(torch.ops.aten, name)(*truths, **kwargs)
+
+    return composite
+
+
 def _scatter_number(x: Tensor, dim: int, index: Tensor, value: float, **options: Any) -> Tensor:
     return x.scatter(dim, index, x.new_full(index.shape, value), **options)
 
@@ -44,7 +81,12 @@ def _glu_backward_jvp(
 
 
 COMPOSITES: dict[str, Callable[..., Any]] = {
+    **{name: _on_truths(name) for name in ("any", "all", "nonzero", "count_nonzero")},
     "addmm": _addmm,
+    "addbmm": _addbmm,
+    "copy": _copy,
+    "as_strided_scatter": _as_strided_scatter,
+    "index_reduce": _index_reduce,
     "scatter.value": _scatter_number,
     "scatter.value_reduce": _scatter_number,
     "scatter.reduce": _scatter_reducing,

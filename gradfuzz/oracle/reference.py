@@ -24,7 +24,16 @@ from gradfuzz.oracle.branches import Branches
 from gradfuzz.oracle.draws import Recovery
 from gradfuzz.oracle.lossy import lossy_mode
 from gradfuzz.oracle.mode import Mode
-from gradfuzz.oracle.tracked import Contents, Tracked, UntrackableError, held, plain_array, track
+from gradfuzz.oracle.tracked import (
+    Contents,
+    MadeFromNothingError,
+    Tracked,
+    TrackingAll,
+    UntrackableError,
+    held,
+    plain_array,
+    track,
+)
 from gradfuzz.oracle.whole_calls import written_out
 
 # A result is None where the reference gives no gradient.
@@ -182,7 +191,12 @@ class Reference:
         branches_token, mode_token = branches.current.set(run), mode.current.set(self._mode)
         try:
             with np.errstate(all="ignore"), torch.enable_grad():
-                return self._follow_steps()
+                try:
+                    return self._follow_steps()
+                except MadeFromNothingError:
+                    run.offers = list(self._offers)
+                    with TrackingAll():  # type: ignore[no-untyped-call]
+                        return self._follow_steps()
         except (UntrackableError, RuntimeError) as error:
             raise self._explained(error) from error
         finally:

@@ -37,6 +37,22 @@ def summation_error(terms: Any) -> Any:
     return np.where(2 * narrow * terms <= 1, np.maximum(error, narrow), error)
 
 
+def running_total_error(magnitude: Array, inherited: Array, terms: Array, dtype: str) -> Array:
+    """What it costs to add each term to a total that is stored as `dtype`, as a scatter does.
+
+    `magnitude` and `inherited` are the sums of the terms' sizes and of their errors.
+    """
+    error = magnitude * 2 * summation_error(terms)
+    how = mode.current.get()
+    info = FLOAT_INFO["float32" if how.fused else dtype]
+    if info.roundoff > _ROUNDOFF:
+        # The last addition is the rounding of the result. No addition loses more than its term.
+        share = np.clip((terms - 2) * info.roundoff, 0, 1)
+        error = error + np.where(share > 0, share * (magnitude + inherited), 0)
+    # Partial sums can overflow even where the whole does not.
+    return np.where((terms > 1) & (magnitude > info.largest), np.inf, error)
+
+
 def is_exact_in_any_order(terms: Array, magnitude: Array, axes: Axes) -> Array | None:
     """By sum: whether its terms are multiples of a power of two that leaves every partial sum
     within 24 bits. `magnitude` is the sum of their sizes. None if the first terms say no."""

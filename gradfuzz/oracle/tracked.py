@@ -13,15 +13,23 @@ from gradfuzz.model.dtypes import FLOAT_INFO, Array, rounded
 from gradfuzz.model.errors import UsageError
 from gradfuzz.model.pytorch import Tensor, torch
 from gradfuzz.oracle import choices, mode
-from gradfuzz.oracle.approx import Approx, PartOfSum, RoundedOption, stored
+from gradfuzz.oracle.approx import Approx, RoundedOption
 from gradfuzz.oracle.composites import COMPOSITES
-from gradfuzz.oracle.movement import ACCUMULATING, MOVEMENTS, VIEWS, move
+from gradfuzz.oracle.contents import Contents, Layout, View, held, storage_name
+from gradfuzz.oracle.movement import MOVEMENTS, VIEWS, adds_up, move
 from gradfuzz.oracle.rules import RULES
-from gradfuzz.oracle.rules.table import EXACT, FUSED
+from gradfuzz.oracle.rules.table import EXACT, FUSED, Like
 
-_NAMES = {getattr(torch, name): name for name in FLOAT_INFO}
+__all__ = ["Contents", "Tracked", "UntrackableError", "held", "plain_array", "track"]
+
 _FILLS = {"zeros": 0.0, "empty": 0.0, "empty_strided": 0.0, "ones": 1.0, "full": None}
+# These round nothing, but jump with their operands. PyTorch's own kernel serves for exact ones.
+_JUMPING = frozenset(
+    {"_local_scalar_dense", "equal", "isin", "searchsorted", "bucketize", "frexp", "nextafter"}
+)
 _META = torch.device("meta")
+# A view of this has no memory, and tells where PyTorch would put the elements of a real one.
+_ROOM = torch.empty(2**60, dtype=torch.uint8, device=_META)
 _WAY_OUT = (
     "Rewrite that step with elementwise arithmetic, comparisons, torch.where, sums or indexing "
     "(docs/own-ops.md lists what is supported)"
@@ -32,22 +40,12 @@ class UntrackableError(UsageError):
     """The reference used something whose error cannot be followed."""
 
 
-class Contents:
-    """What a tensor holds, shared with its detached aliases."""
-
-    __slots__ = ("onward", "result", "writes")
-
-    def __init__(self, result: Approx, onward: Approx) -> None:
-        self.result = result
-        # What later ops get. Where `result` overflows its dtype, nothing is known of that.
-        self.onward = onward
-        self.writes = 0
+class MadeFromNothingError(UntrackableError):
+    """It wrote into a tensor such as `torch.zeros(3)`, which only `TrackingAll` can follow."""
 
 
 class Tracked(Tensor):
-    contents: Contents
-    # For a view: what it was cut from, and how often that had been written to by then.
-    origin: tuple[Contents, int] | None = None
+    contents: Contents | View
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -58,30 +56,31 @@ class Tracked(Tensor):
         return _dispatch(func, args, kwargs or {})
 
 
-def track(contents: Contents, dtype: torch.dtype, *, requires_grad: bool = False) -> Tracked:
+class TrackingAll(torch.utils._python_dispatch.TorchDispatchMode):  # type: ignore[no-untyped-call]
+    """Also tracks the float tensors that are made from nothing. It slows every op."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Nothing is compiled here, and hiding from the compiler would take seconds to import it.
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        is_plain = type(result) is Tensor and result.is_floating_point() and not result.is_meta
+        if not is_plain or func._schema.is_mutable:
+            return result
+        exact = Approx(plain_array(result).copy())
+        return track(Contents(exact, exact), result.dtype)
+
+
+def track(contents: Contents | View, dtype: torch.dtype, *, requires_grad: bool = False) -> Tracked:
+    """A view has its real strides, which decide whether `reshape` and `contiguous` copy it."""
+    layout = contents.layout if isinstance(contents, View) else (contents.result.shape,)
     tensor = Tensor._make_wrapper_subclass(
-        Tracked, contents.result.shape, dtype=dtype, requires_grad=requires_grad
+        Tracked, *layout, dtype=dtype, requires_grad=requires_grad
     )
     tensor.contents = contents
     return tensor
-
-
-def held(x: Approx, dtype: torch.dtype, roundings: int = FUSED) -> Contents:
-    """`x` as the result of a kernel that writes `dtype`."""
-    name = _NAMES.get(dtype, "float32")
-    if name == "float32" or roundings == EXACT:
-        return Contents(x, x)
-    how = mode.current.get()
-    if rounding := how.each_step or how.each_result:
-        x = rounding(x)
-        return Contents(x, x)
-    times = x.times if type(x) is PartOfSum else 1
-    x, peak = stored(x, name, roundings)
-    if peak * times <= FLOAT_INFO[name].largest:
-        return Contents(x, x)
-    reach = (np.abs(x.value) + x.errors) * times
-    overflows = np.isfinite(x.value) & (reach > FLOAT_INFO[name].largest)
-    return Contents(x, Approx(x.value, np.where(overflows, np.inf, x.errors)))
 
 
 def plain_array(tensor: Tensor) -> Array:
@@ -110,9 +109,9 @@ def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if "out" in kwargs:
         raise UntrackableError(f"the bound cannot follow {name}(out=...). Use the result instead")
     if name in ("detach", "alias"):
-        alias = track(args[0].contents, args[0].dtype)
-        alias.origin = args[0].origin
-        return alias
+        return track(args[0].contents, args[0].dtype)
+    if name in VIEWS:
+        return _viewed(func, args, kwargs, in_place=in_place)
     if name in RULES:
         dtype = args[0].dtype if in_place else kwargs.get("dtype") or _promoted(args)
         if RULES[name].roundings == EXACT:
@@ -123,43 +122,123 @@ def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if position is not None and args[position].dtype != dtype:
             dtype = args[position].dtype
             results = held(results.result, dtype)
+        result = _wrap(results, dtype)
     elif name in COMPOSITES:
         result = COMPOSITES[name](*args, **kwargs)
-        return _overwrite(name, args[0], result.contents) if in_place else result
     elif name in MOVEMENTS:
-        # Only the ops that join a list promote. The others cast to their first operand's dtype.
-        dtype = args[0].dtype if isinstance(args[0], Tensor) else _promoted(args)
-        kernel = getattr(torch.ops.aten, "index_put" if "index_put" in name else name)
-        if "index_put" in name:
-            args = args[:4]
-        moved = move(name, kernel, [_unwrap(arg, dtype) for arg in args], kwargs)
-        if name in ("gather", "scatter", "scatter_add"):
-            moved = choices.routed(moved, args[2].numpy(), gathers=name == "gather")
-        results = _contents(moved, dtype, FUSED if name in ACCUMULATING else EXACT)
+        result = _moved(name, args, kwargs)
     elif name in ("clone", "_to_copy"):
-        dtype = kwargs.get("dtype") or args[0].dtype
-        if kwargs.get("device") == _META:
-            # Autograd asks only what shape a product with its zero tensor has.
-            return torch.empty(args[0].shape, dtype=dtype, device=_META)
-        if not dtype.is_floating_point:
-            return torch.tensor(_unwrap(args[0], None).value).to(dtype)
-        results = _contents(
-            _unwrap(args[0], None), dtype, FUSED if dtype != args[0].dtype else EXACT
-        )
+        return _cast(args[0], kwargs.get("dtype") or args[0].dtype, kwargs.get("device"))
     elif (fill := name.removeprefix("new_").removesuffix("_like")) in _FILLS and fill != name:
         return _filled(name, _FILLS[fill], args, kwargs)
     elif name in ("is_same_size", "_has_same_storage_numel"):
         return args[0].shape == args[1].shape
     elif name == "_new_zeros_with_same_feature_meta":
-        return _filled("new_zeros", 0.0, (args[0], args[1].shape), {"dtype": args[1].dtype})
+        return _zeros_laid_out_like(args[1])
+    elif name in _JUMPING and not in_place:
+        return _on_exact_operands(func, args, kwargs)
+    elif in_place and (functional := _out_of_place(func)):
+        result = functional(*args, **kwargs)
     else:
-        return _decomposed(func, args, kwargs)
-    if in_place:
-        return _overwrite(name, args[0], results)
-    origin = (
-        (args[0].origin or (args[0].contents, args[0].contents.writes)) if name in VIEWS else None
-    )
-    return _wrap(results, dtype, origin)
+        try:
+            return _decomposed(func, args, kwargs)
+        except MadeFromNothingError:
+            with TrackingAll():  # type: ignore[no-untyped-call]
+                return _decomposed(func, args, kwargs)
+    return _overwrite(name, args[0], result) if in_place else result
+
+
+def _viewed(func: Any, args: Any, kwargs: dict[str, Any], *, in_place: bool) -> Any:
+    tensor, *options = args
+    if func is torch.ops.aten.view.dtype:
+        raise UntrackableError(f"the bound cannot follow a view as another dtype. {_WAY_OUT}")
+    contents = tensor.contents
+    whole = contents.whole if isinstance(contents, View) else contents
+    try:
+        cuts = func(_ROOM.as_strided(*Layout.of(tensor)), *options, **kwargs)
+    except RuntimeError:
+        # A kernel's result is contiguous here, but may have had strides that allow this view.
+        whole = contents
+        cuts = func(_ROOM.new_empty(tensor.shape), *options, **kwargs)
+    if not isinstance(cuts, Tensor):
+        return [track(View(whole, Layout.of(cut)), tensor.dtype) for cut in cuts]
+    try:
+        view = View(whole, Layout.of(cuts))
+    except ValueError:
+        raise UntrackableError("the bound cannot follow a view that leaves its tensor") from None
+    if not in_place:
+        return track(view, tensor.dtype)
+    # As in the squeeze_ that ends a vector's matmul. A detached alias keeps the old shape.
+    tensor.contents = view
+    with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
+        tensor.as_strided_(*view.layout)
+    return tensor
+
+
+def _moved(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    # Only the ops that join a list promote. The others cast to their first operand's dtype.
+    dtype = args[0].dtype if isinstance(args[0], Tensor) else _promoted(args)
+    if "index_put" in name:
+        name, args = "index_put", args[:4]
+    operands = [_unwrap(arg, dtype) for arg in args]
+    moved = move(name, getattr(torch.ops.aten, name), operands, kwargs, storage_name(dtype))
+    if name in ("gather", "scatter", "scatter_add"):
+        moved = choices.routed(moved, args[2].numpy(), gathers=name == "gather")
+    return _wrap(_contents(moved, dtype, FUSED if adds_up(name, args) else EXACT), dtype)
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype, device: torch.device | None) -> Tensor:
+    if device == _META:
+        # Autograd asks only what shape a product with its zero tensor has.
+        return torch.empty(tensor.shape, dtype=dtype, device=_META)
+    if dtype.is_complex:
+        raise UntrackableError(f"the bound cannot follow complex numbers. {_WAY_OUT}")
+    if dtype == torch.bool:
+        return tensor != 0
+    if not dtype.is_floating_point:
+        return torch.tensor(_unwrap(tensor.trunc(), None).value).to(dtype)
+    roundings = FUSED if dtype != tensor.dtype else EXACT
+    return track(held(_unwrap(tensor, None), dtype, roundings), dtype)
+
+
+def _zeros_laid_out_like(primal: Tensor) -> Tensor:
+    """Forward mode wants a tangent with the strides of its primal."""
+    contents = getattr(primal, "contents", None)
+    if not isinstance(contents, View):
+        return _filled("zeros_like", 0.0, (primal,), {})
+    zeros = Approx(np.zeros(contents.whole.flat.shape))
+    return track(View(Contents(zeros, zeros), contents.layout), primal.dtype)
+
+
+def _on_exact_operands(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def plain(tensor: Tracked) -> Tensor:
+        x = tensor.contents.onward
+        if x.errors.any():
+            raise UntrackableError(
+                f"the bound cannot follow {_spoken(func)} where rounding may change the value. "
+                f"{_WAY_OUT}"
+            )
+        return torch.tensor(x.value).to(tensor.dtype)
+
+    def tracked(result: Any) -> Any:
+        if not (isinstance(result, Tensor) and result.is_floating_point()):
+            return result
+        return _wrap(held(Approx(plain_array(result)), result.dtype, EXACT), result.dtype)
+
+    results = func(*(plain(arg) if type(arg) is Tracked else arg for arg in args), **kwargs)
+    return tuple(map(tracked, results)) if isinstance(results, tuple) else tracked(results)
+
+
+@cache
+def _out_of_place(func: Any) -> Any:
+    """The op that takes the same arguments as this one but returns its result, if there is one."""
+
+    def names(op: Any) -> list[tuple[str, str]]:
+        return [(argument.name, str(argument.type)) for argument in op._schema.arguments]
+
+    packet = getattr(torch.ops.aten, _describe(func)[0], None)
+    overloads = [getattr(packet, name) for name in packet.overloads()] if packet else []
+    return next((op for op in overloads if names(op) == names(func)), None)
 
 
 @cache
@@ -180,6 +259,8 @@ def _scalars_as_floats(func: Any, args: Any) -> list[Any]:
 def _apply_rule(name: str, args: Any, kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
     rule = RULES[name]
     working = None if rule.exact_options else dtype
+    if rule.wants_tensor:
+        kwargs = {**kwargs, "like": Like(storage_name(dtype), args[0].is_contiguous())}
     try:
         results = rule.apply(
             *(_unwrap(arg, working) for arg in args),
@@ -199,33 +280,29 @@ def _contents(results: Any, dtype: torch.dtype, roundings: int) -> Any:
     return results
 
 
-def _wrap(results: Any, dtype: torch.dtype, origin: tuple[Contents, int] | None) -> Any:
+def _wrap(results: Any, dtype: torch.dtype) -> Any:
     if isinstance(results, Contents):
-        tensor = track(results, dtype)
-        tensor.origin = origin
-        return tensor
+        return track(results, dtype)
     if isinstance(results, (list, tuple)):
-        return type(results)(_wrap(result, dtype, origin) for result in results)
+        return type(results)(_wrap(result, dtype) for result in results)
     if results is None:
         return None
     return torch.from_numpy(np.require(results, requirements=["C", "W"]))
 
 
-def _overwrite(name: str, tensor: Tensor, contents: Contents) -> Tensor:
-    if not isinstance(tensor, Tracked) or tensor.origin is not None:
-        raise UntrackableError(
-            f"the bound cannot follow {name.partition('.')[0]}_ into a slice, a view or a tensor "
-            "made from nothing. Build the result with torch.where, torch.cat or another "
-            "out-of-place op"
+def _overwrite(name: str, tensor: Tensor, result: Tensor) -> Tensor:
+    result = result if result.dtype == tensor.dtype else result.to(tensor.dtype)
+    if not tensor.is_floating_point():
+        return tensor.copy_(result)
+    if not isinstance(tensor, Tracked):
+        raise MadeFromNothingError(
+            f"the bound cannot follow {name.partition('.')[0]}_ into a tensor that was made "
+            "outside the reference. Make it inside, or use an out-of-place op"
         )
-    tensor.contents.writes += 1
-    if name in VIEWS:
-        # As in the squeeze_ that ends a vector's matmul. A detached alias keeps the old shape.
-        tensor.contents, shape = contents, contents.result.shape
-        with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
-            tensor.as_strided_(shape, torch.empty(shape, device=_META).stride())
+    if isinstance(result, Tracked):
+        tensor.contents.write(Contents(result.contents.result, result.contents.onward))
     else:
-        tensor.contents.result, tensor.contents.onward = contents.result, contents.onward
+        tensor.contents.write(held(Approx(plain_array(result).copy()), tensor.dtype, EXACT))
     return tensor
 
 
@@ -251,14 +328,9 @@ def _floats(args: Any) -> list[Tensor]:
 
 def _unwrap(arg: Any, dtype: torch.dtype | None) -> Any:
     """An argument as a rule wants it, for a kernel that works in `dtype`."""
-    if arg is None or type(arg) in (int, bool):
+    if arg is None or type(arg) in (int, bool, Like):
         return arg
     if type(arg) is Tracked:
-        if arg.origin is not None and arg.origin[0].writes != arg.origin[1]:
-            raise UntrackableError(
-                "the bound cannot follow a view that is used after its base was changed in place. "
-                "Use an out-of-place op there"
-            )
         x = arg.contents.onward
         narrowed = dtype is not None and dtype.itemsize == 2 and arg.dtype != dtype
         if dtype is None or not narrowed or mode.current.get().fused:
@@ -279,7 +351,7 @@ def _unwrap(arg: Any, dtype: torch.dtype | None) -> Any:
 @lru_cache(maxsize=256)
 def _scalar(number: float, dtype: torch.dtype) -> Approx:
     """A kernel may hold a float argument in fp32 or, short of over- and underflow, in its dtype."""
-    name = _NAMES.get(dtype, "float32")
+    name = storage_name(dtype)
     value = np.array(number)
     error = abs(float(rounded(value, name)) - number)
     error = min(error, abs(number) * FLOAT_INFO[name].roundoff)
@@ -307,7 +379,9 @@ def _decomposed(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         except UntrackableError as error:
             if "prims::" not in str(error):
                 raise
-    name = func.name() if func.namespace != "aten" else _describe(func)[0]
-    if name == "_local_scalar_dense":
-        name = ".item(), or a branch on a tensor's value"
-    raise UntrackableError(f"the bound cannot follow {name}. {_WAY_OUT}")
+    raise UntrackableError(f"the bound cannot follow {_spoken(func)}. {_WAY_OUT}")
+
+
+def _spoken(func: Any) -> str:
+    name: str = func.name() if func.namespace != "aten" else _describe(func)[0]
+    return ".item(), or a branch on a tensor's value," if name == "_local_scalar_dense" else name

@@ -15,6 +15,8 @@ from gradfuzz.oracle.rules import (  # noqa: F401
     sampling,
     selection,
     smooth,
+    special,
+    totals,
 )
 from gradfuzz.oracle.rules.table import RULES
 

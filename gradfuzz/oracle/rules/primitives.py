@@ -10,13 +10,15 @@ from gradfuzz.model.dtypes import Array
 from gradfuzz.model.pytorch import torch
 from gradfuzz.oracle import branches
 from gradfuzz.oracle import functions as fn
-from gradfuzz.oracle.approx import STEP, Approx, Number, compare, lift, one_more_step
+from gradfuzz.oracle.approx import STEP, Approx, Number, compare, lift, one_more_step, stored
 from gradfuzz.oracle.elementary import exp, maximum, minimum, monotone, sign, where
 from gradfuzz.oracle.movement import on_arrays
-from gradfuzz.oracle.rules.table import EXACT, PLAIN, rule
-from gradfuzz.oracle.summation import summation_error
+from gradfuzz.oracle.rules.table import EXACT, PLAIN, Like, rule
 
 Dims = int | Sequence[int] | None
+
+# Up to here, fp32 holds every whole number.
+_LARGEST_WHOLE = 2**24
 
 for _function in (exp, fn.log, fn.log1p, fn.expm1, fn.sqrt, fn.tanh, fn.erf, fn.sigmoid):
     rule(_function.__name__)(_function)
@@ -39,11 +41,6 @@ rule("isinf")(lambda x: np.isinf(x.value))
 rule("reciprocal")(lambda x: 1 / x)
 rule("rsqrt")(lambda x: 1 / fn.sqrt(x))
 rule("mul", roundings=PLAIN)(lambda a, b: lift(a) * b)
-rule("cosh")(lambda x: monotone(np.cosh, abs(x), steps=3))
-rule("sinh")(lambda x: monotone(np.sinh, x, steps=3))
-rule("atan")(lambda x: monotone(np.arctan, x, steps=2))
-rule("log2")(lambda x: monotone(np.log2, x))
-rule("exp2")(lambda x: monotone(np.exp2, x))
 
 
 @rule("add", roundings=PLAIN)
@@ -63,9 +60,9 @@ def _rsub(a: Number, b: Number, alpha: Number = 1) -> Approx:
 
 @rule("div", roundings=PLAIN)
 def _div(a: Number, b: Number, rounding_mode: str | None = None) -> Approx:
-    if rounding_mode is not None:
-        raise NotImplementedError(f"with rounding_mode={rounding_mode!r}")
     a, b = lift(a), lift(b)
+    if rounding_mode is not None:
+        return _whole_quotient(a, b, np.floor if rounding_mode == "floor" else np.trunc)
     quotient = a / b
     # 0 / 0 is how derivative formulas meet a removable singularity, which a kernel may remove.
     if b.value.all():
@@ -79,7 +76,7 @@ def _div(a: Number, b: Number, rounding_mode: str | None = None) -> Approx:
 def _pow(base: Number, exponent: Number) -> Approx:
     base, exponent = lift(base), lift(exponent)
     if exponent.shape or exponent.error is not None:
-        return exp(fn.log(base) * exponent)
+        return _any_power(base, exponent)
     power = float(exponent.value)
     if power == 0:
         return Approx(np.ones(base.shape))
@@ -88,6 +85,22 @@ def _pow(base: Number, exponent: Number) -> Approx:
     if power in (1, 2, 3):
         return base if power == 1 else _pow(base, power - 1) * base
     return monotone(lambda value: value**power, abs(base) if power % 2 == 0 else base, steps=3)
+
+
+def _any_power(base: Approx, exponent: Approx) -> Approx:
+    """As exp(exponent * log|base|), but for the signs and the zeros, which kernels treat apart."""
+    value = np.asarray(np.power(base.value, exponent.value))
+    error = exp(fn.log(abs(base)) * exponent).errors
+    has_whole_nearby = np.abs(exponent.value - np.rint(exponent.value)) <= exponent.errors
+    may_be_negative = base.value < base.errors
+    # A power of a negative number is NaN unless the exponent is whole.
+    in_doubt = may_be_negative & (np.isnan(value) == has_whole_nearby)
+    in_doubt &= (exponent.errors > 0) | (np.abs(base.value) <= base.errors)
+    is_one = (exponent.value == 0) & (exponent.errors == 0)
+    is_nan = np.isnan(value) & np.isfinite(base.errors + exponent.errors)
+    return Approx(
+        value, np.where(is_one, 0, np.where(in_doubt, np.inf, np.where(is_nan, 0, error)))
+    )
 
 
 @rule("sin")
@@ -141,11 +154,71 @@ rule("ceil", roundings=EXACT)(partial(_stepped, np.ceil))
 rule("trunc", roundings=EXACT)(partial(_stepped, np.trunc))
 
 
-@rule("round", roundings=EXACT)
-def _round(x: Approx, decimals: int = 0) -> Approx:
-    if decimals:
-        raise NotImplementedError("with decimals")
-    return _stepped(np.rint, x, 0.5)
+@rule("round", roundings=EXACT, wants_tensor=True)
+def _round(x: Approx, decimals: int = 0, *, like: Like) -> Approx:
+    if not decimals:
+        return _stepped(np.rint, x, 0.5)
+    scale = 10.0**decimals
+    result = _stepped(np.rint, x * scale, 0.5) / scale
+    return result if like.dtype == "float32" else stored(result, like.dtype, PLAIN)[0]
+
+
+def _whole_quotient(a: Approx, b: Approx, whole: Callable[[Array], Array]) -> Approx:
+    """Of exact numbers that divide without a rest, it must be exact: 6 // 3 is never 1."""
+    quotient = a / b
+    divides = (a.errors + b.errors == 0) & (np.fmod(a.value, b.value) == 0)
+    divides &= np.abs(quotient.value) <= _LARGEST_WHOLE
+    # Next to an infinite divisor, the floor goes by the signs alone.
+    error = np.where(divides, 0, np.where(np.isinf(b.value), np.inf, quotient.errors))
+    return _stepped(whole, Approx(quotient.value, error))
+
+
+def _rest(whole: Callable[[Array], Array], a: Number, b: Number) -> Approx:
+    a, b = lift(a), lift(b)
+    return a - _whole_quotient(a, b, whole) * b
+
+
+rule("floor_divide", roundings=PLAIN)(partial(_div, rounding_mode="floor"))
+rule("remainder", roundings=PLAIN)(partial(_rest, np.floor))
+rule("fmod", roundings=PLAIN)(partial(_rest, np.trunc))
+
+
+@rule("signbit")
+def _signbit(x: Approx) -> Array:
+    is_plain = (x.errors == 0) | np.isnan(x.value)
+    return np.where(is_plain, np.signbit(x.value), compare(np.less, x, 0, either_at_nan=False))
+
+
+@rule("copysign", roundings=EXACT)
+def _copysign(x: Number, other: Number) -> Approx:
+    x, other = lift(x), lift(other)
+    result = where(_signbit(other), -abs(x), abs(x))
+    # Casts and copies need not keep the sign of a NaN.
+    return Approx(result.value, np.where(np.isnan(other.value), np.inf, result.errors))
+
+
+def _ignoring_nan(pick: Callable[[Approx, Approx], Approx], a: Approx, b: Approx) -> Approx:
+    return pick(where(_is_nan(a), b, a), where(_is_nan(b), a, b))
+
+
+def _is_nan(x: Approx) -> Array:
+    return np.asarray(np.isnan(x.value) & np.isfinite(x.errors))
+
+
+rule("fmax", roundings=EXACT)(partial(_ignoring_nan, maximum))
+rule("fmin", roundings=EXACT)(partial(_ignoring_nan, minimum))
+
+
+@rule("angle")
+def _angle(x: Approx) -> Approx:
+    return where(np.isnan(x.value), x, where(x < 0, np.pi, 0))
+
+
+@rule("hypot")
+def _hypot(a: Approx, b: Approx) -> Approx:
+    value = np.asarray(np.hypot(a.value, b.value))
+    rounding = np.where(np.isfinite(value), STEP * value, 0)
+    return one_more_step(Approx(value, a.errors + b.errors + rounding))
 
 
 @rule("atan2")
@@ -158,8 +231,8 @@ def _atan2(y: Approx, x: Approx) -> Approx:
     return one_more_step(Approx(value, np.where(at_cut, np.inf, turn + rounding)))
 
 
-@rule("fill", "copy", roundings=EXACT)
-def _fill(x: Approx, value: Number, non_blocking: bool = False) -> Approx:
+@rule("fill", roundings=EXACT)
+def _fill(x: Approx, value: Number) -> Approx:
     return lift(value).expand(x.shape)
 
 
@@ -246,11 +319,3 @@ def _logsumexp(x: Approx, dim: Dims, keepdim: bool = False) -> Approx:
     peak = np.where(np.isinf(peak), 0, peak)
     total = exp(x - peak).sum(_axes(dim), keepdims=keepdim)
     return fn.log(total) + peak.reshape(total.shape)
-
-
-@rule("cumsum")
-def _cumsum(x: Approx, dim: int, dtype: Any = None) -> Approx:
-    if not x.shape:
-        return x
-    rounding = np.cumsum(np.abs(x.value), dim) * summation_error(x.shape[dim] + 1)
-    return Approx(np.cumsum(x.value, dim), np.cumsum(x.errors, dim) + rounding)

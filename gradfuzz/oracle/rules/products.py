@@ -1,6 +1,6 @@
-"""Matrix products, convolutions, and products of many factors."""
+"""Matrix products and convolutions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from math import prod
 from typing import Any
 
@@ -80,50 +80,3 @@ def _convolution_backward(
     if wanted[2]:
         results[2] = grad.sum((0, *range(2, len(grad.shape))))
     return tuple(results)
-
-
-def multiplied(product: Callable[[Callable[[Approx], Array]], Array]) -> Approx:
-    """A product of many factors in any order. `product` multiplies the given part of each."""
-    value = product(lambda x: x.value)
-    # An exact zero keeps the product zero.
-    highest = product(lambda x: (np.abs(x.value) + x.errors) * (1 + STEP))
-    # The largest partial product, and so the most that a later factor can make of an underflow.
-    growth = product(lambda x: np.maximum(np.abs(x.value) + x.errors, 1))
-    error = highest - np.abs(value) + np.minimum(highest, growth * _FP32.underflow)
-    return one_more_step(Approx(value, np.where(growth <= _FP32.largest, error, np.inf)))
-
-
-@rule("prod")
-def _prod(x: Approx, dim: int | None = None, keepdim: bool = False, dtype: Any = None) -> Approx:
-    axis: Any = dim if x.shape else None
-    return multiplied(lambda part: np.asarray(np.prod(part(x), axis, keepdims=keepdim)))
-
-
-@rule("cumprod")
-def _cumprod(x: Approx, dim: int, dtype: Any = None) -> Approx:
-    if not x.shape:
-        return x
-    result = multiplied(lambda part: np.cumprod(part(x), dim))
-    # prod's gradient comes from here, but kernels divide the whole product by each factor instead.
-    finite = np.isfinite(x.value).all(dim, keepdims=True)
-    return Approx(result.value, np.where(finite, result.errors, np.inf))
-
-
-@rule("scatter_reduce")
-def _scatter_reduce(
-    x: Approx, dim: int, index: Array, source: Approx, reduce: str, include_self: bool = True
-) -> Approx:
-    def carry(part: Callable[[Approx], Array], how: str = reduce) -> Any:
-        operands: Sequence[Any] = (part(x), dim, index, part(source), how)
-        return on_arrays(torch.scatter_reduce, *operands, include_self=include_self)
-
-    if reduce == "prod":
-        return multiplied(carry)
-    value = carry(lambda a: a.value)
-    if reduce in ("amax", "amin"):
-        exact = x.error is None and source.error is None
-        return Approx(value, None if exact else carry(lambda a: a.errors, "amax"))
-    terms = carry(lambda a: np.ones(a.shape), "sum")
-    magnitude = carry(lambda a: np.abs(a.value))
-    error = carry(lambda a: a.errors) + magnitude * (summation_error(terms) + STEP)
-    return one_more_step(Approx(value, np.where(magnitude * terms <= _FP32.largest, error, np.inf)))

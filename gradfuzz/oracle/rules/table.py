@@ -12,6 +12,13 @@ RuleFunction = TypeVar("RuleFunction", bound=Callable[..., Any])
 EXACT, PLAIN, FUSED = 0, 2, 4
 
 
+class Like(NamedTuple):
+    """What an `Approx` does not say of an op's first tensor."""
+
+    dtype: str
+    is_contiguous: bool
+
+
 class Rule(NamedTuple):
     apply: Callable[..., Any]
     roundings: int
@@ -19,16 +26,24 @@ class Rule(NamedTuple):
     dtype_of: int | None
     # Whether float options describe a shape, and so arrive as they are.
     exact_options: bool
+    # Whether it takes a `Like`, as the keyword `like`.
+    wants_tensor: bool
 
 
 RULES: dict[str, Rule] = {}
 
 
 def rule(
-    *names: str, roundings: int = FUSED, dtype_of: int | None = None, exact_options: bool = False
+    *names: str,
+    roundings: int = FUSED,
+    dtype_of: int | None = None,
+    exact_options: bool = False,
+    wants_tensor: bool = False,
 ) -> Callable[[RuleFunction], RuleFunction]:
     def register(function: RuleFunction) -> RuleFunction:
-        RULES.update(dict.fromkeys(names, Rule(function, roundings, dtype_of, exact_options)))
+        RULES.update(
+            dict.fromkeys(names, Rule(function, roundings, dtype_of, exact_options, wants_tensor))
+        )
         return function
 
     return register

@@ -4,7 +4,7 @@ import ctypes
 import json
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,8 @@ _SUCCESS = 0
 _ACLNN_INVALID_PARAMETER = 161002
 _OUT_OF_MEMORY = 207001
 _REDUCTIONS = {0: "none", 1: "mean", 2: "sum", 3: "batchmean"}
+_ONLY_WRITTEN = ("out", "out?", "outs")
+_WRITTEN = (*_ONLY_WRITTEN, "inout", "inout?", "inouts")
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.POINTER(ctypes.c_int))
 
 # C holds the only other reference to a callback.
@@ -94,14 +96,11 @@ class Launcher:
         kernel = kernels.ACLNN[name]
         inputs, outputs = [], []
         for word, argument in zip(kernel.signature, arguments, strict=True):
-            if word in ("out", "inout", "out?"):
-                require(argument is not None or word == "out?", "an output is null")
+            if word in _WRITTEN:
+                require(argument is not None or word.endswith("?"), "an output is null")
                 outputs.append(argument)
-            if word == "reduction":
-                require(argument in _REDUCTIONS, f"{argument} is not a reduction")
-                inputs.append(_REDUCTIONS[argument])
-            elif word not in ("out", "out?"):
-                inputs.append(argument)
+            if word not in _ONLY_WRITTEN and not word.startswith("_"):
+                inputs.append(_interpreted(word, argument))
         if name in refusals.CHECKS:
             refusals.CHECKS[name](self._chip, *inputs, *outputs)
         try:
@@ -135,10 +134,9 @@ class Launcher:
                 output.saturates = self._chip.saturates
             kernel.function(*inputs, *outputs, **attributes)
             return
-        computes = kernel.kind is Kind.COMPUTE
-        if computes and not self._chip.has_bfloat16:
-            for operand in (*inputs, *outputs):
-                if isinstance(operand, Operand) and operand.dtype is dtypes.BFLOAT16:
+        if kernel.kind is Kind.COMPUTE and not self._chip.has_bfloat16:
+            for operand in _operands([*inputs, *outputs]):
+                if operand.dtype is dtypes.BFLOAT16:
                     raise UnsupportedDtype(operand.dtype.name)
 
         if kernel.takes_dtype:
@@ -147,14 +145,22 @@ class Launcher:
         if not isinstance(results, tuple):
             results = (results,)
         for output, result in zip(outputs, results, strict=True):
-            if result is None or output is None:
-                continue
-            values = np.asarray(result)
-            if computes and self._chip.saturates:
-                values = dtypes.saturate(values, output.dtype)
-            if kernel.sets_shape:
-                values = self._announce_shape(output, values)
-            output.write(values)
+            self._write(kernel, output, result)
+
+    def _write(self, kernel: Kernel, output: Any, result: Any) -> None:
+        if result is None or output is None:
+            return
+        if isinstance(output, list):
+            require(len(result) == len(output), f"{len(output)} outputs for {len(result)} results")
+            for operand, values in zip(output, result, strict=True):
+                self._write(kernel, operand, values)
+            return
+        values = np.asarray(result)
+        if kernel.kind is Kind.COMPUTE and self._chip.saturates:
+            values = dtypes.saturate(values, output.dtype)
+        if kernel.sets_shape:
+            values = self._announce_shape(output, values)
+        output.write(values)
 
     def _announce_shape(self, output: Operand, values: dtypes.Array) -> dtypes.Array:
         """Tell the host the values' shape, and pad them to the size that it allocated."""
@@ -175,6 +181,24 @@ def _decode_object(members: dict[str, Any]) -> Any:
         # Raised later, once the kernel's name is known.
         return NotEmulated(f"a scalar of dtype {members['scalar_dtype']}")
     return members
+
+
+def _interpreted(word: str, argument: Any) -> Any:
+    """The value of an aclnn argument that the shim passes as numbers."""
+    if word == "reduction":
+        require(argument in _REDUCTIONS, f"{argument} is not a reduction")
+        return _REDUCTIONS[argument]
+    if word == "bools" and argument is not None:
+        return list(map(bool, argument))
+    return argument
+
+
+def _operands(arguments: list[Any]) -> Iterator[Operand]:
+    for argument in arguments:
+        if isinstance(argument, list):
+            yield from _operands(argument)
+        elif isinstance(argument, Operand):
+            yield argument
 
 
 def _read(argument: Any) -> Any:

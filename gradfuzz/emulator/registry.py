@@ -1,4 +1,4 @@
-"""The tables of emulated kernels, filled by decorators in the `kernels` package."""
+"""The tables of emulated kernels, filled by the rows and decorators in the `kernels` package."""
 
 import enum
 from collections.abc import Callable
@@ -42,7 +42,8 @@ def aclnn(
 ) -> Callable[[Function], Function]:
     """Register aclnn`name`, which receives its arguments by position, less the `out` ones.
 
-    `signature` has a word for each argument of the host's call (see `shim.exports`).
+    `signature` has a word for each argument of the host's call (see `shim.exports`). The function
+    does not receive one whose word starts with an underscore.
     `inplace` also registers aclnnInplace`name`, whose first argument replaces the output.
     """
     words = tuple(signature.split())
@@ -50,7 +51,8 @@ def aclnn(
     def register(function: Function) -> Function:
         ACLNN[f"aclnn{name}"] = Kernel(function, kind, words, sets_shape)
         if inplace:
-            ACLNN[f"aclnnInplace{name}"] = Kernel(function, kind, ("inout", *words[1:-1]))
+            others = (word for word in words[1:] if word != "out")
+            ACLNN[f"aclnnInplace{name}"] = Kernel(function, kind, ("inout", *others))
         return function
 
     return register

@@ -60,11 +60,12 @@ def start(*, chip: str = CHIPS[0], devices: int = 8) -> None:
     if reason := unavailable_reason():
         raise EmulatorError(reason)
 
+    # Before the kernels import torch, which would otherwise load torch_npu on a host with CANN.
+    os.environ.update(_VARIABLES_TO_SET)
     _import_numpy_without_threads()
     from gradfuzz.emulator import launcher
 
     launcher.install(build.load(launcher.aclnn_signatures()), CHIP_BY_NAME[chip], devices)
-    os.environ.update(_VARIABLES_TO_SET)
     if "TASK_QUEUE_ENABLE" not in os.environ:
         # The task queue reports errors late and then drops launches, so it has to be asked for.
         os.environ.setdefault("ASCEND_LAUNCH_BLOCKING", "1")

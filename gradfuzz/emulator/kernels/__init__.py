@@ -1,22 +1,29 @@
-"""The NumPy kernels, one module per family. Importing a module registers its kernels."""
+"""The kernels, one module per family. Importing a module registers its kernels."""
 
 from gradfuzz.emulator.kernels import (  # noqa: F401
     activations,
     arithmetic,
     attention,
+    channel_norms,
     class_losses,
+    convolution,
     ctc,
+    elementwise,
     gated,
     indexing,
     matmul,
     movement,
     norms,
+    optimizers,
     pointwise_losses,
+    pooling,
     predicted,
     random,
     reductions,
+    resampling,
     smooth,
     softmax,
+    sorting,
 )
 from gradfuzz.emulator.registry import ACLNN, ACLOP
 

@@ -1,9 +1,7 @@
-"""Elementwise arithmetic, comparisons and logic, which autograd formulas and composites use.
+"""The arithmetic that autograd formulas use most, and that other kernels build on.
 
 A single operation is already correctly rounded, so these stay in the operands' precision.
 """
-
-from collections.abc import Callable
 
 import numpy as np
 
@@ -13,23 +11,9 @@ from gradfuzz.emulator.kernels.common import (
     like,
     log_sigmoid,
     sigmoid,
-    sign,
     wide,
-    xlogy,
 )
 from gradfuzz.emulator.registry import aclnn, aclop
-
-
-def _broadcasting(operation: Callable[[Values, Values], Values]) -> Callable[..., Values]:
-    def kernel(x: Values, y: Values) -> Values:
-        joint_shape(x, y)
-        return operation(x, y)
-
-    return kernel
-
-
-def _widening(operation: Callable[[Values], Values]) -> Callable[..., Values]:
-    return lambda x: operation(wide(x))
 
 
 def _scaled(x: Values, alpha: Values) -> Values:
@@ -78,12 +62,9 @@ def divide(x: Values, y: Values) -> Values:
     return np.true_divide(x, y)
 
 
-@aclop("Square")
-def square(x: Values) -> Values:
-    return x * x
-
-
 @aclnn("PowTensorScalar", "tensor scalar out", inplace=True)
+@aclnn("PowTensorTensor", "tensor tensor out", inplace=True)
+@aclnn("PowScalarTensor", "scalar tensor out")
 @aclop("Pow")
 def power(x: Values, exponent: Values) -> Values:
     joint_shape(x, exponent)
@@ -92,6 +73,8 @@ def power(x: Values, exponent: Values) -> Values:
 
 @aclnn("Clamp", "tensor scalar scalar out")
 @aclnn("ClampMin", "tensor scalar out")
+@aclnn("ClampTensor", "tensor tensor tensor out")
+@aclnn("ClampMinTensor", "tensor tensor out", inplace=True)
 @aclnn("Hardtanh", "tensor scalar scalar out", inplace=True)
 @aclop("ClipByValue")
 @aclop("ClipByValueV2")
@@ -102,7 +85,8 @@ def clamp(x: Values, low: Values, high: Values = None) -> Values:
 
 
 @aclnn("ClampMax", "tensor scalar out", inplace=True)
-def clamp_max(x: Values, high: float) -> Values:
+@aclnn("ClampMaxTensor", "tensor tensor out", inplace=True)
+def clamp_max(x: Values, high: Values) -> Values:
     return clamp(x, None, high)
 
 
@@ -132,96 +116,10 @@ def log_sigmoid_forward(x: Values) -> tuple[Values, None]:
     return log_sigmoid(x), None
 
 
+aclop("LogSigmoid")(log_sigmoid)
+
+
 @aclnn("LogSigmoidBackward", "tensor tensor tensor out")
 @aclop("LogSigmoidGrad")
 def log_sigmoid_backward(grad: Values, x: Values, _buffer: Values = None) -> Values:
     return multiply(grad, sigmoid(-x))
-
-
-@aclnn("SigmoidBackward", "tensor tensor out")
-def sigmoid_backward(grad: Values, y: Values) -> Values:
-    return multiply(grad, (1 - wide(y)) * y)
-
-
-@aclnn("TanhBackward", "tensor tensor out")
-def tanh_backward(grad: Values, y: Values) -> Values:
-    return multiply(grad, 1 - wide(y) * y)
-
-
-aclop("SigmoidGrad")(lambda y, grad: sigmoid_backward(grad, y))
-aclop("TanhGrad")(lambda y, grad: tanh_backward(grad, y))
-
-
-@aclnn("Addcmul", "tensor tensor tensor scalar out", inplace=True)
-@aclop("Addcmul")
-def add_product(x: Values, left: Values, right: Values, factor: Values) -> Values:
-    return add(x, multiply(wide(left), right), factor)
-
-
-@aclnn("Addcdiv", "tensor tensor tensor scalar out", inplace=True)
-def add_quotient(x: Values, left: Values, right: Values, factor: Values) -> Values:
-    return add(x, divide(wide(left), right), factor)
-
-
-@aclnn("Lerps", "tensor tensor scalar out", inplace=True)
-def interpolate(start: Values, end: Values, weight: float) -> Values:
-    return add(start, subtract(wide(end), start), weight)
-
-
-def _comparison(operation: np.ufunc) -> Callable[..., Values]:
-    return lambda x, scalar: operation(x, like(scalar, x))
-
-
-# aclnn name, aclop name, operation
-_UNARY: tuple[tuple[str, str, Callable[..., Values]], ...] = (
-    ("Abs", "Abs", np.abs),
-    ("BitwiseNot", "Invert", np.invert),
-    ("Ceil", "Ceil", np.ceil),
-    ("Cosh", "Cosh", _widening(np.cosh)),
-    ("Exp", "Exp", _widening(np.exp)),
-    ("IsFinite", "IsFinite", np.isfinite),
-    ("Log1p", "Log1p", _widening(np.log1p)),
-    ("LogicalNot", "LogicalNot", np.logical_not),
-    ("Neg", "Neg", np.negative),
-    ("Reciprocal", "Reciprocal", _widening(np.reciprocal)),
-    ("Rsqrt", "Rsqrt", _widening(lambda x: 1 / np.sqrt(x))),
-    ("Sigmoid", "Sigmoid", sigmoid),
-    ("Sign", "Sign", sign),
-    ("Sinh", "Sinh", _widening(np.sinh)),
-    ("Sqrt", "Sqrt", _widening(np.sqrt)),
-    ("Tanh", "Tanh", _widening(np.tanh)),
-)
-_BINARY: tuple[tuple[str, str, Callable[..., Values]], ...] = (
-    ("BitwiseAndTensor", "BitwiseAnd", np.bitwise_and),
-    ("BitwiseOrTensor", "BitwiseOr", np.bitwise_or),
-    ("LogicalAnd", "LogicalAnd", np.logical_and),
-    ("LogicalOr", "LogicalOr", np.logical_or),
-    ("Maximum", "Maximum", np.maximum),
-    ("Minimum", "Minimum", np.minimum),
-    ("XLogYTensor", "Xlogy", xlogy),
-)
-_COMPARISONS: tuple[tuple[str, str, np.ufunc], ...] = (
-    ("Eq", "Equal", np.equal),
-    ("Ge", "GreaterEqual", np.greater_equal),
-    ("Gt", "Greater", np.greater),
-    ("Le", "LessEqual", np.less_equal),
-    ("Lt", "Less", np.less),
-    ("Ne", "NotEqual", np.not_equal),
-)
-
-
-def _register_tables() -> None:
-    aclop("LogSigmoid")(log_sigmoid)
-    for aclnn_name, aclop_name, operation in _UNARY:
-        aclnn(aclnn_name, "tensor out", inplace=True)(operation)
-        aclop(aclop_name)(operation)
-    for aclnn_name, aclop_name, operation in _BINARY:
-        aclnn(aclnn_name, "tensor tensor out", inplace=True)(_broadcasting(operation))
-        aclop(aclop_name)(_broadcasting(operation))
-    for prefix, aclop_name, compare in _COMPARISONS:
-        aclnn(f"{prefix}Tensor", "tensor tensor out", inplace=True)(_broadcasting(compare))
-        aclnn(f"{prefix}Scalar", "tensor scalar out", inplace=True)(_comparison(compare))
-        aclop(aclop_name)(_broadcasting(compare))
-
-
-_register_tables()

@@ -16,9 +16,12 @@ from gradfuzz.emulator.kernels.common import (
     wide,
 )
 from gradfuzz.emulator.registry import Kind, aclnn, aclop
+from gradfuzz.emulator.rows import aten, row
+from gradfuzz.model.pytorch import Tensor, torch
 
 # The scatter kernels' codes for what happens to the value that is already there.
 _REPLACE, _ADD, _MULTIPLY = 0, 1, 2
+_REDUCTIONS = {_ADD: "sum", _MULTIPLY: "prod", 3: "amax", 4: "amin", 5: "mean"}
 
 
 def _written(x: Values, where: tuple[Values, ...], values: Values, accumulate: bool) -> Values:
@@ -177,26 +180,70 @@ def put_aclop(
     return _put(x, [next(given) if flag else None for flag in indexed], values, accumulate)
 
 
-@aclnn("IndexSelect", "tensor int tensor out", Kind.MOVE)
-def select(x: Values, dim: int, index: Values) -> Values:
-    x = np.atleast_1d(x)
+def _select(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    """The index may have any rank."""
+    x = torch.atleast_1d(x)
     axis = axis_of(dim, x.ndim)
-    expect_indices(index, x.shape[axis])
-    return x.take(index, axis)
+    chosen = x.index_select(axis, index.flatten())
+    return chosen.reshape(*x.shape[:axis], *index.shape, *x.shape[axis + 1 :])
 
 
-@aclnn("Embedding", "tensor tensor out", Kind.MOVE)
-def embedding(table: Values, index: Values) -> Values:
-    return select(table, 0, index)
+def _index_fill(x: Tensor, dim: int, index: Tensor | list[int], value: float) -> Tensor:
+    return x.index_fill(dim, torch.as_tensor(index, dtype=torch.int64), value)
 
 
-@aclnn("EmbeddingDenseBackward", "tensor tensor int int bool out")
-def embedding_backward(
-    grad: Values, index: Values, rows: int, padding_row: int, scale_by_frequency: bool
-) -> Values:
-    if scale_by_frequency:
-        raise NotEmulated("scale_grad_by_freq")
-    expect_indices(index, rows)
-    table = _put(np.zeros((rows, grad.shape[-1])), [index], grad, accumulate=True)
-    table[np.arange(rows) == padding_row] = 0
-    return table
+def _scatter_reduce(
+    x: Tensor, dim: int, index: Tensor, source: Tensor, reduction: int, include_self: bool
+) -> Tensor:
+    if reduction == _REPLACE:
+        return x.scatter(dim, index, source)
+    return x.scatter_reduce(dim, index, source, _REDUCTIONS[reduction], include_self=include_self)
+
+
+def _one_hot(labels: Tensor, classes: int, on: Tensor, off: Tensor, axis: int) -> Tensor:
+    matches = labels.unsqueeze(-1) == torch.arange(classes)
+    return torch.where(matches, on, off).movedim(-1, axis)
+
+
+def _repeat_interleave_backward(grad: Tensor, repeats: Tensor, dim: int) -> Tensor:
+    """A single count stands for all of them."""
+    if repeats.numel() == 1:
+        return grad.unflatten(dim, (-1, int(repeats))).sum(axis_of(dim, grad.ndim) + 1)
+    shape = list(grad.shape)
+    shape[dim] = len(repeats)
+    return grad.new_zeros(shape).index_add(dim, repeats.repeat_interleave(), grad)
+
+
+row("IndexSelect", "tensor int tensor out", _select, Kind.MOVE)
+row("Take", "tensor tensor out", lambda x, index: x.take(index.long()), Kind.MOVE)
+row("InplacePut", "inout tensor tensor bool", Tensor.put_)
+row("IndexCopy", "tensor int tensor tensor out", torch.index_copy, Kind.MOVE, inplace=True)
+row("IndexFill", "tensor int tensor scalar out", _index_fill, Kind.MOVE, inplace=True)
+row("IndexFillTensor", "tensor int ints scalar out", _index_fill, Kind.MOVE, inplace=True)
+row(
+    "IndexAdd",
+    "tensor int tensor tensor scalar out",
+    lambda x, dim, index, source, alpha: x.index_add(dim, index, source, alpha=alpha),
+)
+row("InplaceMaskedScatter", "inout tensor tensor", Tensor.masked_scatter_, Kind.MOVE)
+row("ScatterReduce", "tensor int tensor tensor int bool out", _scatter_reduce, inplace=True)
+row("OneHot", "tensor int tensor tensor int out", _one_hot, Kind.MOVE)
+
+row("RepeatInterleave", "tensor tensor _int out", torch.repeat_interleave, Kind.MOVE)
+row("RepeatInterleaveInt", "tensor int _int out", torch.repeat_interleave, Kind.MOVE)
+row("RepeatInterleaveWithDim", "tensor tensor int _int out", torch.repeat_interleave, Kind.MOVE)
+row("RepeatInterleaveIntWithDim", "tensor int int _int out", torch.repeat_interleave, Kind.MOVE)
+row("RepeatInterleaveTensor", "tensor _int out", torch.repeat_interleave, Kind.MOVE)
+row("RepeatInterleaveGrad", "tensor tensor int out", _repeat_interleave_backward)
+
+row("Embedding", "tensor tensor out", aten.embedding, Kind.MOVE)
+row("EmbeddingRenorm", "inout tensor double double", aten.embedding_renorm_)
+
+
+def _embedding_backward(grad: Tensor, index: Tensor, rows: int, *options: Values) -> Values:
+    # PyTorch's function does not check this.
+    expect_indices(index.numpy(), rows)
+    return aten.embedding_dense_backward(grad, index, rows, *options)
+
+
+row("EmbeddingDenseBackward", "tensor tensor int int bool out", _embedding_backward)

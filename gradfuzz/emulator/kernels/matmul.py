@@ -1,33 +1,66 @@
-"""Matrix products, on the aclnn route. CANN's option for lower precision is ignored."""
+"""Matrix products and factorisations. CANN's option for lower precision, a byte, is ignored."""
 
-import numpy as np
+from gradfuzz.emulator.rows import aten, row
+from gradfuzz.model.pytorch import Tensor, torch
 
-from gradfuzz.emulator.errors import InconsistentCall
-from gradfuzz.emulator.kernels.common import Values, expand, wide
-from gradfuzz.emulator.registry import aclnn
-
-_PRODUCT = "tensor tensor out byte"
-_BIASED_PRODUCT = "tensor tensor tensor scalar scalar out byte"
+_PRODUCT = "tensor tensor out _byte"
+_BIASED_PRODUCT = "tensor tensor tensor scalar scalar out _byte"
+_QR_MODES = ("reduced", "complete", "r")
 
 
-@aclnn("BatchMatMul", _PRODUCT)
-@aclnn("Dot", "tensor tensor out")
-@aclnn("Matmul", _PRODUCT)
-@aclnn("Mm", _PRODUCT)
-@aclnn("Mv", _PRODUCT)
-def matmul(left: Values, right: Values, _precision: int = 0) -> Values:
-    try:
-        return np.matmul(wide(left), wide(right))
-    except ValueError:
-        raise InconsistentCall(f"cannot multiply shapes {left.shape} and {right.shape}") from None
-
-
-@aclnn("Addmm", _BIASED_PRODUCT)
-@aclnn("Baddbmm", _BIASED_PRODUCT)
-@aclnn("InplaceAddmm", "inout tensor tensor scalar scalar byte")
-def biased_matmul(
-    bias: Values, left: Values, right: Values, beta: float, alpha: float, _precision: int
-) -> Values:
-    product = alpha * matmul(left, right)
+def _biased(bias: Tensor, product: Tensor, beta: float, alpha: float) -> Tensor:
     # As in PyTorch, a beta of 0 hides NaN in the bias.
-    return product + beta * expand(wide(bias), product.shape) if beta else product
+    return alpha * product + beta * bias.expand_as(product) if beta else alpha * product
+
+
+def _add_product(bias: Tensor, left: Tensor, right: Tensor, beta: float, alpha: float) -> Tensor:
+    return _biased(bias, left @ right, beta, alpha)
+
+
+row("BatchMatMul", _PRODUCT, torch.matmul)
+row("Dot", "tensor tensor out", torch.dot)
+row("Matmul", _PRODUCT, torch.matmul)
+row("Mm", _PRODUCT, torch.matmul)
+row("Mv", _PRODUCT, torch.mv)
+row("Addmm", _BIASED_PRODUCT, _add_product, inplace=True)
+row("Baddbmm", _BIASED_PRODUCT, _add_product, inplace=True)
+row(
+    "Addbmm",
+    _BIASED_PRODUCT,
+    lambda bias, left, right, beta, alpha: _biased(bias, left.bmm(right).sum(0), beta, alpha),
+    inplace=True,
+)
+row(
+    "Addmv",
+    _BIASED_PRODUCT,
+    lambda bias, matrix, vector, alpha, beta: _biased(bias, matrix.mv(vector), beta, alpha),
+)
+row(
+    "Addr",
+    "tensor tensor tensor scalar scalar out",
+    lambda bias, left, right, beta, alpha: _biased(bias, left.outer(right), beta, alpha),
+    inplace=True,
+)
+row("LinalgCross", "tensor tensor int out", lambda x, y, dim: torch.linalg.cross(x, y, dim=dim))
+row("Trace", "tensor out", torch.trace)
+
+row(
+    "Cdist",
+    "tensor tensor float _int out",
+    lambda x, y, order: torch.cdist(x, y, order, "donot_use_mm_for_euclid_dist"),
+)
+row("Pdist", "tensor float out", aten._pdist_forward)
+
+row("Inverse", "tensor out", lambda x: torch.linalg.inv_ex(x).inverse)
+row("LinalgCholesky", "tensor bool out", lambda x, upper: torch.linalg.cholesky(x, upper=upper))
+row("LinalgQr", "tensor int out out", lambda x, mode: torch.linalg.qr(x, _QR_MODES[mode]))
+row("Slogdet", "tensor out out", torch.linalg.slogdet)
+row("TriangularSolve", "tensor tensor bool bool bool out out", aten.triangular_solve)
+
+
+def _svd(x: Tensor, full: bool, with_vectors: bool) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    left, values, right = torch.linalg.svd(x, full)
+    return (values, left, right.mT) if with_vectors else (values, None, None)
+
+
+row("Svd", "tensor bool bool out out out", _svd)

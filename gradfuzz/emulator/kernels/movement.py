@@ -1,6 +1,7 @@
 """Copies, casts, fills and the kernels that materialise views."""
 
 import math
+from functools import partial
 
 import numpy as np
 
@@ -9,6 +10,8 @@ from gradfuzz.emulator.errors import InconsistentCall, NotEmulated, require
 from gradfuzz.emulator.kernels.common import Values, axis_of, expand
 from gradfuzz.emulator.operands import Operand
 from gradfuzz.emulator.registry import Kind, aclnn, aclop
+from gradfuzz.emulator.rows import aten, row
+from gradfuzz.model.pytorch import Tensor, torch
 
 
 def _converted(elements: Values, source: Operand, out: Operand) -> Values:
@@ -191,3 +194,16 @@ def stack(parts: list[Values], dim: int) -> Values:
 def stack_aclop(*parts: Values, N: int, axis: int) -> Values:
     require(len(parts) == N, f"{len(parts)} inputs were announced as {N}")
     return stack(list(parts), axis)
+
+
+row("ChannelShuffle", "tensor int out", torch.channel_shuffle, Kind.MOVE)
+row("Eye", "int int out", torch.eye, Kind.MOVE)
+row("Flip", "tensor ints out", torch.flip, Kind.MOVE)
+row("InplaceFillDiagonal", "inout scalar bool", Tensor.fill_diagonal_, Kind.MOVE)
+row("Repeat", "tensor ints out", aten.repeat, Kind.MOVE)
+row("Roll", "tensor ints ints out", torch.roll, Kind.MOVE)
+row("SplitWithSize", "tensor ints int outs", aten.split_with_sizes, Kind.MOVE)
+row("Tril", "tensor int out", torch.tril, Kind.MOVE, inplace=True)
+row("Triu", "tensor int out", torch.triu, Kind.MOVE, inplace=True)
+row("Linspace", "scalar scalar int out", partial(torch.linspace, dtype=torch.float64))
+row("LogSpace", "scalar scalar int double out", partial(torch.logspace, dtype=torch.float64))

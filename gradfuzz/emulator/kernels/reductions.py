@@ -1,4 +1,4 @@
-"""Sums, means, norms, extremes and truth tests over some or all dims."""
+"""Sums, scans, moments, norms, extremes and truth tests over some or all dims."""
 
 import math
 
@@ -8,6 +8,8 @@ from gradfuzz.emulator.errors import require
 from gradfuzz.emulator.kernels.common import Values, axis_of, wide
 from gradfuzz.emulator.layouts import Shape
 from gradfuzz.emulator.registry import Kind, aclnn, aclop
+from gradfuzz.emulator.rows import aten, row
+from gradfuzz.model.pytorch import Tensor, torch
 
 
 def _axes(x: Values, dims: Values) -> Shape:
@@ -65,12 +67,6 @@ def any_true(x: Values, dims: Values, keep_dims: bool) -> Values:
     return x.any(_axes(x, dims), keepdims=keep_dims)
 
 
-@aclnn("ArgMax", "tensor int bool out")
-def position_of_largest(x: Values, dim: int, keep_dims: bool) -> Values:
-    require(x.size, "the input is empty")
-    return np.atleast_1d(x).argmax(axis_of(dim, x.ndim), keepdims=keep_dims)
-
-
 @aclnn("Equal", "tensor tensor out", Kind.MOVE)
 def all_equal(x: Values, y: Values) -> Values:
     return np.array_equal(x, y)
@@ -87,3 +83,38 @@ def vector_norm(
     if math.isinf(order):
         return (largest if order > 0 else smallest)(magnitudes, dims, keep_dims)
     return (magnitudes**order).sum(axes, keepdims=keep_dims) ** (1 / order)
+
+
+def _variance(
+    x: Tensor, dims: list[int], correction: int, keep_dims: bool
+) -> tuple[Tensor, Tensor]:
+    return torch.var_mean(x, dims or None, correction=correction, keepdim=keep_dims)
+
+
+def _deviation(
+    x: Tensor, dims: list[int], correction: int, keep_dims: bool
+) -> tuple[Tensor, Tensor]:
+    return torch.std_mean(x, dims or None, correction=correction, keepdim=keep_dims)
+
+
+def _extremes(x: Tensor, dims: Values = (), keep_dims: bool = False) -> tuple[Tensor, Tensor]:
+    return x.amin(dims, keep_dims), x.amax(dims, keep_dims)
+
+
+_MOMENT = "tensor ints int bool out"
+
+row("VarMean", f"{_MOMENT} out", _variance)
+row("VarCorrection", _MOMENT, lambda *arguments: _variance(*arguments)[0])
+row("StdMeanCorrection", f"{_MOMENT} out", _deviation)
+row("Std", _MOMENT, lambda *arguments: _deviation(*arguments)[0])
+row("Aminmax", "tensor ints bool out out", _extremes)
+row("AminmaxAll", "tensor out out", _extremes)
+row("AminmaxDim", "tensor int bool out out", _extremes)
+row("Cumprod", "tensor scalar _dtype out", torch.cumprod)
+row("InplaceCumprod", "inout scalar", torch.cumprod)
+row("Cumsum", "tensor int _dtype out", torch.cumsum)
+row("LogSumExp", "tensor ints bool out", torch.logsumexp)
+row("Prod", "tensor _dtype out", torch.prod)
+row("ProdDim", "tensor int bool _dtype out", torch.prod)
+row("ReduceNansum", "tensor ints bool _dtype out", aten.nansum)
+row("Renorm", "tensor scalar int scalar out", torch.renorm, inplace=True)

@@ -118,6 +118,22 @@ int aclDestroyScalar(Text *scalar) {
     return SUCCESS;
 }
 
+/* A list is kept as its JSON text too. It takes ownership of its scalars. */
+Text *aclCreateScalarList(Text *const *scalars, uint64_t count) {
+    Text *list = allocate_zeroed(sizeof *list);
+    put(list, "[");
+    for (size_t i = 0; i < count; i++) {
+        put(list, "%s", scalars[i]->bytes);
+        aclDestroyScalar(scalars[i]);
+    }
+    put_closer(list, "],");
+    return list;
+}
+
+int aclDestroyScalarList(Text *list) {
+    return aclDestroyScalar(list);
+}
+
 void put_scalar(Text *text, const Text *scalar) {
     put(text, "%s", scalar != NULL ? scalar->bytes : "null,");
 }

@@ -41,6 +41,7 @@ _NO_OPS = (
 )
 
 _TENSOR = ("const Tensor *", "put_tensor")
+_TENSOR_LIST = ("const TensorList *", "put_tensor_list")
 
 # Each word of an aclnn signature: its C type, and the function that serialises it.
 _PARAMETERS = {
@@ -48,11 +49,16 @@ _PARAMETERS = {
     "out": _TENSOR,
     "out?": _TENSOR,
     "inout": _TENSOR,
-    "tensors": ("const TensorList *", "put_tensor_list"),
+    "inout?": _TENSOR,
+    "tensors": _TENSOR_LIST,
+    "outs": _TENSOR_LIST,
+    "inouts": _TENSOR_LIST,
     "scalar": ("const Text *", "put_scalar"),
+    "scalars": ("const Text *", "put_scalar"),
     "ints": ("const Integers *", "put_int_array"),
     "bools": ("const Integers *", "put_int_array"),
     "byte": ("int8_t", "put_integer"),
+    "int32": ("int32_t", "put_integer"),
     "int": ("int64_t", "put_integer"),
     "reduction": ("int64_t", "put_integer"),
     "dtype": ("int", "put_integer"),
@@ -100,8 +106,9 @@ def _failing(symbol: str, name: str, status: str) -> str:
 
 
 def _first_phase(name: str, signature: Sequence[str]) -> str:
-    parameters = "".join(f"{_PARAMETERS[kind][0]} a{i}, " for i, kind in enumerate(signature))
-    body = "".join(f"    {_PARAMETERS[kind][1]}(call, a{i});\n" for i, kind in enumerate(signature))
+    kinds = [_PARAMETERS[word.removeprefix("_")] for word in signature]
+    parameters = "".join(f"{c_type} a{i}, " for i, (c_type, _) in enumerate(kinds))
+    body = "".join(f"    {put}(call, a{i});\n" for i, (_, put) in enumerate(kinds))
     return (
         f"int {name}GetWorkspaceSize({parameters}uint64_t *size, Text **executor) {{\n"
         f'    Text *call = begin_aclnn("{name}");\n'

@@ -63,8 +63,8 @@ for route, storage_format in (("aclnn", None), ("aclop", 3)):
 seen["printed"] = str(npu([1.5, -2.0]))
 seen["overflow"] = (npu([6e4], dtype=torch.float16) * 2).item()
 seen["bfloat16"] = F.relu(npu([-1.0, 2.0], dtype=torch.bfloat16)).cpu().tolist()
-seen["missing aclnn"] = error_of(lambda: npu([1.0]).atan())
-seen["missing aclop"] = error_of(lambda: npu([1.0], 3).atan())
+seen["missing aclnn"] = error_of(lambda: torch.complex(npu([1.0]), npu([1.0])))
+seen["missing aclop"] = error_of(lambda: torch_npu.npu_sign_bits_pack(npu([1.0] * 8), 1))
 seen["stray index"] = error_of(lambda: npu([1.0]).gather(0, npu([5])))
 kernels.ACLNN["aclnnNeg"] = dataclasses.replace(kernels.ACLNN["aclnnNeg"], function=lambda x: 1 / 0)
 seen["kernel bug"] = error_of(lambda: -npu([1.0]))
@@ -152,8 +152,8 @@ def test_the_default_chip_has_infinity_and_bfloat16(seen):
 @pytest.mark.parametrize(
     ("observation", "message"),
     [
-        ("missing aclnn", "not emulated: aclnnAtan"),
-        ("missing aclop", "not emulated: Atan"),
+        ("missing aclnn", "not emulated: aclnnComplex"),
+        ("missing aclop", "not emulated: SignBitsPack"),
         ("stray index", "inconsistent call: aclnnGather: index 5 is out of range"),
         ("kernel bug", "internal error: aclnnNeg: ZeroDivisionError"),
     ],

@@ -36,7 +36,7 @@ def obstructed(shared):
         if func is aten.glu.default and args[0].dim() == 3:
             raise RuntimeError("call aclnnGlu failed, 161002\\nEZ1001: [PID: 7] rank")
         if func is aten.elu.default:
-            torch.atan(args[0])
+            torch.complex(args[0].float(), args[0].float())
         if func is aten.hardtanh.default and not state.get("said"):
             state["said"] = os.write(2, b"'aten::hardtanh' will fall back to run on the CPU.")
     """)
@@ -58,7 +58,7 @@ def test_a_refused_cell_is_counted_and_a_refusal_within_a_cell_is_a_bug(obstruct
 
 
 def test_a_missing_kernel_is_named_and_is_no_finding(obstructed):
-    assert "the emulator has no aclnnAtan kernel" in obstructed.op("selu")["notes"]
+    assert "the emulator has no aclnnComplex kernel" in obstructed.op("selu")["notes"]
     assert obstructed.op("selu")["outcomes"]["not-emulated"] > 50
     assert "failed" not in obstructed.op("selu")["outcomes"]
 

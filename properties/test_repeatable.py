@@ -3,6 +3,7 @@ from collections.abc import Iterator
 from gradfuzz import BoundCall, Case, Device, assert_within_bound, for_all
 from gradfuzz.catalog import find_op
 from gradfuzz.model.property import NotApplicable
+from gradfuzz.model.pytorch import torch
 from gradfuzz.model.steps import EARLIER_CALL, Named, same_bits
 from gradfuzz.strategies import cases
 from gradfuzz.strategies.neighbours import earlier_calls
@@ -21,7 +22,10 @@ def after_a_neighbour(call: BoundCall, neighbour: BoundCall) -> Iterator[Named]:
 
 
 def twice(call: BoundCall, again: BoundCall) -> Iterator[Named]:
+    # A random op must draw the same both times.
+    torch.manual_seed(0)
     first = {name: result.detach().cpu().clone() for name, result in call.results().items()}
+    torch.manual_seed(0)
     for name, result in again.results().items():
         if not same_bits(result, first[name]):
             call.complain(name, "two runs differ under torch.use_deterministic_algorithms(True)")

@@ -56,6 +56,10 @@ class Op:
         return not isinstance(self.reference, TorchFunction)
 
     @property
+    def is_random(self) -> bool:
+        return isinstance(self.reference, TorchFunction) and self.reference.is_random
+
+    @property
     def is_custom(self) -> bool:
         """Whether what runs is a kernel of its own, rather than the reference's very calls."""
         return self.implementation is not self.reference

@@ -66,9 +66,19 @@ class TorchFunction:
         if returned is None and "input" in self.overwrites:
             # As `x[index] = value` does, it leaves its result in its first argument.
             return args[0]
+        statistics = [arguments[name].clone() for name in self._statistics_among(arguments)]
         if isinstance(returned, tuple | list):
-            return tuple(output for output in returned if output is not None)
-        return returned
+            return *(output for output in returned if output is not None), *statistics
+        return (returned, *statistics) if statistics else returned
+
+    def _statistics_among(self, arguments: Mapping[str, Any]) -> list[str]:
+        """A norm updates them in place. They count as its last outputs, so as to be compared."""
+        return [name for name in _RUNNING_STATISTICS if arguments.get(name) is not None]
+
+    @property
+    def is_random(self) -> bool:
+        """It is then seeded, so that a failure comes again with the same mask."""
+        return "dropout" in self.last_name
 
     @property
     def function(self) -> Any:
@@ -137,7 +147,11 @@ class TorchFunction:
             return f"{texts[0]}.{self.last_name}"
         if self.namespace != "Tensor":
             path = "F" if self.namespace == "F" else NAMESPACES[self.namespace]
-            return f"{path}.{self.last_name}({', '.join(texts)})"
+            call = f"{path}.{self.last_name}({', '.join(texts)})"
+            if statistics := self._statistics_among(arguments):
+                star = "*" if len(schemas_of(self.aten_name)[0].returns) > 1 else ""
+                return f"({star}{call}, {', '.join(statistics)})"
+            return call
         call = f"{texts[0]}.{self.last_name}({', '.join(texts[1:])})"
         return f"{call} or {texts[0]}" if self.last_name == "__setitem__" else call
 

@@ -123,7 +123,11 @@ class Reference:
         # Whether zeros stood in for an upstream gradient, so that a zero gradient may be None.
         self.filled_upstream = False
         self._run = Branches(mask=mask)
+        generator_state = None if op.is_declared else torch.get_rng_state()
         self.results = self._evaluate(self._run)
+        if generator_state is not None and not generator_state.equal(torch.get_rng_state()):
+            cause = "the bound cannot follow random numbers that the output does not show"
+            raise self._explained(UntrackableError(cause))
         self._recovery = self._recovery_of_mask() if mask is None else None
 
     def in_mode(self, how: Mode) -> "Reference":

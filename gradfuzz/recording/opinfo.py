@@ -40,6 +40,8 @@ def _case_of_sample(op: Op, entry: Any, sample: Any) -> Case:
     function = op.reference
     assert isinstance(function, TorchFunction)
     args, kwargs = (sample.input, *sample.args), sample.kwargs
+    if function.last_name.startswith("fractional_max_pool"):
+        kwargs = {**kwargs, "_random_samples": _places_of_windows(function, sample.input)}
     try:
         with _quietly(), _Catching(function.last_name, function.aten_name) as caught:
             returned = entry.op(*args, **kwargs)
@@ -55,6 +57,13 @@ def _case_of_sample(op: Op, entry: Any, sample: Any) -> Case:
     except (RuntimeError, TypeError) as error:
         raise UnusableCallError(f"its tensors could not be read ({type(error).__name__})") from None
     return case_of(op, named_arguments(function, call.args, call.kwargs), call)
+
+
+def _places_of_windows(pool: TorchFunction, input: Tensor) -> Tensor:
+    """Left to itself, a fractional pool draws these, and does not tell what it drew."""
+    rank = 2 if "2d" in pool.last_name else 3
+    shape = (1, *input.shape[:-rank])[-2:]
+    return torch.rand((*shape, rank), generator=torch.Generator().manual_seed(0))
 
 
 class _Catching(torch.overrides.TorchFunctionMode):

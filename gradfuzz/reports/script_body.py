@@ -47,6 +47,8 @@ def body_of(
     is_plain = request.steps is None and has_one_upstream and not is_in_later_output
     write = _plainly if is_plain else _by_steps
     lines, definitions = write(request, failure, spec, naming, raises)
+    if find_op(request.case.op).is_random:
+        lines = ["torch.manual_seed(0)", *lines]
     if spec.kind in ASCEND and request.settings.second_stream:
         lines = ["torch.npu.set_stream(torch.npu.Stream())", *lines]
     if failure.kind == "hang":

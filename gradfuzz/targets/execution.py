@@ -11,7 +11,7 @@ from gradfuzz.model.dtypes import Array, dtype_name
 from gradfuzz.model.errors import GradfuzzError
 from gradfuzz.model.failure import Failure
 from gradfuzz.model.placing import leaf_in, on_host
-from gradfuzz.model.pytorch import Tensor
+from gradfuzz.model.pytorch import Tensor, torch
 from gradfuzz.model.steps import BoundCall, Place, forward_and_backward
 from gradfuzz.model.values import Arrays, arrays_of, host_array, storage_of
 from gradfuzz.targets.adapter import Adapter
@@ -42,6 +42,8 @@ def execute(adapter: Adapter, request: Request) -> Reply:
         ]
         arguments = {name: _argument(adapter, value) for name, value in request.arguments.items()}
         call = _bound(adapter, case, placed)
+        if find_op(case.op).is_random:
+            torch.manual_seed(0)
         for results in steps(call, **arguments):
             for name, tensor in results.items():
                 # An in-place call owes its result to the input's memory.

@@ -25,6 +25,10 @@ class Refused(Exception):
     """aclnn does not take these arguments. The message is CANN's."""
 
 
+class KernelFault(Exception):
+    """A package's Ascend C kernel has done what no correct one does."""
+
+
 def require(condition: object, problem: str) -> None:
     """Reject the current launch as inconsistent unless `condition` holds."""
     if not condition:

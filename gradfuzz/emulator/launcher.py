@@ -14,6 +14,7 @@ from gradfuzz.emulator.chips import Chip
 from gradfuzz.emulator.errors import (
     CheckedMistake,
     InconsistentCall,
+    KernelFault,
     NotEmulated,
     Refused,
     UnsupportedDtype,
@@ -61,10 +62,12 @@ class Launcher:
             with np.errstate(all="ignore"):
                 if route == "aclnn":
                     self.launch_aclnn(name, *arguments)
+                elif route == "ascend_c":
+                    self.launch_ascend_c(name, *arguments)
                 else:
                     self.launch_aclop(name, *arguments)
         except UnsupportedDtype as dtype:
-            if route == "aclnn":
+            if route != "aclop":
                 status[0] = _ACLNN_INVALID_PARAMETER
                 message = f"EZ1001: {name} not implemented for {dtype}"
             else:
@@ -82,6 +85,8 @@ class Launcher:
             message = f"gradfuzz-emulator: aclnn refuses this inconsistent call: {name}: {problem}"
         except InconsistentCall as problem:
             message = f"gradfuzz-emulator: inconsistent call: {name}: {problem}"
+        except KernelFault as fault:
+            message = f"gradfuzz-emulator: kernel fault: {fault}"
         except MemoryError:
             status[0] = _OUT_OF_MEMORY
             message = f"EL0004: failed to allocate memory for {name} (emulated)"
@@ -118,6 +123,12 @@ class Launcher:
         # A leading underscore marks a hint to CANN's compiler, such as which engine to use.
         attributes = {key: value for key, value in attributes.items() if not key.startswith("_")}
         self.run(kernels.ACLOP[name], inputs, outputs, attributes)
+
+    def launch_ascend_c(self, name: str, *arguments: Any) -> None:
+        # Only a process that uses a package pays for the import.
+        from gradfuzz.emulator.packages import calls
+
+        calls.call(self._chip, name, *arguments)
 
     def run(
         self,

@@ -8,11 +8,30 @@ import sys
 from collections.abc import Iterable
 
 from gradfuzz.emulator.errors import EmulatorError
+from gradfuzz.emulator.packages.launches import Launch, Watcher, watch
 from gradfuzz.emulator.startup import CHIPS, start
 from gradfuzz.emulator.task_queue import prepare_task_queue
 
 # Kept alive: a torch.library registration ends with its object.
 _preloaded: list[object] = []
+
+
+class _Announcer(Watcher):
+    """Says whose Ascend C kernel runs, and what it is warned of, each once."""
+
+    def __init__(self) -> None:
+        self._said: set[object] = set()
+
+    def launched(self, launch: Launch) -> None:
+        whose = f"{launch.kernel} of {launch.package}"
+        self._say_once(whose, f"the Ascend C kernel {whose} ran emulated, not on NPU hardware")
+        for warning in launch.warnings:
+            self._say_once((warning.kind, warning.place), f"warning: {warning}")
+
+    def _say_once(self, subject: object, text: str) -> None:
+        if subject not in self._said:
+            self._said.add(subject)
+            print(f"gradfuzz: {text}", file=sys.stderr)
 
 
 def run_script(
@@ -22,6 +41,7 @@ def run_script(
     if not os.path.isfile(script) or not os.access(script, os.R_OK):
         raise EmulatorError(f"cannot read the script {script}")
     start(chip=chip)
+    watch(_Announcer())
     # Stands in for autoload: the script gets torch.npu from `import torch` alone.
     importlib.import_module("torch")
     # The import prints a notice about ASCEND_HOME_PATH, which is no part of the script's output.

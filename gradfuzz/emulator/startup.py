@@ -18,10 +18,10 @@ _VARIABLES_TO_SET = {
     "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
 }
 _VARIABLES_TO_UNSET = (
-    # Libraries found through these would win over the shim.
+    # Libraries found through these would win over the shim. ASCEND_CUSTOM_OPP_PATH stays, since it
+    # leads to custom-op packages, which run on the shim.
     "ASCEND_HOME_PATH",
     "ASCEND_OPP_PATH",
-    "ASCEND_CUSTOM_OPP_PATH",
     # These describe real cards and their virtual memory.
     "ASCEND_RT_VISIBLE_DEVICES",
     "PYTORCH_NPU_ALLOC_CONF",

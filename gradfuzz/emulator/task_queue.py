@@ -5,9 +5,14 @@ GIL only if the process has made an aclop call, since on a card only CANN's comp
 """
 
 import contextlib
+import importlib
 import os
 import warnings
+from pathlib import Path
 from typing import Any
+
+# What torch_npu calls the thread that takes launches off the queue.
+_QUEUES_THREAD = "acl_thread"
 
 
 def prepare_task_queue(torch_npu: Any) -> None:
@@ -15,8 +20,18 @@ def prepare_task_queue(torch_npu: Any) -> None:
     torch_npu.npu._lazy_call(lambda: _make_an_aclop_call(torch_npu))
 
 
+def wait_for_task_queue() -> None:
+    """Until every launch that came before has run. In the queue's own thread, they all have."""
+    if not _blocks() and Path("/proc/thread-self/comm").read_text().strip() != _QUEUES_THREAD:
+        importlib.import_module("torch_npu").npu.synchronize()
+
+
+def _blocks() -> bool:
+    return os.environ.get("ASCEND_LAUNCH_BLOCKING") == "1"
+
+
 def _make_an_aclop_call(torch_npu: Any) -> None:
-    if os.environ.get("ASCEND_LAUNCH_BLOCKING") == "1":
+    if _blocks():
         return
     import torch
 

@@ -23,6 +23,7 @@ _ELF_64_LITTLE_ENDIAN = b"\x7fELF\x02\x01"
 _ELF_SECTION = struct.Struct("<IIQQQQIIQQ")
 _ELF_SYMBOL = struct.Struct("<IBBHQQ")
 _DYNAMIC_SYMBOL_TABLE = 11
+_WEAK_BINDING = 2
 
 
 def installation_problem() -> str | None:
@@ -67,7 +68,7 @@ def linked_symbols() -> list[str]:
     """The CANN functions that must exist for the wheel to load."""
     package = _directory("torch_npu")
     libraries = [*package.glob("_C.*.so"), *(package / "lib").glob("*.so")]
-    names = {name for library in libraries for name in _undefined_symbols(library)}
+    names = {name for library in libraries for name in undefined_symbols(library)}
     return sorted(filter(_CANN_SYMBOL.fullmatch, names))
 
 
@@ -119,8 +120,11 @@ def _mapped(path: Path) -> mmap.mmap:
     raise EmulatorError(f"cannot read {path}: {cause}; build or install its package again")
 
 
-def _undefined_symbols(library: Path) -> Iterator[str]:
-    """Read a little-endian ELF64 file directly, so that binutils is not a requirement."""
+def undefined_symbols(library: Path, *, optional: bool = True) -> Iterator[str]:
+    """Read a little-endian ELF64 file directly, so that binutils is not a requirement.
+
+    The `optional` ones are weak: the library loads without them.
+    """
     with _mapped(library) as image:
         (table_offset,) = struct.unpack_from("<Q", image, 0x28)
         (section_count,) = struct.unpack_from("<H", image, 0x3C)
@@ -130,7 +134,8 @@ def _undefined_symbols(library: Path) -> Iterator[str]:
             if kind != _DYNAMIC_SYMBOL_TABLE:
                 continue
             names_offset = sections[names_section][4]
-            for name, _, _, section, *_ in _ELF_SYMBOL.iter_unpack(image[offset : offset + size]):
-                if section == 0:
+            symbols = _ELF_SYMBOL.iter_unpack(image[offset : offset + size])
+            for name, info, _, section, *_ in symbols:
+                if name and section == 0 and (optional or info >> 4 != _WEAK_BINDING):
                     start = names_offset + name
                     yield image[start : image.find(b"\0", start)].decode()

@@ -248,7 +248,9 @@ class AscendAdapter(Adapter):
         reply.faulted |= said.is_device_fault
         reply.failed_in_queue |= said.is_late and self.spec.task_queue > 0
         reply.spoilt |= reply.faulted or said.is_late
-        if said.is_device_fault or said.is_late:
+        if said.kernel_fault:
+            reply.excuse, reply.refusal = None, None
+        elif said.is_device_fault or said.is_late:
             reply.refusal = None
         elif kernel := said.kernel_not_emulated:
             reply.excuse, reply.detail, reply.refusal = "not-emulated", kernel, None
@@ -263,7 +265,9 @@ class AscendAdapter(Adapter):
             reply.refusal = "stated" if isinstance(error, NotImplementedError) else said.refusal
 
     def describe(self, error: Exception) -> str:
-        return one_line(error, CannError(str(error)).summary)
+        said = CannError(str(error))
+        # A fault is kept whole, for its source position and its tiling data.
+        return said.kernel_fault or one_line(error, said.summary)
 
     def is_worn_out(self) -> bool:
         return self._leaked_entries >= _LEAKED_ENTRIES_TOLERATED

@@ -76,6 +76,12 @@ class CannError:
         return kernel[1] if kernel else None
 
     @property
+    def kernel_fault(self) -> str | None:
+        """What the emulator saw a package's Ascend C kernel do wrong."""
+        fault = re.search(r"gradfuzz-emulator: (kernel fault: .*)", self.text)
+        return fault[1] if fault else None
+
+    @property
     def is_emulators_complaint(self) -> bool:
         return "gradfuzz-emulator:" in self.text
 

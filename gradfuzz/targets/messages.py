@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from gradfuzz.emulator.packages.launches import Launch
 from gradfuzz.model.case import Case, Repeat
 from gradfuzz.model.device_settings import DeviceSettings
 from gradfuzz.model.dtypes import Array
@@ -83,6 +84,17 @@ class Reply:
     # Whether the device went bad before this worker's first case, which it therefore did not run.
     stale: bool = False
     seconds: float = 0.0
+    # Those of a custom-op package's Ascend C kernels, on the emulator.
+    launches: list[Launch] = field(default_factory=list)
+    # For the report of the case's op.
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Compiling:
+    """It comes before a reply, so that the time in which a kernel is compiled makes no hang."""
+
+    is_done: bool
 
 
 _HEADER = struct.Struct("<QI")

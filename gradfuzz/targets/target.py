@@ -8,9 +8,9 @@ from pathlib import Path
 
 from gradfuzz.model.errors import GradfuzzError, TargetError, UnhealthyError
 from gradfuzz.model.failure import Failure
-from gradfuzz.targets.messages import Reply, receive, send
+from gradfuzz.targets.messages import Compiling, Reply, receive, send
 from gradfuzz.targets.nursery import Nursery
-from gradfuzz.targets.process import PULSE_SECONDS, Pulse, WorkerProcess
+from gradfuzz.targets.process import PULSE_SECONDS, START_SECONDS, Pulse, WorkerProcess
 from gradfuzz.targets.spec import TargetInfo, TargetSpec
 
 # Before each further try at a restart. A card may need a moment to release a killed process.
@@ -110,13 +110,13 @@ class Target:
         if worker is None or not self._busy:
             raise RuntimeError("there is no request to collect the reply to")
         try:
-            if not worker.wait_for_message(timeout, self._pulse):
-                self.retire()
-                hang = Failure("hang", "call", f"no answer after {timeout:.3g} seconds")
-                return Reply(failures=[hang], seconds=timeout)
-            reply: Reply | GradfuzzError = receive(worker.connection)
+            reply = self._answer_of(worker, timeout)
         except (EOFError, OSError):
             return self._death_of(worker)
+        if reply is None:
+            self.retire()
+            hang = Failure("hang", "call", f"no answer after {timeout:.3g} seconds")
+            return Reply(failures=[hang], seconds=timeout)
         if isinstance(reply, GradfuzzError):
             self._end_worker()
             raise reply
@@ -124,6 +124,18 @@ class Target:
         if reply.spoilt:
             self.retire()
         return reply
+
+    def _answer_of(self, worker: WorkerProcess, timeout: float) -> Reply | GradfuzzError | None:
+        """None if the time ran out. It starts anew after each compilation."""
+        is_compiling = False
+        while worker.wait_for_message(START_SECONDS if is_compiling else timeout, self._pulse):
+            message: Reply | GradfuzzError | Compiling = receive(worker.connection)
+            if not isinstance(message, Compiling):
+                return message
+            is_compiling = not message.is_done
+        if is_compiling:
+            return TargetError(f"a kernel did not compile in {START_SECONDS:.0f} seconds")
+        return None
 
     def retire(self) -> None:
         """Ends the worker, unless it has run nothing. The next request gets a fresh one."""

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from gradfuzz.catalog import find_op, load_op_files
+from gradfuzz.emulator.packages.launches import watch
 from gradfuzz.model.errors import GradfuzzError, TargetError, UnhealthyError, UsageError
 from gradfuzz.model.failure import Failure
 from gradfuzz.model.pytorch import torch
@@ -17,6 +18,7 @@ from gradfuzz.targets.adapter import Adapter
 from gradfuzz.targets.ascend import AscendAdapter
 from gradfuzz.targets.compilers import DecompAdapter, InductorAdapter
 from gradfuzz.targets.execution import execute
+from gradfuzz.targets.launches import CaseWatcher
 from gradfuzz.targets.messages import Reply, receive, send
 from gradfuzz.targets.spec import TargetInfo, TargetSpec
 
@@ -48,9 +50,11 @@ def serve(connection: socket.socket, spec: TargetSpec, scratch: Path) -> None:
                 send(connection, Reply(stale=True))
                 return
             is_first, began = False, time.perf_counter()
+            watch(watcher := CaseWatcher(connection))
             with adapter.applying(request.settings):
                 reply = execute(adapter, request)
             reply.seconds = time.perf_counter() - began
+            watcher.add_to(reply)
             printed, at_start = at_start + _take_printed(), ""
             reply.fallback = adapter.fallback(find_op(request.case.op), printed)
             if reply.failures and not reply.spoilt:

@@ -166,6 +166,21 @@ int aclDestroyBoolArray(Integers *array) {
     return aclDestroyIntArray(array);
 }
 
+/* Like a scalar, it is kept as its JSON text. */
+Text *aclCreateFloatArray(const float *values, uint64_t count) {
+    Text *array = allocate_zeroed(sizeof *array);
+    put(array, "[");
+    for (size_t i = 0; i < count; i++) {
+        put_real(array, values[i]);
+    }
+    put_closer(array, "],");
+    return array;
+}
+
+int aclDestroyFloatArray(Text *array) {
+    return aclDestroyScalar(array);
+}
+
 void put_int_array(Text *text, const Integers *array) {
     if (array == NULL) {
         put(text, "null,");

@@ -16,7 +16,7 @@ from gradfuzz.emulator.errors import EmulatorError
 from gradfuzz.emulator.shim import exports
 
 _SOURCES = Path(__file__).parent
-_CORE = "libascendcl.so"
+CORE = "libascendcl.so"
 # Empty libraries that depend on the core, so that lookups in any of them find its symbols.
 _FACADES = (
     "libhccl.so",
@@ -25,6 +25,7 @@ _FACADES = (
     "libgraph.so",
     "libacl_tdt_channel.so",
     "libopapi.so",
+    "libnnopbase.so",
 )
 _NO_COMPILER = "no C compiler was found; install gcc or clang, or name one in CC"
 
@@ -55,6 +56,13 @@ def load(signatures: Signatures) -> ctypes.CDLL:
             raise EmulatorError(f"cannot build or load the emulator's shim: {error}") from error
 
 
+def cache_folder() -> Path:
+    root = os.environ.get("XDG_CACHE_HOME", "")
+    if not os.path.isabs(root):
+        root = os.path.expanduser("~/.cache")
+    return Path(root, "gradfuzz")
+
+
 def _cache_entry() -> Path:
     # The kernels count as source, since their signatures become C prototypes.
     sources = [*_SOURCES.glob("*.[ch]"), *_SOURCES.parent.rglob("*.py")]
@@ -63,15 +71,12 @@ def _cache_entry() -> Path:
         digest.update(source.read_bytes())
     # Two builds of one version can need different exports, so the version will not do.
     digest.update(repr((wheel.linked_symbols(), wheel.aclnn_kernels())).encode())
-    root = os.environ.get("XDG_CACHE_HOME", "")
-    if not os.path.isabs(root):
-        root = os.path.expanduser("~/.cache")
     key = f"{platform.machine()}-{digest.hexdigest()[:16]}"
-    return Path(root, "gradfuzz", "emulator", key)
+    return cache_folder() / "emulator" / key
 
 
 def _is_complete(directory: Path) -> bool:
-    return all(os.path.isfile(directory / name) for name in (_CORE, *_FACADES))
+    return all(os.path.isfile(directory / name) for name in (CORE, *_FACADES))
 
 
 def _build_cache_entry(entry: Path, signatures: Signatures) -> None:
@@ -80,7 +85,7 @@ def _build_cache_entry(entry: Path, signatures: Signatures) -> None:
         _build(Path(directory), signatures)
         entry.mkdir(exist_ok=True)
         # Each rename is atomic and concurrent builders produce interchangeable files.
-        for name in (_CORE, *_FACADES):
+        for name in (CORE, *_FACADES):
             os.replace(Path(directory, name), entry / name)
 
 
@@ -92,9 +97,9 @@ def _build(directory: Path, signatures: Signatures) -> None:
     sources = [generated, *sorted(_SOURCES.glob("*.c"))]
     # -Bsymbolic keeps short internal names from binding to another library's.
     options = ["-std=gnu11", "-O1", "-pthread", "-Wl,-Bsymbolic", f"-I{_SOURCES}"]
-    _link(directory / _CORE, [*options, *map(str, sources)])
+    _link(directory / CORE, [*options, *map(str, sources), "-ldl"])
     for name in _FACADES:
-        _link(directory / name, ["-Wl,--no-as-needed", str(directory / _CORE)])
+        _link(directory / name, ["-Wl,--no-as-needed", str(directory / CORE)])
 
 
 def _link(library: Path, arguments: list[str]) -> None:
@@ -122,7 +127,7 @@ def _compiler() -> list[str] | None:
 
 def _load(directory: Path) -> ctypes.CDLL:
     # The loader resolves the wheel's dependencies against sonames that are already loaded.
-    core = ctypes.CDLL(str(directory / _CORE))
+    core = ctypes.CDLL(str(directory / CORE))
     for name in _FACADES:
         ctypes.CDLL(str(directory / name))
     return core

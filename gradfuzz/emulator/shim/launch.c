@@ -10,7 +10,7 @@
 typedef void (*Launcher)(const char *call, int *status);
 
 static Launcher launcher;
-static _Thread_local char recent_error[1024];
+static _Thread_local char recent_error[2048];
 
 /* For bookkeeping of a few bytes, whose callers have no way to report a failure. */
 static void *required(void *memory) {

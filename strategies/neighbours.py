@@ -31,6 +31,8 @@ from gradfuzz.strategies.styles import Style, Support
 _PICKS = 60
 # Formats have tiles of 16. Kernels have blocks of 32 bytes and more.
 _EDGES = (16, 16, 32, 64, 128)
+# A rescaled axis is between a quarter and 64 times as long.
+_OCTAVES = (-2, 6)
 _MOST_TURNS = 2**16
 
 
@@ -163,6 +165,22 @@ def _any_size(draft: Draft, support: Support, rng: Random) -> Draft | None:
     length = rng.choice(lengths_near(shape[axis], rng.choice(_EDGES)))
     resized = edits.with_shape(draft, with_length(shape, axis, length), support)
     return resized[0] if resized else None
+
+
+def rescaled(draft: Draft, support: Support, rng: Random, *, most_elements: int) -> Draft | None:
+    """With one axis several times as long, or as short."""
+    shape = draft.call.shape
+    if not shape:
+        return None
+    axis = rng.randrange(len(shape))
+    longest = most_elements * shape[axis] // max(draft.case.elements, 1)
+    length = min(round(shape[axis] * 2 ** rng.uniform(*_OCTAVES)), longest)
+    if length < 1 or length == shape[axis]:
+        return None
+    with contextlib.suppress(UsageError):
+        resized = edits.with_shape(draft, with_length(shape, axis, length), support)
+        return next((other for other in resized if support.allows(other.case)), None)
+    return None
 
 
 def lengths_near(length: int, edge: int) -> list[int]:

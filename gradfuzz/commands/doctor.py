@@ -84,7 +84,7 @@ def _examine(checker: Checker) -> int:
             trials += [_try(checker, dtype, format, _SHAPE) for format in wanted]
         _report_dtype(dtype, [trial for trial in trials if trial.dtype == dtype], info)
     for op, caveat in info.caveats.items():
-        _say(op, f"{caveat}. On a card, install mx_driving to test it")
+        _say(op, f"{caveat}. On npu or emulator, install mx_driving to test it")
     _say("start", f"a worker took {checker.workers.start_seconds:.1f} s to start")
     working = [trial for trial in trials if trial.problem is None]
     if {trial.format for trial in working} != set(wanted):

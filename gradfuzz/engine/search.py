@@ -10,6 +10,7 @@ from random import Random
 from gradfuzz.catalog import find_property
 from gradfuzz.engine.check import Checker
 from gradfuzz.engine.dealing import dealt, settings_wanted, with_the_chips_formats
+from gradfuzz.engine.guidance import Guide
 from gradfuzz.engine.purposes import SEARCH
 from gradfuzz.engine.references import MOST_AHEAD
 from gradfuzz.engine.schedule import Work
@@ -59,6 +60,7 @@ class Search:
         self._settings = dealt(checker.workers.info, Random(source.seed))
         self._has_gradients = any(property.name == GRADIENTS for property in properties)
         self._neighbours = source.neighbours(recorded) if recorded else None
+        self._guide = Guide(source, checker.workers.info.fused_kernels.get(self.op))
         self._queue: deque[Draft] = deque()
         # In a timed run, the layouts of a band's call wait here until there is time for each.
         self._waiting: defaultdict[Band, deque[Draft]] = defaultdict(deque)
@@ -146,6 +148,7 @@ class Search:
         was_counted = verdict.gap is None and not verdict.out_of_memory
         self._fruitless = 0 if was_counted else self._fruitless + 1
         self._shares.note(case.property_name, verdict)
+        self._guide.note(verdict)
         if verdict.unexcused:
             look_for_a_second_finding(self._checker, verdict)
         elif verdict.passed and case.property_name == GRADIENTS and case.elements <= CHEAP_ELEMENTS:
@@ -161,6 +164,9 @@ class Search:
         summary.formats = [formats.BASE, *support.formats] if support.base else [*support.formats]
         info = self._checker.workers.info
         summary.wanted_settings = settings_wanted(info, has_base_formats=support.base)
+        # Only the emulator sees which kernels are launched.
+        if info.kind == "emulator" and self.op in info.fused_kernels:
+            self.tally.kernel(info.fused_kernels[self.op].name)
         self.tally.has_gradients = self._has_gradients
         for property in properties:
             # One that stays without an outcome is reported as not reached.
@@ -251,6 +257,8 @@ class Search:
 
     def _next_draft(self, quota: float) -> tuple[Draft, Band | None]:
         """With the band whose time it takes, in a timed run."""
+        if not self._neighbours and (guided := self._guide.next()):
+            return guided, None
         if self._clock.is_timed and not self._neighbours:
             bands = [self.source.large] if self._checker.schedule.large_cases_have_time else []
             for cases in (*bands, self.source.medium):

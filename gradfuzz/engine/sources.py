@@ -142,6 +142,10 @@ class Source:
             neighbour = next(filter(self._is_valid, candidates), None)
             yield [neighbour] if neighbour else self.ordinary()
 
+    def allows(self, draft: Draft) -> bool:
+        """Whether an edited draft is valid, and no larger than a drawn one may be."""
+        return draft.case.elements <= self._limit and self._is_valid(draft)
+
     def with_new_values(self, draft: Draft) -> Draft:
         """The same shapes, dtypes and layout, which a device that compiles has ready."""
 

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 
 import numpy as np
 
+from gradfuzz.emulator.packages.launches import Launch
 from gradfuzz.engine.findings import Finding
 from gradfuzz.engine.verdict import Verdict
 from gradfuzz.model import formats
@@ -12,7 +13,7 @@ from gradfuzz.model.case import GRADIENTS, is_output
 from gradfuzz.model.device_settings import setting_in_words
 from gradfuzz.model.dtypes import FLOAT_INFO
 from gradfuzz.reports.wording import EXPLANATIONS
-from gradfuzz.store.summary import COMPARED, Cell, OpSummary, Outcome
+from gradfuzz.store.summary import COMPARED, Cell, KernelSummary, OpSummary, Outcome
 from gradfuzz.strategies.describing import describe
 
 _NOTES_KEPT = 8
@@ -45,6 +46,9 @@ class Tally:
         outcome = verdict.outcome
         self.has_changed = True
         self.by_property[case.property_name][outcome] += 1
+        self._count_launches(verdict.reply.launches)
+        for note in verdict.reply.notes:
+            self.note(note)
         if outcome == "not-applicable":
             return
         if verdict.gap is None:
@@ -83,6 +87,14 @@ class Tally:
         if text not in self.summary.notes:
             self.summary.notes.append(text)
 
+    def kernel(self, name: str) -> KernelSummary:
+        """One that is named here and never launched is reported as a gap."""
+        for kernel in self.summary.kernels:
+            if kernel.name == name:
+                return kernel
+        self.summary.kernels.append(KernelSummary(name=name))
+        return self.summary.kernels[-1]
+
     def snapshot(self) -> OpSummary:
         properties = {name: dict(outcomes) for name, outcomes in self.by_property.items()}
         for name in self.declined:
@@ -113,6 +125,16 @@ class Tally:
             Cell(dtype=dtype, format=format, outcomes=outcomes[dtype, format])
             for dtype, format in sorted(outcomes)
         ]
+
+    def _count_launches(self, launches: list[Launch]) -> None:
+        for name, key in dict.fromkeys((launch.kernel, launch.key) for launch in launches):
+            reached = self.kernel(name).reached
+            reached[key] = reached.get(key, 0) + 1
+        for launch in launches:
+            kernel = self.kernel(launch.kernel)
+            kernel.package, kernel.keys = launch.package, list(launch.keys)
+            for warning in launch.warnings:
+                kernel.warnings.setdefault(f"{warning.kind} at {warning.place}", str(warning))
 
     def _count_casts(self, verdict: Verdict) -> None:
         if not verdict.reply.results:

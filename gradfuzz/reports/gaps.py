@@ -6,6 +6,7 @@ from typing import NamedTuple
 from gradfuzz.model import formats
 from gradfuzz.model.case import LARGE
 from gradfuzz.reports.coverage import cell_state, property_state, wanted_cells
+from gradfuzz.reports.kernels import kernel_gaps
 from gradfuzz.reports.wording import (
     MARKS,
     SHORT_DTYPES,
@@ -57,6 +58,7 @@ def gaps(summary: Summary, *, brief: bool = False) -> list[str]:
     lines += _size_gap(ops, names)
     if not only_replayed(summary):
         lines += _settings_gap(ops, names)
+        lines += kernel_gaps(summary)
     if summary.unreached:
         named = listed(summary.unreached, brief=brief, most=_MOST_UNREACHED_NAMED)
         lines.append(f"not run ({counted(len(summary.unreached), 'case')}): {named}")

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from gradfuzz.reports.kernels import kernel_notes
 from gradfuzz.store.exit_status import FOUND, GREEN, exit_status_of
 from gradfuzz.store.summary import COMPARED, FindingSummary, OpSummary, Outcome, Replayed, Summary
 
@@ -250,7 +251,8 @@ def notes(summary: Summary, *, brief: bool = False) -> list[str]:
         (note, op.op) for op in summary.ops for note in op.notes if is_shown(note, op)
     )
     names = OpNames(summary, brief=brief)
-    return summary.notes + [f"{names.of(ops)}: {note}" for note, ops in by_text.items()]
+    of_ops = [f"{names.of(ops)}: {note}" for note, ops in by_text.items()]
+    return [*summary.notes, *of_ops, *kernel_notes(summary, brief=brief)]
 
 
 def busy(summary: Summary) -> str:

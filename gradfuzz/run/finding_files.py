@@ -20,6 +20,7 @@ from gradfuzz.targets.messages import Request
 from gradfuzz.targets.spec import COMPATIBLE_IMPL, TargetInfo, TargetSpec
 
 _PLAIN_VALUES = frozenset(range(-4, 5))
+_MOST_LAUNCHES_NAMED = 4
 
 
 def summary_and_files(
@@ -38,6 +39,7 @@ def summary_and_files(
     standard = _standard(failure, own_values=recorded.own_values)
     lines = {
         "CANN": describe_standard(standard) if standard else "",
+        "kernels": "; ".join(map(str, finding.verdict.reply.launches[:_MOST_LAUNCHES_NAMED])),
         "needs": "; ".join(finding.needs_in_words),
         "note": "; ".join(_remarks(finding, info)),
     }

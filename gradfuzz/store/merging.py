@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
-from gradfuzz.store.summary import FindingSummary, OpSummary, Summary, TargetSummary
+from gradfuzz.store.summary import FindingSummary, KernelSummary, OpSummary, Summary, TargetSummary
 
 Key = TypeVar("Key")
 
@@ -59,11 +59,23 @@ def merge_ops(parts: Iterable[OpSummary]) -> list[OpSummary]:
         total.named_dtypes = list(dict.fromkeys(total.named_dtypes + part.named_dtypes))
         total.named_formats = sorted({*total.named_formats, *part.named_formats})
         total.notes = list(dict.fromkeys(total.notes + part.notes))
+        total.kernels = merge_kernels(total.kernels + part.kernels)
         for cell in part.cells:
             if same := total.cell(cell.dtype, cell.format):
                 same.outcomes = _added(same.outcomes, cell.outcomes)
             else:
                 total.cells.append(cell.model_copy())
+    return list(merged.values())
+
+
+def merge_kernels(parts: Iterable[KernelSummary]) -> list[KernelSummary]:
+    merged: dict[str, KernelSummary] = {}
+    for part in parts:
+        total = merged.setdefault(part.name, KernelSummary(name=part.name))
+        total.package = total.package or part.package
+        total.keys = sorted({*total.keys, *part.keys})
+        total.reached = _added(total.reached, part.reached)
+        total.warnings = part.warnings | total.warnings
     return list(merged.values())
 
 

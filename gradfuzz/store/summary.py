@@ -95,6 +95,22 @@ class Cell(BaseModel):
         return sum(self.outcomes.get(outcome, 0) for outcome in COMPARED)
 
 
+class KernelSummary(BaseModel):
+    """An Ascend C kernel of a custom-op package, as the emulator saw it."""
+
+    name: str
+    package: str = ""
+    # The tiling keys that it is built for, and how many cases reached each.
+    keys: list[int] = []
+    reached: dict[int, int] = {}
+    # The first of each kind at each line. Correct kernels have them too, so they fail no run.
+    warnings: dict[str, str] = {}
+
+    @property
+    def not_reached(self) -> list[int]:
+        return [key for key in self.keys if key not in self.reached]
+
+
 class OpSummary(BaseModel):
     op: str
     family: str = ""
@@ -132,6 +148,7 @@ class OpSummary(BaseModel):
     # By private format: how many casts asked for it, and how many got it.
     asked: dict[int, int] = {}
     obtained: dict[int, int] = {}
+    kernels: list[KernelSummary] = []
     notes: list[str] = []
 
     @property

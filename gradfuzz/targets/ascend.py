@@ -29,7 +29,7 @@ from gradfuzz.targets.cann_errors import CannError
 from gradfuzz.targets.error_text import one_line
 from gradfuzz.targets.fallbacks import Fallbacks, operator_in
 from gradfuzz.targets.messages import Reply
-from gradfuzz.targets.spec import COMPATIBLE_IMPL, TargetInfo, TargetSpec
+from gradfuzz.targets.spec import COMPATIBLE_IMPL, FusedKernel, TargetInfo, TargetSpec
 
 # SoC numbers. Names are ambiguous: a bare "Ascend910B" is a 910A.
 _FIRST_A2, _FIRST_950 = 220, 260
@@ -39,6 +39,7 @@ _310B = range(240, 250)
 _LEAKED_ENTRIES_TOLERATED = 24
 _ALWAYS_ACLOP = ("npu_softmax_cross_entropy_with_logits",)
 _ACLOP_BEFORE_950 = ("npu_scaled_masked_softmax",)
+_FUSED_ADD_RELU = FusedKernel("AddRelu", 2_000_000, ("float32", "float16"))
 # A cast takes a millisecond unless it is compiled first.
 _COMPILED_SECONDS, _ODD_SHAPES = 0.1, 1000
 
@@ -126,6 +127,7 @@ class AscendAdapter(Adapter):
         query = getattr(self._torch_npu.utils, "get_cann_version", None)
         versions["CANN"] = (query("CANN") if query else "") or "unknown"
         has_bf16 = self._npu.is_bf16_supported() and soc not in _310B
+        has_mx_driving = importlib.util.find_spec("mx_driving") is not None
         return TargetInfo(
             self.spec.name,
             hardware=self.spec.kind == "npu",
@@ -138,7 +140,8 @@ class AscendAdapter(Adapter):
             jit=self._jit_is_on(),
             options=self._options,
             versions=versions,
-            caveats={} if importlib.util.find_spec("mx_driving") else NO_FUSED_ADD_RELU,
+            caveats={} if has_mx_driving else NO_FUSED_ADD_RELU,
+            fused_kernels={"add_relu": _FUSED_ADD_RELU} if has_mx_driving else {},
             absent=self.absent_ops(),
             always_aclop=_ALWAYS_ACLOP + (_ACLOP_BEFORE_950 if soc < _FIRST_950 else ()),
             cpu_capability=torch.backends.cpu.get_cpu_capability(),

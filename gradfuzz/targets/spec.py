@@ -109,6 +109,15 @@ def is_ascend_host() -> bool:
 
 
 @dataclass(frozen=True)
+class FusedKernel:
+    """An Ascend C kernel that an op launches only from this many elements on."""
+
+    name: str
+    elements: int
+    dtypes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class TargetInfo:
     name: str
     hardware: bool
@@ -125,8 +134,9 @@ class TargetInfo:
     # What was passed to torch.npu.set_option.
     options: dict[str, str] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
-    # Limits on what a pass means, by op.
+    # By op: limits on what a pass means, and the kernel that its small cases do not reach.
     caveats: dict[str, str] = field(default_factory=dict)
+    fused_kernels: dict[str, FusedKernel] = field(default_factory=dict)
     # The built-in npu_* ops that this target lacks.
     absent: tuple[str, ...] = ()
     # The ops that take the aclop route on this chip even in base formats.

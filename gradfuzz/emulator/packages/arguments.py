@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from gradfuzz.emulator import layouts
 from gradfuzz.emulator.dtypes import Array
 from gradfuzz.emulator.errors import NotEmulated, Refused, require
@@ -14,8 +12,6 @@ from gradfuzz.emulator.packages.package import Kernel
 from gradfuzz.emulator.packages.tiling_context import vector
 
 _LIST_FORMATS = {"ints": "q", "floats": "f", "bools": "?"}
-# Correct kernels write to the end of a tensor's last block, as a card's allocator leaves room to.
-_BLOCK_BYTES = 32
 
 
 class Argument:
@@ -109,17 +105,8 @@ class Arguments:
         assert argument.view is not None
         outputs = self._outputs_like(argument)
         if may_copy:
-            copy = _contiguous_copy(argument.view)
+            copy = argument.view.copy()
             for each in (argument, *outputs):
                 each.memory = copy
         elif not outputs:
             raise Refused(f"the input {argument.name} is not contiguous")
-
-
-def _contiguous_copy(view: Array) -> Array:
-    """It starts on a block, and has the rest of its last one."""
-    room = np.full(view.nbytes + 2 * _BLOCK_BYTES, 0xFF, np.uint8)
-    start = -room.ctypes.data % _BLOCK_BYTES
-    copy = room[start : start + view.nbytes].view(view.dtype).reshape(view.shape)
-    copy[...] = view
-    return copy

@@ -161,5 +161,6 @@ def _macros(kernel: Kernel, types: tuple[ElementType, ...]) -> Iterator[tuple[st
 
 def _problem(record: _Problem) -> Problem:
     file = Path(record.file.decode(errors="replace")).name
+    place = f"{file}:{record.line}" if file else "the kernel's start"
     message = record.message.decode(errors="replace")
-    return Problem(record.kind.decode(), f"{file}:{record.line}", record.core, message)
+    return Problem(record.kind.decode(), place, record.core, message)

@@ -35,6 +35,10 @@ class Launch:
     tiling: TilingData
     warnings: tuple[Problem, ...] = ()
 
+    def __str__(self) -> str:
+        blocks = "1 block" if self.blocks == 1 else f"{self.blocks} blocks"
+        return f"{self.kernel} of {self.package} (emulated, tiling key {self.key}, {blocks})"
+
 
 class Watcher:
     """It is told what the packages do. This one lets it all pass."""

@@ -1,4 +1,4 @@
-"""A kernel's tiling struct. Packages do not ship it, so it is rebuilt from the host's field list."""
+"""A kernel's tiling struct. Packages do not ship it, so it is rebuilt from the host's fields."""
 
 from dataclasses import dataclass
 from functools import cached_property

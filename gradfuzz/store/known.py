@@ -35,7 +35,7 @@ KNOWN_FILE = "known.toml"
 _TARGETS = ("npu", "emulator", "cpu", "decomp", "inductor", "cuda")
 _STAGES = ("cast", "forward", "backward", "reading inputs", "call")
 
-Package = Literal["torch", "torch_npu", "CANN"]
+Package = Literal["torch", "torch_npu", "CANN", "mx_driving"]
 # Inf is one. NaN, which equals nothing, fails the comparison.
 _Number = Annotated[float, Field(ge=-math.inf)]
 
@@ -120,6 +120,9 @@ class KnownIssue(Needs):
 
     def applies_to(self, target: TargetInfo) -> bool:
         if any(_at_most(fixed, target.versions.get(name)) for name, fixed in self.fixed.items()):
+            return False
+        # Without it, add_relu is another function, which has none of its bugs.
+        if "mx_driving" in self.until and "mx_driving" not in target.versions:
             return False
         if self.cpu_capabilities and target.cpu_capability not in self.cpu_capabilities:
             return False

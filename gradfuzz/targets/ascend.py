@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cached_property
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -128,6 +129,8 @@ class AscendAdapter(Adapter):
         versions["CANN"] = (query("CANN") if query else "") or "unknown"
         has_bf16 = self._npu.is_bf16_supported() and soc not in _310B
         has_mx_driving = importlib.util.find_spec("mx_driving") is not None
+        if has_mx_driving:
+            versions["mx_driving"] = _version_of("mx_driving")
         return TargetInfo(
             self.spec.name,
             hardware=self.spec.kind == "npu",
@@ -277,3 +280,11 @@ class AscendAdapter(Adapter):
 
     def fallback(self, op: Op, printed: str) -> str | None:
         return self._fallbacks.after_case(op.name, printed)
+
+
+def _version_of(package: str) -> str:
+    """Without importing it, which may patch torch."""
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "unknown"

@@ -44,6 +44,8 @@ class Branches:
     offers: list[Array] = field(default_factory=list)
     selected: bool = False
     ties: list[Tie] = field(default_factory=list)
+    # Whether a factorisation has left signs open. The offers then hold the float outputs too.
+    has_open_signs: bool = False
     # The `Approx` that a random op takes for its mask, and what it asked for. See draws.py.
     mask: Any = None
     draw: Draw | None = None

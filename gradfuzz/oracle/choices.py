@@ -1,4 +1,5 @@
-"""Which of several tied elements a maximum, a sort or a pooling picks. Any of them is right.
+"""Which of several tied elements a maximum, a sort or a pooling picks. Any of them is right, as is
+either sign of an eigenvector.
 
 Where the target returns its indices, the reference is run again with those that are valid. Where
 it keeps them to itself, nothing is known of a gradient at a tied element.
@@ -79,10 +80,21 @@ def offered(shape: tuple[int, ...]) -> Array | None:
     run.selected = True
     sizes = [size for size in shape if size != 1]
     for position, offer in enumerate(run.offers):
-        if [size for size in offer.shape if size != 1] == sizes:
+        if offer.dtype.kind != "f" and [size for size in offer.shape if size != 1] == sizes:
             # Two selections of one shape are matched with the outputs in order.
             return run.offers.pop(position).astype(np.int64).reshape(shape)
     return None
+
+
+def shown_vectors(own: Array) -> Array | None:
+    """The target's output that looks most like the columns of `own`, whose signs are open."""
+    run = branches.current.get()
+    run.has_open_signs = True
+    outputs = [output for output in run.offers if output.ndim == own.ndim]
+    outputs += [output.swapaxes(-1, -2) for output in outputs]
+    alike = [output for output in outputs if output.shape == own.shape]
+    distances = [np.nan_to_num(np.abs(np.abs(each) - np.abs(own))).sum() for each in alike]
+    return alike[np.argmin(distances)] if alike else None
 
 
 def note_ties(indices: Array, find: Callable[[], tuple[Array, Array]]) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from gradfuzz.model.pytorch import Tensor, torch
 from gradfuzz.oracle.layers import LAYERS
+from gradfuzz.oracle.matrices import MATRICES
 
 
 def _addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
@@ -93,4 +94,5 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "glu_jvp": _glu_jvp,
     "glu_backward_jvp": _glu_backward_jvp,
     **LAYERS,
+    **MATRICES,
 }

@@ -150,7 +150,11 @@ class Reference:
         return self._run.draw is not None
 
     def drawn_as(self, results: Mapping[str, Array]) -> "Reference":
-        """The results of a random op, with the mask that the target's `results` show."""
+        """The results of a random op, with the mask that the target's `results` show. So too of a
+        factorisation, with the signs that they show."""
+        if self._run.has_open_signs:
+            outputs = [array for name, array in results.items() if OUTPUT_NAME.fullmatch(name)]
+            return self._again(self._mode, outputs, self._mask)
         if self._recovery is None:
             return self
         with np.errstate(all="ignore"):

@@ -7,6 +7,7 @@ from gradfuzz.oracle.rules import (  # noqa: F401
     ctc,
     dropout,
     embeddings,
+    factorising,
     losses,
     norms,
     pooling,
@@ -15,6 +16,7 @@ from gradfuzz.oracle.rules import (  # noqa: F401
     sampling,
     selection,
     smooth,
+    solving,
     special,
     totals,
 )

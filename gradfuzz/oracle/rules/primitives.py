@@ -8,7 +8,7 @@ import numpy as np
 
 from gradfuzz.model.dtypes import Array
 from gradfuzz.model.pytorch import torch
-from gradfuzz.oracle import branches
+from gradfuzz.oracle import branches, choices
 from gradfuzz.oracle import functions as fn
 from gradfuzz.oracle.approx import STEP, Approx, Number, compare, lift, one_more_step, stored
 from gradfuzz.oracle.elementary import exp, maximum, minimum, monotone, sign, where
@@ -27,7 +27,6 @@ for _name, _test in {
     "le": np.less_equal,
     "gt": np.greater,
     "ge": np.greater_equal,
-    "eq": np.equal,
     "ne": np.not_equal,
 }.items():
     rule(_name)(partial(compare, _test))
@@ -41,6 +40,21 @@ rule("isinf")(lambda x: np.isinf(x.value))
 rule("reciprocal")(lambda x: 1 / x)
 rule("rsqrt")(lambda x: 1 / fn.sqrt(x))
 rule("mul", roundings=PLAIN)(lambda a, b: lift(a) * b)
+
+
+@rule("eq")
+def _eq(a: Number, b: Number) -> Array:
+    """The gradient of a maximum goes where the input equals it. Rounding cannot part an element
+    from its own copy, so that is in doubt only where another element comes close."""
+    a, b = lift(a), lift(b)
+    result = compare(np.equal, a, b)
+    if a.error is None or b.error is None or a.value.size == b.value.size:
+        return result
+    smaller = min(a, b, key=lambda x: x.value.size).shape
+    sizes = (1,) * (result.ndim - len(smaller)) + smaller
+    reduced = tuple(axis for axis, size in enumerate(sizes) if size == 1)
+    is_alone = choices.may_be_equal(a, b).sum(reduced, keepdims=True) == 1
+    return np.asarray(result | (is_alone & (a.value == b.value) & (a.error * b.error > 0)))
 
 
 @rule("add", roundings=PLAIN)

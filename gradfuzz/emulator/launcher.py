@@ -26,6 +26,7 @@ from gradfuzz.emulator.registry import Kernel, Kind
 _SUCCESS = 0
 _ACLNN_INVALID_PARAMETER = 161002
 _OUT_OF_MEMORY = 207001
+_UNDEFINED_DTYPE = -1
 _REDUCTIONS = {0: "none", 1: "mean", 2: "sum", 3: "batchmean"}
 _ONLY_WRITTEN = ("out", "out?", "outs")
 _WRITTEN = (*_ONLY_WRITTEN, "inout", "inout?", "inouts")
@@ -122,6 +123,7 @@ class Launcher:
             raise NotEmulated
         # A leading underscore marks a hint to CANN's compiler, such as which engine to use.
         attributes = {key: value for key, value in attributes.items() if not key.startswith("_")}
+        inputs = [None if _is_placeholder(operand) else operand for operand in inputs]
         self.run(kernels.ACLOP[name], inputs, outputs, attributes)
 
     def launch_ascend_c(self, name: str, *arguments: Any) -> None:
@@ -202,6 +204,11 @@ def _interpreted(word: str, argument: Any) -> Any:
     if word == "bools" and argument is not None:
         return list(map(bool, argument))
     return argument
+
+
+def _is_placeholder(operand: Operand | None) -> bool:
+    """On the aclop route, an optional input that is left out has a desc with no dtype."""
+    return operand is not None and operand.dtype_code == _UNDEFINED_DTYPE
 
 
 def _operands(arguments: list[Any]) -> Iterator[Operand]:

@@ -19,6 +19,7 @@ from gradfuzz.emulator.kernels import (  # noqa: F401
     pooling,
     predicted,
     random,
+    recurrent,
     reductions,
     resampling,
     smooth,

@@ -16,12 +16,13 @@ from gradfuzz.emulator.kernels.common import (
     wide,
 )
 from gradfuzz.emulator.registry import Kind, aclnn, aclop
-from gradfuzz.emulator.rows import aten, row
+from gradfuzz.emulator.rows import aclop_row, aten, row
 from gradfuzz.model.pytorch import Tensor, torch
 
 # The scatter kernels' codes for what happens to the value that is already there.
 _REPLACE, _ADD, _MULTIPLY = 0, 1, 2
 _REDUCTIONS = {_ADD: "sum", _MULTIPLY: "prod", 3: "amax", 4: "amin", 5: "mean"}
+_BAG_SUM, _BAG_MAX = 0, 2
 
 
 def _written(x: Values, where: tuple[Values, ...], values: Values, accumulate: bool) -> Values:
@@ -247,3 +248,39 @@ def _embedding_backward(grad: Tensor, index: Tensor, rows: int, *options: Values
 
 
 row("EmbeddingDenseBackward", "tensor tensor int int bool out", _embedding_backward)
+aclop_row(
+    "EmbeddingDenseGrad",
+    lambda grad, index, num_weights, padding_idx, scale_grad_by_freq: _embedding_backward(
+        grad, index, num_weights, padding_idx, scale_grad_by_freq
+    ),
+)
+aclop_row("GatherV2", lambda x, index, dim, batch_dims: _select(x, int(dim), index), Kind.MOVE)
+aclop_row("GatherV2D", lambda x, index, axis: _select(x, axis, index), Kind.MOVE)
+
+
+def _embedding_bag(
+    table: Tensor,
+    index: Tensor,
+    offsets: Tensor,
+    mode: int,
+    weights: Tensor | None,
+    has_last_offset: bool,
+    padding_row: int,
+) -> tuple[Tensor, Tensor | None, Tensor, Tensor | None]:
+    """The sums, each index's bag, the bags' sizes, and where the maxima lie."""
+    result, _, _, maxima = aten._embedding_bag(
+        table, index, offsets, False, mode, False, weights, has_last_offset, padding_row
+    )
+    starts = offsets[: len(result)]
+    bags = torch.bucketize(torch.arange(len(index)), starts, right=True) - 1
+    sizes = bags[index != padding_row].bincount(minlength=len(result))
+    # For a plain sum, the host leaves no room for the bags.
+    is_plain_sum = mode == _BAG_SUM and padding_row < 0
+    return result, None if is_plain_sum else bags, sizes, maxima if mode == _BAG_MAX else None
+
+
+row(
+    "EmbeddingBag",
+    "tensor tensor tensor _bool int _bool tensor bool int out out out out",
+    _embedding_bag,
+)

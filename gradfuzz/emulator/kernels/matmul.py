@@ -1,6 +1,8 @@
 """Matrix products and factorisations. CANN's option for lower precision, a byte, is ignored."""
 
-from gradfuzz.emulator.rows import aten, row
+import math
+
+from gradfuzz.emulator.rows import aclop_row, aten, row
 from gradfuzz.model.pytorch import Tensor, torch
 
 _PRODUCT = "tensor tensor out _byte"
@@ -18,7 +20,7 @@ def _add_product(bias: Tensor, left: Tensor, right: Tensor, beta: float, alpha: 
 
 
 row("BatchMatMul", _PRODUCT, torch.matmul)
-row("Dot", "tensor tensor out", torch.dot)
+row("Dot", "tensor tensor out", torch.dot, aclop="Dot")
 row("Matmul", _PRODUCT, torch.matmul)
 row("Mm", _PRODUCT, torch.matmul)
 row("Mv", _PRODUCT, torch.mv)
@@ -42,12 +44,34 @@ row(
     inplace=True,
 )
 row("LinalgCross", "tensor tensor int out", lambda x, y, dim: torch.linalg.cross(x, y, dim=dim))
-row("Trace", "tensor out", torch.trace)
+row("Trace", "tensor out", torch.trace, aclop="Trace")
+
+
+def _product_aclop(left: Tensor, right: Tensor, bias: Tensor | None = None, **flags: int) -> Tensor:
+    """Each kernel has its own name for the flags that transpose an operand."""
+    left = left.mT if flags.get("transpose_x1") or flags.get("adj_x1") else left
+    right = right.mT if flags.get("transpose_x2") or flags.get("adj_x2") else right
+    return left @ right if bias is None else left @ right + bias
+
+
+aclop_row("MatMul", _product_aclop)
+aclop_row("MatMulV2", _product_aclop)
+aclop_row("BatchMatMul", _product_aclop)
+
+
+def _order(order: float) -> float:
+    return math.inf if order == -1 else order
+
 
 row(
     "Cdist",
     "tensor tensor float _int out",
     lambda x, y, order: torch.cdist(x, y, order, "donot_use_mm_for_euclid_dist"),
+)
+row(
+    "CdistBackward",
+    "tensor tensor tensor tensor float out",
+    lambda grad, x, y, distances, order: aten._cdist_backward(grad, x, y, _order(order), distances),
 )
 row("Pdist", "tensor float out", aten._pdist_forward)
 

@@ -10,7 +10,7 @@ from gradfuzz.emulator.errors import InconsistentCall, NotEmulated, require
 from gradfuzz.emulator.kernels.common import Values, axis_of, expand
 from gradfuzz.emulator.operands import Operand
 from gradfuzz.emulator.registry import Kind, aclnn, aclop
-from gradfuzz.emulator.rows import aten, row
+from gradfuzz.emulator.rows import aclop_row, aten, row
 from gradfuzz.model.pytorch import Tensor, torch
 
 
@@ -201,9 +201,11 @@ row("Eye", "int int out", torch.eye, Kind.MOVE)
 row("Flip", "tensor ints out", torch.flip, Kind.MOVE)
 row("InplaceFillDiagonal", "inout scalar bool", Tensor.fill_diagonal_, Kind.MOVE)
 row("Repeat", "tensor ints out", aten.repeat, Kind.MOVE)
-row("Roll", "tensor ints ints out", torch.roll, Kind.MOVE)
+row("Roll", "tensor ints ints out", torch.roll, Kind.MOVE, aclop="Roll")
 row("SplitWithSize", "tensor ints int outs", aten.split_with_sizes, Kind.MOVE)
-row("Tril", "tensor int out", torch.tril, Kind.MOVE, inplace=True)
-row("Triu", "tensor int out", torch.triu, Kind.MOVE, inplace=True)
+row("Tril", "tensor int out", torch.tril, Kind.MOVE, aclop="Tril", inplace=True)
+row("Triu", "tensor int out", torch.triu, Kind.MOVE, aclop="Triu", inplace=True)
 row("Linspace", "scalar scalar int out", partial(torch.linspace, dtype=torch.float64))
 row("LogSpace", "scalar scalar int double out", partial(torch.logspace, dtype=torch.float64))
+aclop_row("ReverseV2", lambda x, dims: x.flip(dims.tolist()), Kind.MOVE)
+aclop_row("Tile", lambda x, repeats: x.repeat(repeats.tolist()), Kind.MOVE)

@@ -20,6 +20,7 @@ row("NanMedian", "tensor out", torch.nanmedian)
 row("NanMedianDim", _ALONG_A_DIM, torch.nanmedian)
 row("Kthvalue", "tensor int int bool out out", torch.kthvalue)
 row("Topk", "tensor int int bool bool out out", torch.topk)
+row("TopkV2", "tensor int int bool bool _int out out", torch.topk)
 row(
     "Sort",
     "tensor _bool int bool out out",

@@ -8,6 +8,7 @@
 #include "api/copies.h"
 #include "api/filling.h"
 #include "api/gathering.h"
+#include "api/operators.h"
 #include "api/queues.h"
 #include "api/reductions.h"
 #include "api/scalars.h"

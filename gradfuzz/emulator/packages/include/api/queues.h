@@ -129,6 +129,8 @@ public:
         return tensor_in<T>(pop());
     }
 
+    void DeQue(Site site = Site()) { DeQue<uint8_t>(site); }
+
     // These two name the pipes to wait for, which makes no difference here.
     template <TPosition from, TPosition to, class T> bool EnQue(const LocalTensor<T> &tensor, Site site = Site()) {
         return EnQue(tensor, site);

@@ -4,6 +4,24 @@
 #include "../runtime/global_memory.h"
 #include "types.h"
 
+namespace gradfuzz {
+
+// The argument of an operator, which cannot take a `Site` of its own.
+template <class T> struct WithSite {
+    WithSite(const T &value, Site site = Site()) : value(value), site(site) {}
+
+    T value;
+    Site site;
+};
+
+// An expression such as `a + b`, which is computed when it is assigned. operators.h makes them.
+template <class Compute> struct Pending {
+    Compute into;
+};
+template <class Compute> Pending(Compute) -> Pending<Compute>;
+
+}  // namespace gradfuzz
+
 namespace gradfuzz::api {
 
 template <class T> class LocalTensor {
@@ -29,6 +47,14 @@ public:
         enter(site);
         write_element<T>(start, index, T(value));
     }
+
+    // The kernel may read or write through the reference, so it counts as a read.
+    T &operator()(WithSite<uint32_t> index) const {
+        enter(index.site, "LocalTensor()");
+        return *(T *)read_local(start + index.value * sizeof(T), sizeof(T));
+    }
+
+    template <class Compute> void operator=(const Pending<Compute> &expression) const { expression.into(*this); }
 
     uint32_t GetSize() const { return bytes / sizeof(T); }
     uint32_t GetLength() const { return bytes; }

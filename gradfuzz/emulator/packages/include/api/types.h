@@ -1,8 +1,6 @@
 // The language's keywords and number types, and the API's constants and parameter structs.
 #pragma once
 
-#include <limits.h>
-
 #include "../runtime/lanes.h"
 
 #define __aicore__
@@ -71,6 +69,11 @@ constexpr uint8_t B16_DATA_NUM_PER_BLOCK = 16;
 constexpr uint8_t B32_DATA_NUM_PER_BLOCK = 8;
 constexpr int32_t B16_DATA_NUM_PER_REPEAT = 128;
 constexpr int32_t B32_DATA_NUM_PER_REPEAT = 64;
+constexpr uint32_t ONE_REPEAT_HALF_SIZE = 128;
+constexpr uint32_t ONE_REPEAT_FLOAT_SIZE = 64;
+constexpr uint32_t BRCB_BROADCAST_NUMBER = 8;
+constexpr uint32_t TWO = 2;
+constexpr float PI = 3.14159265358979;
 constexpr uint64_t FULL_MASK = ~uint64_t(0);
 constexpr uint64_t MASK_PLACEHOLDER = 0;
 

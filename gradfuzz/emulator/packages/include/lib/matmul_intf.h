@@ -1,0 +1,1 @@
+// Vector kernels include this header without using it. Matmul runs on cube cores, which we lack.

@@ -182,7 +182,7 @@ def emulate(chip: str | None, preload: tuple[str, ...], script: str, args: tuple
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 def record(script: str, args: tuple[str, ...], out: Path, **given: Any) -> None:
-    """Run any Python script, and save its distinct calls of known ops as cases."""
+    """Run any Python script, and save the distinct calls that it makes as cases."""
     from gradfuzz.commands.record import record
     from gradfuzz.targets.spec import TargetSpec
 

@@ -32,13 +32,15 @@ class Draft:
     # The case that the draft was made of, until its call or its style is edited.
     unedited: Case | None = None
     settings: DeviceSettings = BASELINE
+    # The modules that made the call which it began as. Unlike a case's, these outlast an edit.
+    made_in: tuple[str, ...] = field(default=(), compare=False)
 
     @classmethod
     def of(cls, op: Op, case: Case) -> "Draft":
         """The draft of a stored or recorded case, which `op` must take. Nothing is computed."""
         call = _call_like(op, case)
         draft = cls(call, _style_like(case), unedited=case.plain, settings=case.settings)
-        return draft.under(case.property_name, dict(case.extras))
+        return replace(draft, made_in=case.made_in).under(case.property_name, dict(case.extras))
 
     @cached_property
     def case(self) -> Case:

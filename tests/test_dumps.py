@@ -196,20 +196,22 @@ def test_what_is_left_out_is_counted_with_its_reason(read):
             "Functional.rrelu.0.forward": entry(X, X, training=True),
             "Functional.nll_loss.0.forward": entry(LOSS, X, tensor([4], 0, 6, "int64")),
             "Aten.elu.0.forward": entry(X, X, 1.0, 2.0),
-            "Tensor.__add__.0.forward": entry(X, X, X),
-            "Tensor.__add__.1.forward": entry(X, X, X),
-            "Tensor.__add__.1.backward": {},
+            "Distributed.all_reduce.0.forward": entry(X, X, X),
+            "Distributed.all_reduce.1.forward": entry(X, X, X),
+            "Distributed.all_reduce.1.backward": {},
         }
     )
-    assert recording.lines() == [
-        "Distinct calls: none of an op that gradfuzz knows",
-        "Left out, as no op has the name: Tensor.__add__ 2",
-        "Left out: Aten.elu 1: elu has no argument 'scale'",
-        "Left out: Torch.relu 1: it has a tensor of float64",
-        "Left out: Functional.rrelu 1: its slopes are random",
-        "Left out: Functional.nll_loss 1: nll_loss does not take this case: "
-        "target holds 6, outside 0 to 5 (input has 6 classes)",
-    ]
+    assert {left.api: (left.calls, left.why) for left in recording.left_out} == {
+        "Distributed.all_reduce": (2, "no op has this name"),
+        "elu": (1, "elu has no argument 'scale'"),
+        "relu": (1, "it has a tensor of float64"),
+        "rrelu": (1, "its slopes are random"),
+        "nll_loss": (
+            1,
+            "nll_loss does not take this case: "
+            "target holds 6, outside 0 to 5 (input has 6 classes)",
+        ),
+    }
 
 
 def test_a_language_models_logits_are_never_built(read, monkeypatch):

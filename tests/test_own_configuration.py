@@ -27,13 +27,13 @@ def test_a_fault_at_one_recorded_shape_and_option_is_found(here, source):
     else:
         x = tensor([7, 53, 11])
         calls = {f"Functional.softmax.{dim}.forward": entry(x, x, dim=dim) for dim in (1, 2)}
-        here.write(source, text_of({**calls, "Functional.linear.0.forward": entry(x, x, x)}))
+        here.write(source, text_of({**calls, "NPU.npu_new.0.forward": entry(x, x, x)}))
     here.plant(ONE_CALL_IS_WRONG)
     done = here.gradfuzz(f"run --target cpu --like {source} --cases 8 --seed 1 --preload fault.py")
     (finding,) = done.new
     case = done.case(finding)
     assert (case["operands"][0]["shape"], case["options"]["dim"] % 3) == ([7, 53, 11], 1)
-    assert ("Functional.linear 1" in done.output) == (source == "dump.json")
+    assert ("1 call (NPU.npu_new): no op has this name" in done.output) == (source == "dump.json")
 
 
 def test_a_run_keeps_to_the_dtypes_formats_and_shape_asked_for(here):

@@ -53,17 +53,17 @@ def values(*shape):
 def test_each_spelling_is_recorded_with_its_exact_values(function, op, options):
     x = values(4, 6).requires_grad_()
     recording, _ = recorded(lambda: (function(x) * 3).sum().backward())
-    (case,) = recording.cases
-    assert (case.op, case.options) == (op, options)
+    (case,) = [case for case in recording.cases if case.op == op]
+    assert case.options == options
     assert case.inputs[0].values == tuple(x.flatten().tolist())
     assert case.inputs[0].requires_grad
     assert set(case.upstream.values) == {3}
-    assert {"Tensor.mul", "Tensor.sum"} <= {left.api for left in recording.left_out}
+    assert {"mul", "sum"} <= {case.op for case in recording.cases}
 
 
 def test_a_large_tensor_keeps_its_range_its_mask_and_its_strides():
     scores = (values(64, 50) * 10).masked_fill(values(64, 50) > 1, -torch.inf).requires_grad_()
-    (case,) = recorded(lambda: scores.T.log_softmax(1).sum().backward())[0].cases
+    _, case, *_ = recorded(lambda: scores.T.log_softmax(1).sum().backward())[0].cases
     array, finite = arrays_of(find_op(case.op), case)["input"], scores[scores.isfinite()]
     assert (array[array > -torch.inf].min(), array.max()) == (finite.min(), finite.max())
     assert (array == -torch.inf).mean() == pytest.approx(0.16, abs=0.03)
@@ -150,7 +150,7 @@ def test_a_recording_is_a_folder_of_cases_and_replaces_only_its_own(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     prepare_folder(tmp_path)
     x = values(50, 50).requires_grad_()
-    second, _ = recorded(lambda: F.glu(F.elu(x @ x)).sum().backward())
+    second, _ = recorded(lambda: F.glu(F.elu(x)).backward(values(50, 25)))
     write_recording(second, tmp_path, "second")
     assert read_calls(tmp_path) == second
     assert [load_case(path).op for path in case_paths([tmp_path])] == ["elu", "glu"]
@@ -178,5 +178,5 @@ def test_a_script_on_the_emulator_is_saved_even_if_it_crashes(here):
     done = here.gradfuzz("record --target emulator train.py --out 3")
     assert done.status == 134
     assert "['--out', '3'] __main__" in done.output
-    relu, swiglu = read_calls(here.folder / "recording").cases
-    assert (relu.inputs[0].format, swiglu.op) == (29, "npu_swiglu")
+    cases = {case.op: case for case in read_calls(here.folder / "recording").cases}
+    assert (cases["relu"].inputs[0].format, "npu_swiglu" in cases) == (29, True)

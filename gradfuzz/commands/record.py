@@ -15,11 +15,13 @@ from gradfuzz.catalog import load_op_files
 from gradfuzz.model.errors import UsageError
 from gradfuzz.recording.folder import prepare_folder, write_recording
 from gradfuzz.recording.journal import Journal, recording_of
+from gradfuzz.recording.recorded import Recording
 from gradfuzz.reports.wording import counted
 from gradfuzz.targets.spec import ASCEND, TargetSpec
 
 # How a shell reports a process that a signal ended: this plus the signal's number.
 _KILLED = 128
+_MOST_REASONS = 8
 
 
 def record(command: list[str], out: Path, target: TargetSpec) -> int:
@@ -45,7 +47,7 @@ def record(command: list[str], out: Path, target: TargetSpec) -> int:
     # An earlier recording may have taken hours, so only a whole new one takes its place.
     is_whole = status == 0 and bool(recording.cases)
     kept = write_recording(recording, out, note, replace=is_whole)
-    for line in recording.lines():
+    for line in _what_was_recorded(recording):
         _say(line)
     if kept:
         why = "failed" if status else "made no call to save"
@@ -53,6 +55,16 @@ def record(command: list[str], out: Path, target: TargetSpec) -> int:
     if recording.cases:
         _say(f"Saved in {out}. Next: gradfuzz run --like {shlex.quote(str(out))}")
     return status
+
+
+def _what_was_recorded(recording: Recording) -> list[str]:
+    ops = counted(len({call.op for call in recording.distinct}), "op")
+    lines = [f"{counted(recording.calls, 'call')}: {len(recording.distinct):,} distinct, of {ops}"]
+    shown = recording.left_out[:_MOST_REASONS]
+    lines += [f"Left out: {left.api} {left.calls:,}: {left.why}" for left in shown]
+    if rest := recording.left_out[_MOST_REASONS:]:
+        lines.append(f"Left out for rarer reasons: {sum(left.calls for left in rest):,}")
+    return [*lines, *recording.notes]
 
 
 def _where(target: TargetSpec) -> str:

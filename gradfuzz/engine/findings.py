@@ -1,7 +1,7 @@
 """A run's findings. A failure becomes one at once, and leaves only to be merged with its like."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from gradfuzz.engine.references import References
@@ -34,6 +34,10 @@ class Finding:
     earlier_cases: list[Case] = field(default_factory=list)
     memory_keepers: list[str] = field(default_factory=list)
     suspect: Draft | None = None
+
+    # The modules of a model whose own calls show it, and those of a call whose neighbour does.
+    modules: list[str] = field(default_factory=list)
+    near_modules: list[str] = field(default_factory=list)
 
     # What examining it has shown.
     is_pending: bool = True
@@ -72,6 +76,10 @@ class Finding:
     @property
     def final(self) -> "Finding":
         return self.merged_into.final if self.merged_into else self
+
+    def note_modules(self, own: Sequence[str], near: Sequence[str]) -> None:
+        self.modules = list(dict.fromkeys([*self.modules, *own]))
+        self.near_modules = self.near_modules or list(near)
 
     def looks_like(self, symptom: Symptom) -> bool:
         return self.symptom.looks_like(symptom) or self.first_symptom.looks_like(symptom)
@@ -133,6 +141,7 @@ class Findings:
             recorded[failure] = self._known_finding(verdict, failure, issue)
         case = verdict.case
         for finding in recorded.values():
+            finding.note_modules(*_modules_of(verdict))
             smallest = finding.smallest.get(case.dtype, case.elements)
             finding.smallest[case.dtype] = min(smallest, case.elements)
         return recorded
@@ -154,6 +163,7 @@ class Findings:
         """One that is not among the run's findings yet."""
         symptom = self.symptom_of(verdict, failure)
         finding = Finding(verdict.without_arrays(), failure, symptom, failure, symptom)
+        finding.note_modules(*_modules_of(verdict))
         history = verdict.history
         finding.earlier_cases = list(history.cases)[:-1]
         finding.memory_keepers = [op for op, kept in history.bytes_kept.most_common() if kept > 0]
@@ -213,6 +223,7 @@ class Findings:
         symptom = _widened(symptom, dropped.symptom)
         also = sorted({*symptom.also, dropped.symptom.result} - {symptom.result})
         kept.symptom = symptom.model_copy(update={"also": also})
+        kept.note_modules(dropped.modules, dropped.near_modules)
         kept.hits += dropped.hits
         kept.merges += dropped.merges + 1
         kept.after_cases = min(kept.after_cases, dropped.after_cases)
@@ -234,6 +245,10 @@ def to_report(verdict: Verdict) -> list[Failure]:
 
     own = [failure for failure in failures if failure not in verdict.shown_by_plain]
     return [failure for failure in own if not follows_from_an_output(failure)]
+
+
+def _modules_of(verdict: Verdict) -> tuple[Sequence[str], Sequence[str]]:
+    return verdict.case.made_in, verdict.draft.made_in if verdict.draft else ()
 
 
 def _preference(finding: Finding) -> tuple[object, ...]:

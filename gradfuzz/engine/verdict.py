@@ -16,6 +16,8 @@ from gradfuzz.targets.messages import Reply, Request
 
 # Enough to use up the memory again when a leak is traced. A case is about a kilobyte.
 _CASES_REMEMBERED = 20_000
+# To give one number, which is often zero, is all that these ops do. So a pass on zeros is evidence.
+_FILLS = ("zero_", "zeros_like", "new_zeros", "fill_", "full_like", "new_full")
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,9 @@ class Verdict:
 
     @property
     def informative(self) -> bool:
-        return self.comparison is None or self.comparison.informative
+        if self.comparison is None or self.case.op in _FILLS:
+            return True
+        return self.comparison.informative
 
     @property
     def out_of_memory(self) -> bool:

@@ -49,6 +49,8 @@ class Case(CallData):
     extras: "dict[str, Option | Case]" = field(default_factory=dict)
     # They hold for every call that the property makes.
     settings: DeviceSettings = BASELINE
+    # For a model's own call, the modules that made it. They are for the report alone.
+    made_in: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
     @cached_property
     def inputs(self) -> tuple[Operand, ...]:

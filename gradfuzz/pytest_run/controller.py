@@ -108,7 +108,7 @@ class Controller:
                 searches.setdefault(item.callspec.params["op"], []).append(property_name)
         plan.search(searches)
         plan.replay(filter(None, map(_stored_case_of, items)))
-        if not (searches or plan.owed_cases):
+        if not (searches or plan.owed_cases or plan.calls_left_out):
             return
         if hasattr(self._config, "workerinput"):
             summary = once_for_all_workers(self._config, self._conduct_for_xdist)

@@ -6,7 +6,7 @@ import pytest
 
 from gradfuzz.reports.wording import finding_text, why_not_compared
 from gradfuzz.run.plan import Plan
-from gradfuzz.store.exit_status import is_unaccounted_for
+from gradfuzz.store.exit_status import unaccounted_ops
 from gradfuzz.store.summary import COMPARED, FindingSummary, Summary
 
 
@@ -32,7 +32,8 @@ class Outcomes:
             pytest.fail("\n".join(errors), pytrace=False)
         summary = self._ops[op]
         if not any(summary.properties.get(property_name, {}).get(outcome) for outcome in COMPARED):
-            if is_unaccounted_for(summary) and property_name == collected[0] and self.summary.cases:
+            is_missed = op in unaccounted_ops(self.summary)
+            if is_missed and property_name == collected[0] and self.summary.cases:
                 pytest.fail(f"{op} was not compared ({why_not_compared(summary)})", pytrace=False)
             pytest.skip("nothing compared: it does not apply, or see Gaps")
 

@@ -1,14 +1,15 @@
 """A recording on disk: ordinary case files, and an index of what they leave out."""
 
+from collections import Counter
 from pathlib import Path
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, PositiveInt
 
 from gradfuzz.catalog import find_op
 from gradfuzz.model.case import Case
 from gradfuzz.model.errors import UsageError
 from gradfuzz.recording.cases import MOST_ELEMENTS_COMPUTED
-from gradfuzz.recording.collector import LeftOut, Recording, tallied
+from gradfuzz.recording.recorded import NO_MODULE, LeftOut, RecordedCall, Recording, tallied
 from gradfuzz.store.casefile import CaseFile
 from gradfuzz.store.files import NEWEST_FORMAT, read_json, write_atomically
 from gradfuzz.store.validation import check_case
@@ -23,8 +24,13 @@ class _Index(BaseModel):
     format: int = NEWEST_FORMAT
     # The names of the case files, in the order of the calls.
     cases: list[str]
+    # By case file: how often each module made its call. A file that is not here counts once.
+    modules: dict[str, dict[str, PositiveInt]] = {}
     left_out: list[LeftOut] = []
     notes: list[str] = []
+
+    def modules_of(self, name: str) -> dict[str, int]:
+        return self.modules.get(name) or {NO_MODULE: 1}
 
 
 def prepare_folder(folder: Path) -> None:
@@ -47,13 +53,15 @@ def write_recording(recording: Recording, folder: Path, note: str, *, replace: b
     index = folder / INDEX_FILE
     earlier = read_json(index, _Index) if index.exists() else _Index(cases=[])
     kept = _Index(cases=[]) if replace else earlier
-    names = []
-    for case in recording.cases:
+    modules = {name: Counter(kept.modules_of(name)) for name in kept.cases}
+    for call, case in zip(recording.distinct, recording.cases, strict=True):
         file = CaseFile.as_it_is(case, note=note)
-        names.append(f"{file.stem}.json")
-        write_atomically(folder / names[-1], file.text())
+        name = f"{file.stem}.json"
+        write_atomically(folder / name, file.text())
+        modules.setdefault(name, Counter()).update(call.modules)
     written = _Index(
-        cases=list(dict.fromkeys([*kept.cases, *names])),
+        cases=list(modules),
+        modules={name: dict(counts) for name, counts in modules.items()},
         left_out=list(tallied([*kept.left_out, *recording.left_out])),
         notes=list(dict.fromkeys([*kept.notes, *recording.notes])),
     )
@@ -70,11 +78,27 @@ def _write_index(folder: Path, index: _Index) -> None:
 
 
 def read_recording(folder: Path) -> Recording:
-    """The files that are there count, so that a user can add cases or take some away."""
+    """The files that are there count, so that a user can add cases or take some away.
+
+    They are not checked against their ops yet.
+    """
     index = read_json(folder / INDEX_FILE, _Index)
     order = {name: position for position, name in enumerate(index.cases)}
     paths = sorted(folder.glob("*.json"), key=lambda p: (order.get(p.name, len(order)), p.name))
-    return Recording(tuple(map(read_case, paths)), tuple(index.left_out), tuple(index.notes))
+    distinct = []
+    left_out = list(index.left_out)
+    for path in paths:
+        modules = index.modules_of(path.name)
+        try:
+            case = CaseFile.read(path).case.plain
+            find_op(case.op)
+        except UsageError as error:
+            # The file is named after its op.
+            op = path.stem.rpartition("-")[0] or path.stem
+            left_out.append(LeftOut(op, str(error), sum(modules.values())))
+        else:
+            distinct.append(RecordedCall(case.op, case, modules))
+    return Recording(tuple(distinct), tallied(left_out), tuple(index.notes))
 
 
 def read_case(path: Path) -> Case:

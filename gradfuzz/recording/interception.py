@@ -5,6 +5,7 @@ import functools
 import importlib.abc
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import FunctionType, ModuleType
@@ -12,15 +13,13 @@ from typing import Any
 
 from gradfuzz.catalog import all_ops
 from gradfuzz.model.calling import functional_name
-from gradfuzz.model.pytorch import torch
+from gradfuzz.model.pytorch import Tensor, torch
+from gradfuzz.recording.apis import op_of
+from gradfuzz.recording.compiled import counting_compiled_code
+from gradfuzz.recording.fast_paths import keeping_fast_paths
+from gradfuzz.recording.hiding import hidden_from_checks, without_dispatch
 from gradfuzz.recording.observer import Observer
 
-# In inference these take a fused path, with other roundings, only if no mode is active.
-_WITH_FAST_PATHS = (
-    torch.nn.MultiheadAttention,
-    torch.nn.TransformerEncoder,
-    torch.nn.TransformerEncoderLayer,
-)
 # From this module's frames, through PyTorch's dispatch, to the function that the script called.
 _FRAMES_SEARCHED = 8
 # Functions that are plain Python to PyTorch, so that no mode hears of them: module, name, API.
@@ -28,45 +27,95 @@ _DRIVING_SDK = [
     ("mx_driving", "npu_add_relu", "mx_driving.npu_add_relu"),
     ("mx_driving.fused", "npu_add_relu", "mx_driving.npu_add_relu"),
 ]
+# These take a tensor and never return one. They are frequent, and not worth a look.
+_INQUIRIES = {"__bool__", "__format__", "__hash__", "__len__", "__reduce_ex__", "__repr__"}
+_INQUIRIES |= {"__set__", "data_ptr", "dim", "element_size", "is_complex", "is_contiguous"}
+_INQUIRIES |= {"is_floating_point", "item", "ndimension", "numel", "size", "stride", "tolist"}
+# These are no calls to check, but the calls of custom Functions and checkpoints are made in them.
+_BACKWARD_PASSES = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+# The attributes that are views, and the calls that they stand for.
+_TRANSPOSES: dict[str, Callable[[Tensor], Tensor]] = {
+    "T": lambda tensor: tensor.permute(tuple(reversed(range(tensor.ndim)))),
+    "mT": lambda tensor: tensor.transpose(-2, -1),
+}
 
 
 @contextlib.contextmanager
 def intercepting(observer: Observer) -> Iterator[None]:
     mode = _Mode(observer)
-    hooks = torch.nn.modules.module
     with (
         _wrapping_on_import(observer),
-        hooks.register_module_forward_pre_hook(mode.step_aside),
-        hooks.register_module_forward_hook(mode.come_back, always_call=True),
+        # Its hooks come first, so that a module that runs twice still has its name the second time.
+        keeping_fast_paths(observer, mode),
+        observer.modules.following(),
+        counting_compiled_code(observer),
         mode,
     ):
         yield
 
 
+class _Opened(threading.local):
+    # The Python function whose own lines this thread is running.
+    function: FunctionType | None = None
+
+
 class _Mode(torch.overrides.TorchFunctionMode):
+    """PyTorch turns a mode off while it handles a call, unless the mode enters itself again."""
+
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
-        self._aside_for: torch.nn.Module | None = None
+        self._opened = _Opened()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or (api := _api_of(func)) is None:
+        if torch.compiler.is_compiling():
             return func(*args, **kwargs)
-        if isinstance(func, FunctionType):
-            kwargs = _with_dropped_arguments(func, args, kwargs)
-        return self._observer.call(api, func, args, kwargs)
+        name = getattr(func, "__name__", "")
+        if name in _INQUIRIES or self._observer.is_muted:
+            return func(*args, **kwargs)
+        if name == "__get__":
+            return self._attribute(func, args)
+        api = _api_of(func)
+        if not isinstance(func, FunctionType):
+            return self._observer.call(api, func, args, kwargs)
+        kwargs = _with_dropped_arguments(func, args, kwargs)
+        if func in _BACKWARD_PASSES:
+            return self._backward_pass(func, types, args, kwargs)
+        op = op_of(api)
+        # It comes here a second time if it only picks another function to act in its name.
+        if func is self._opened.function or (op and op.is_declared) or not self._may_open(types):
+            return self._observer.call(api, func, args, kwargs)
+        if op is None:
+            return self._open(func, *args, **kwargs)
+        opened = functools.partial(self._open, func)
+        return self._observer.call_or_look_inside(api, func, opened, args, kwargs)
 
-    def step_aside(self, module: torch.nn.Module, args: Any) -> None:
-        if not isinstance(module, _WITH_FAST_PATHS) or module.training:
-            return
-        if torch.overrides._get_current_function_mode() is self:  # type: ignore[no-untyped-call]
-            self._aside_for = module
-            self.__exit__(None, None, None)
+    def _attribute(self, getter: Any, args: Any) -> Any:
+        value = getter(*args)
+        if transpose := _TRANSPOSES.get(getattr(getter.__self__, "__name__", "")):
+            with self:
+                transpose(args[0])
+        return value
 
-    def come_back(self, module: torch.nn.Module, args: Any, output: Any) -> None:
-        if module is self._aside_for:
-            self._aside_for = None
-            self.__enter__()  # type: ignore[no-untyped-call]
+    def _backward_pass(self, func: FunctionType, types: Any, args: Any, kwargs: Any) -> Any:
+        if not self._may_open(types):
+            return func(*args, **kwargs)
+        # Autograd's threads start with the modes of the thread that asks for the pass.
+        with self:
+            return without_dispatch(func)(*args, **kwargs)
+
+    def _may_open(self, types: Any) -> bool:
+        """A subclass of the script's may have a way of its own with the whole function."""
+        return all(each in (Tensor, torch.nn.Parameter) for each in types)
+
+    def _open(self, func: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
+        outer = self._opened.function
+        self._opened.function = func
+        try:
+            with self, hidden_from_checks(self):
+                return without_dispatch(func)(*args, **kwargs)
+        finally:
+            self._opened.function = outer
 
 
 def _with_dropped_arguments(func: FunctionType, args: Any, kwargs: Mapping[str, Any]) -> Any:
@@ -85,11 +134,9 @@ def _with_dropped_arguments(func: FunctionType, args: Any, kwargs: Mapping[str, 
     return {**{name: frame.f_locals[name] for name in names}, **kwargs}
 
 
-def _api_of(func: Any) -> str | None:
-    """The name that msprobe gives it. None for reading an attribute."""
-    name = getattr(func, "__name__", "__get__")
-    if name in ("__get__", "__set__"):
-        return None
+def _api_of(func: Any) -> str:
+    """The name that msprobe gives it."""
+    name = getattr(func, "__name__", type(func).__name__)
     if public := functional_name(func):
         return f"Functional.{public}"
     module = getattr(func, "__module__", None) or ""
@@ -97,7 +144,14 @@ def _api_of(func: Any) -> str | None:
         library = module.removeprefix("torch._ops.")
         return f"{ {'aten': 'Aten', 'npu': 'NPU'}.get(library, library) }.{name}"
     owner = getattr(func, "__qualname__", "").partition(".")[0]
-    return f"{'Tensor' if owner in ('Tensor', 'TensorBase') else 'Torch'}.{name}"
+    if owner in ("Tensor", "TensorBase"):
+        return f"Tensor.{name}"
+    if isinstance(func, FunctionType) and vars(torch).get(name) is not func:
+        # Such as those of torch.nn.init, which must not be taken for the ops of their names.
+        return f"{module.replace('.', '_')}.{name}"
+    # Such as those of torch.linalg, which go by the names of their operators.
+    is_operator = name not in vars(torch) and module.startswith("torch._C.")
+    return f"{'Aten' if is_operator else 'Torch'}.{name}"
 
 
 @contextlib.contextmanager
@@ -128,7 +182,7 @@ def _wrapping_on_import(observer: Observer) -> Iterator[None]:
 def _observed(observer: Observer, api: str, function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def observed(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or observer.is_muted:
             return function(*args, **kwargs)
         return observer.call(api, function, args, kwargs)
 

@@ -1,4 +1,4 @@
-"""How a recorded script hands over what it did: event by event, so that a crash loses nothing.
+"""How a recorded script hands over what it did: event by event, so that a crash loses no call.
 
 Only `gradfuzz record` writes and reads these files, within one run.
 """
@@ -6,24 +6,30 @@ Only `gradfuzz record` writes and reads these files, within one run.
 import os
 import pickle
 import threading
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from gradfuzz.recording.collector import Collector, Recording
+from gradfuzz.recording.collector import Collector
+from gradfuzz.recording.recorded import Recording
 from gradfuzz.recording.seen import SeenCall, SeenTensor
 
 
 @dataclass(frozen=True)
 class Called:
+    """It takes the place of an earlier call with the same number."""
+
     number: int
     call: SeenCall
+    module: str
 
 
 @dataclass(frozen=True)
-class Returned:
+class Withdrawn:
+    """A call that was written down in case it would never return, and that did."""
+
     number: int
-    outputs: dict[int, SeenTensor]
 
 
 @dataclass(frozen=True)
@@ -34,14 +40,16 @@ class Differentiated:
 
 
 @dataclass(frozen=True)
-class Skipped:
-    api: str
-    why: str
-    # So far, in all.
-    calls: int
+class Counted:
+    """The calls since the last such event."""
+
+    # By the call's number and the module that made it.
+    made: Counter[tuple[int, str]]
+    # By API and reason.
+    left_out: Counter[tuple[str, str]]
 
 
-Event = Called | Returned | Differentiated | Skipped
+Event = Called | Withdrawn | Differentiated | Counted
 
 
 class Journal:
@@ -68,18 +76,21 @@ class Journal:
 
 def recording_of(events: Iterable[Event]) -> Recording:
     collector = Collector()
-    kept: dict[int, SeenCall] = {}
-    skipped: dict[tuple[str, str], int] = {}
+    called: dict[int, Called] = {}
+    modules: defaultdict[int, Counter[str]] = defaultdict(Counter)
     for event in events:
         if isinstance(event, Called):
-            if collector.add(event.call, (event.number,)) is not None:
-                kept[event.number] = event.call
-        elif isinstance(event, Skipped):
-            skipped[event.api, event.why] = event.calls
-        elif isinstance(event, Returned) and event.number in kept:
-            kept[event.number].outputs = event.outputs
-        elif isinstance(event, Differentiated) and event.number in kept:
-            kept[event.number].upstreams.setdefault(event.output, event.upstream)
-    for (api, why), calls in skipped.items():
-        collector.leave_out(api, why, calls)
-    return collector.recording()
+            called[event.number] = event
+        elif isinstance(event, Withdrawn):
+            del called[event.number]
+        elif isinstance(event, Differentiated):
+            called[event.number].call.upstreams.setdefault(event.output, event.upstream)
+        else:
+            for (number, module), calls in event.made.items():
+                modules[number][module] += calls
+            for (api, why), calls in event.left_out.items():
+                collector.leave_out(api, why, calls)
+    for number, event in called.items():
+        # A call that never returned has not been counted.
+        collector.add(event.call, (number,), modules[number] or {event.module: 1})
+    return collector.recording().checked()

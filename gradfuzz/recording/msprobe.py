@@ -1,26 +1,41 @@
 """Reading the dump.json that Ascend's msprobe writes at level L1 or mix."""
 
+import contextlib
 import math
 import re
+import sys
 from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from gradfuzz.model.dtypes import dtype_name
 from gradfuzz.model.errors import UsageError
-from gradfuzz.recording.apis import op_of
 from gradfuzz.recording.collector import Collector
 from gradfuzz.recording.json_stream import JsonStream
-from gradfuzz.recording.seen import Opaque, SeenCall, SeenTensor, Statistics, is_mask
+from gradfuzz.recording.recorded import NO_MODULE
+from gradfuzz.recording.seen import (
+    DEVICE,
+    Opaque,
+    SeenCall,
+    SeenTensor,
+    Statistics,
+    is_mask,
+    overwrites_its_first,
+    tensors_in,
+)
 from gradfuzz.store.files import encoding_of
 
 DUMP_FILE = "dump.json"
+# At level mix this lies beside the dump, and names the module that each entry belongs to.
+_CONSTRUCT_FILE = "construct.json"
+_MODULE_ENTRY = re.compile(r"Module\.(?:(?P<path>.+)\.)?(?P<type>\w+)\.(?:forward|backward)\.\d+")
 _FOREIGN = "not an msprobe dump.json"
 # A module's entry has its count last, and repeats what its APIs' entries say.
 _API_ENTRY = re.compile(r"(?P<api>\w+\.[\w.]+)\.(?P<number>\d+)\.(?P<direction>forward|backward)")
 _ASK_FOR_INPUTS = 'have msprobe dump with "data_mode": ["all"]'
 _LARGEST_FLOAT32 = 3.5e38
 _LONGEST_BYTE_ORDER_MARK = 4
+_PARTS_OF_A_SLICE = 3
 
 
 class _Entry(NamedTuple):
@@ -52,17 +67,42 @@ def read_dump(path: Path, collector: Collector) -> None:
 def _collect_calls(path: Path, collector: Collector) -> dict[tuple[str, int], SeenCall]:
     """Returns those that the collector keeps, by API and number."""
     kept: dict[Hashable, tuple[tuple[str, int], SeenCall]] = {}
+    modules = _modules_by_entry(path.with_name(_CONSTRUCT_FILE))
     for entry in _entries(path):
         if not entry.is_forward:
             continue
-        if op_of(entry.api) is None:
-            collector.leave_out(entry.api)
-            continue
         call = _call(entry.api, entry.key, entry.content)
-        distinct = collector.add(call, (str(path), entry.number, entry.api))
+        if not _counts(call, has_returned=bool(entry.content.get("output"))):
+            continue
+        place = str(path), entry.number, entry.api
+        distinct = collector.add(call, place, {modules.get(entry.key, NO_MODULE): 1})
         if distinct is not None:
             kept[distinct] = (entry.api, entry.number), call
     return dict(kept.values())
+
+
+def _counts(call: SeenCall, *, has_returned: bool) -> bool:
+    """Whether it takes a float tensor, and returns one or never returned."""
+    takes = any(tensor.is_float for tensor in tensors_in((call.args, call.kwargs)))
+    return takes and (not has_returned or any(t.is_float for t in call.outputs.values()))
+
+
+def _modules_by_entry(path: Path) -> dict[str, str]:
+    if not path.is_file():
+        return {}
+    modules = {}
+    # The names are only for the report, so a file that was cut short gives those that it has.
+    with path.open(encoding="utf-8", errors="replace") as file, contextlib.suppress(ValueError):
+        stream = JsonStream(file)
+        for key in stream.keys():  # noqa: SIM118
+            parent = stream.value()
+            if isinstance(parent, list) and parent:
+                # Under Megatron, the number of the micro-batch follows.
+                parent = parent[0]
+            if isinstance(parent, str):
+                match = _MODULE_ENTRY.fullmatch(parent)
+                modules[key] = sys.intern(match["path"] or match["type"] if match else parent)
+    return modules
 
 
 def _entries(path: Path) -> Iterator[_Entry]:
@@ -121,7 +161,10 @@ def _call(api: str, key: str, entry: dict[str, Any]) -> SeenCall:
     if not isinstance(args, list) or not isinstance(kwargs, dict):
         raise ValueError(f'{_FOREIGN}: the entry {key!r:.80} needs a list of "input_args"')
     named = {name: _argument(value) for name, value in kwargs.items()}
-    return SeenCall(api, _argument(args), named, _by_position(entry.get("output")))
+    outputs = _by_position(entry.get("output"))
+    if not outputs and args and overwrites_its_first(api):
+        outputs = _by_position(args[0])
+    return SeenCall(api, _argument(args), named, outputs)
 
 
 def _by_position(items: Any) -> dict[int, SeenTensor]:
@@ -140,7 +183,18 @@ def _argument(item: Any) -> Any:
         return SeenTensor(tuple(shape), dtype, requires_grad, _statistics(item, shape))
     if shape is not None and "dtype" in item:
         raise ValueError(f"a tensor's shape must be a list of whole numbers, not {shape!r:.60}")
-    return _argument(item["value"]) if "value" in item else Opaque(str(item.get("type")))
+    kind = str(item.get("type"))
+    if kind == "torch.device":
+        return DEVICE
+    if kind == "ellipsis":
+        return Ellipsis
+    if kind == "torch.memory_format" and item.get("format"):
+        return f"torch.{item['format']}"
+    if "value" not in item:
+        return Opaque(kind)
+    value = _argument(item["value"])
+    is_slice = kind == "slice" and isinstance(value, tuple) and len(value) == _PARTS_OF_A_SLICE
+    return slice(*value) if is_slice else value
 
 
 def _statistics(tensor: dict[str, Any], shape: list[int]) -> Statistics:

@@ -11,10 +11,10 @@ from gradfuzz.model.op import Op
 from gradfuzz.model.opinfo import entries_by_op
 from gradfuzz.model.pytorch import Tensor, torch
 from gradfuzz.model.torch_functions import TorchFunction
+from gradfuzz.recording.arguments import seen_call
 from gradfuzz.recording.binding import named_arguments
 from gradfuzz.recording.cases import case_of
-from gradfuzz.recording.observer import described
-from gradfuzz.recording.seen import SeenCall, UnusableCallError
+from gradfuzz.recording.seen import UnusableCallError
 from gradfuzz.recording.tensors import layout
 
 
@@ -48,7 +48,8 @@ def _case_of_sample(op: Op, entry: Any, sample: Any) -> Case:
         if entry.op is not function.function and caught.arguments:
             # The entry's own function may put the arguments in another order.
             args, kwargs = caught.arguments
-        call = SeenCall(op.name, *described((args, kwargs), {}, read=True), may_be_autocast=False)
+        with torch.enable_grad():
+            call = seen_call(op.name, args, kwargs)
         results = returned if isinstance(returned, tuple | list) else [returned]
         for index, output in enumerate(each for each in results if isinstance(each, Tensor)):
             call.outputs[index] = layout(output.detach().contiguous())

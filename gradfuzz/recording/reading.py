@@ -5,34 +5,33 @@ import json
 from pathlib import Path
 
 from gradfuzz.model.errors import UsageError
-from gradfuzz.recording.collector import Collector, Recording, tallied
+from gradfuzz.recording.collector import Collector
 from gradfuzz.recording.folder import INDEX_FILE, read_case, read_recording
 from gradfuzz.recording.msprobe import DUMP_FILE, read_dump
+from gradfuzz.recording.recorded import RecordedCall, Recording, joined
 from gradfuzz.store.files import read_text
 
 # A larger file can only be a dump.
 _LARGEST_CASE_FILE = 2**22
 
 
-def read_calls(*paths: Path) -> Recording:
+def read_calls(*paths: Path, checked: bool = True) -> Recording:
     """Each path is a dump, a recording, a case file, or a folder with dumps or recordings in it.
 
     Raises `UsageError` for what cannot be read. A recording without cases is no error here.
+    To check each call against its op takes milliseconds, which a run spends within its own time.
     """
     collector, parts = Collector(), []
     for path in [file for given in paths for file in _files_at(given)]:
         if path.name == INDEX_FILE:
             parts.append(read_recording(path.parent))
         elif _is_case_file(path):
-            parts.append(Recording((read_case(path),)))
+            parts.append(Recording((RecordedCall.of(read_case(path)),)))
         else:
             read_dump(path, collector)
-    parts.append(collector.recording())
-    # Calls are told apart by their text, in which NaN equals NaN.
-    cases = {repr(case): case for part in parts for case in part.cases}
-    left_out = tallied(entry for part in parts for entry in part.left_out)
-    notes = dict.fromkeys(note for part in parts for note in part.notes)
-    return Recording(tuple(cases.values()), left_out, tuple(notes))
+    dumped = collector.recording()
+    recording = joined([*parts, dumped] if dumped.calls else parts)
+    return recording.checked() if checked else recording
 
 
 def _files_at(path: Path) -> list[Path]:

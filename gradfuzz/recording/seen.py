@@ -7,6 +7,7 @@ from typing import Any
 
 from gradfuzz.model import formats
 from gradfuzz.model.case import Strides
+from gradfuzz.model.dtypes import FLOATS
 
 # A minimum below this, far from the other values, is a mask such as -1e4 or the dtype's lowest.
 _MASK_LEVEL = -9000.0
@@ -47,12 +48,21 @@ class SeenTensor:
     # Equal for the arguments of one call that are the very same tensor.
     identity: int | None = None
 
+    @property
+    def is_float(self) -> bool:
+        """In any width, also those that no case can hold."""
+        return "float" in self.dtype
+
 
 @dataclass(frozen=True)
 class Opaque:
     """An argument that is neither a tensor nor plain data, such as a generator."""
 
     type_name: str
+
+
+# Which device a script named does not matter: a case runs on the target's.
+DEVICE = Opaque("device")
 
 
 @dataclass
@@ -66,6 +76,11 @@ class SeenCall:
     upstreams: dict[int, SeenTensor] = field(default_factory=dict)
     # A dump does not tell, so only a recording can rule it out.
     may_be_autocast: bool = True
+
+
+def overwrites_its_first(api: str) -> bool:
+    name = api.split(".")[1]
+    return name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
 
 
 def tensors_in(value: Any) -> Iterator[SeenTensor]:
@@ -85,5 +100,25 @@ def layout_of(value: Any) -> Hashable:
         return tuple((name, layout_of(item)) for name, item in sorted(value.items()))
     if isinstance(value, tuple):
         return tuple(map(layout_of, value))
-    hashable: Hashable = "nan" if isinstance(value, float) and math.isnan(value) else value
-    return hashable
+    # As text, NaN equals NaN, 1 is not True, and a slice can be hashed.
+    return repr(value)
+
+
+def special_values_of(value: Any) -> Hashable:
+    """A call with a mask, a NaN or an ignored label is another call than one without."""
+    return tuple(
+        repr(tensor.statistics.specials)
+        if tensor.dtype in FLOATS
+        else (tensor.statistics.low or 0) < 0
+        for tensor in tensors_in(value)
+    )
+
+
+def magnitude_of(call: SeenCall) -> tuple[bool, float]:
+    """Orders calls that differ only in their values. Those with a tensor of zeros are least."""
+    largest = []
+    for tensor in tensors_in((call.args, call.kwargs)):
+        ends = [end for end in (tensor.statistics.low, tensor.statistics.high) if end is not None]
+        if tensor.dtype in FLOATS and ends:
+            largest.append(max(map(abs, ends)))
+    return all(largest), max(largest, default=-math.inf)

@@ -18,14 +18,20 @@ _PIECE_ELEMENTS = 2**20
 
 def layout(tensor: Tensor) -> SeenTensor:
     """All but the values, which takes no copy."""
-    format = int(torch.ops.npu.get_npu_format(tensor)) if tensor.device.type == "npu" else 0
     return SeenTensor(
         tuple(tensor.shape),
         dtype_name(tensor.dtype),
         tensor.requires_grad,
-        format=formats.NO_CAST if formats.canonical(format) == formats.BASE else format,
+        format=format_of(tensor),
         strides=strides_like(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())),
     )
+
+
+def format_of(tensor: Tensor) -> int:
+    if tensor.is_cpu or tensor.device.type != "npu":
+        return formats.NO_CAST
+    format = int(torch.ops.npu.get_npu_format(tensor))
+    return formats.NO_CAST if formats.canonical(format) == formats.BASE else format
 
 
 def with_values(seen: SeenTensor, tensor: Tensor) -> SeenTensor:
@@ -33,8 +39,10 @@ def with_values(seen: SeenTensor, tensor: Tensor) -> SeenTensor:
         return seen
     flat = tensor.detach().cpu().reshape(-1)
     small = len(flat) <= EXACT_ELEMENTS
-    values = tuple(host_array(flat).astype(np.float64).tolist()) if small else None
-    return replace(seen, values=values, statistics=_statistics(flat))
+    # A tensor that has not been filled yet may hold signalling NaNs.
+    with np.errstate(all="ignore"):
+        values = tuple(host_array(flat).astype(np.float64).tolist()) if small else None
+        return replace(seen, values=values, statistics=_statistics(flat))
 
 
 def strides_like(shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Strides | None:
@@ -68,6 +76,12 @@ def strides_like(shape: tuple[int, ...], strides: tuple[int, ...], offset: int) 
 
 
 def _statistics(flat: Tensor) -> Statistics:
+    if len(flat) > _PIECE_ELEMENTS and flat.is_floating_point():
+        least, most = map(float, torch.aminmax(flat))
+        if math.isfinite(least + most) and not is_mask(least, most):
+            # A sample tells the mean and the spread. An odd step keeps it out of any one column.
+            sample = flat[:: len(flat) // _PIECE_ELEMENTS | 1]
+            return replace(_apart_from(sample, None), low=least, high=most)
     statistics = _apart_from(flat, None)
     low, high = statistics.low, statistics.high
     if flat.is_floating_point() and low is not None and high is not None and is_mask(low, high):

@@ -21,7 +21,7 @@ from gradfuzz.store.summary import OpSummary, Summary, TargetSummary
 
 # In brief, more ops or properties than this are counted.
 _MOST_NAMED = 2
-# A dump can hold thousands of calls. summary.json has them all.
+# A corpus can hold thousands of cases. summary.json has them all.
 _MOST_UNREACHED_NAMED = 100
 
 

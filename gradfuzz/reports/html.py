@@ -14,6 +14,7 @@ from gradfuzz.reports import wording
 from gradfuzz.reports.changes import Changes
 from gradfuzz.reports.coverage import coverage_of
 from gradfuzz.reports.gaps import gaps
+from gradfuzz.reports.model import calls_left_out, share_compared
 from gradfuzz.reports.sensitivity import loose_bounds
 from gradfuzz.store.files import file_within, read_text
 from gradfuzz.store.summary import FindingSummary, Picture, Summary
@@ -59,6 +60,8 @@ def render_html(summary: Summary, folder: Path, changes: Changes | None = None) 
         changes=changes,
         say=wording,
         coverage=coverage_of(summary),
+        share_compared=share_compared(summary),
+        calls_left_out=calls_left_out(summary),
         gaps=gaps(summary),
         loose_bounds=loose_bounds(summary),
         started=_date(summary.started) if summary.started > 0 else "",

@@ -7,6 +7,7 @@ from xml.etree.ElementTree import Element, SubElement
 from gradfuzz.reports import wording
 from gradfuzz.reports.changes import Changes
 from gradfuzz.reports.gaps import gaps
+from gradfuzz.reports.model import calls_left_out, share_compared
 from gradfuzz.reports.sensitivity import loose_bounds, sensitivity_of
 from gradfuzz.reports.wording import one_line, printable
 from gradfuzz.store.exit_status import FOUND
@@ -35,7 +36,7 @@ def render_junit(summary: Summary, folder: Path, changes: Changes | None = None)
     for finding, line in zip(summary.still_open, wording.still_open(summary, folder), strict=True):
         test = _add_test(suite, "open", finding.case)
         _add_result(test, "skipped", f"not retested: {line}")
-    remarks = []
+    remarks = [share_compared(summary), *calls_left_out(summary)] if summary.model else []
     if changes is not None:
         remarks += [changes.tally, changes.upgrade, *changes.entries]
     remarks += [

@@ -8,6 +8,7 @@ from gradfuzz.reports.changes import Changes
 from gradfuzz.reports.coverage import Coverage, coverage_of
 from gradfuzz.reports.gaps import gaps
 from gradfuzz.reports.html import HTML_FILE
+from gradfuzz.reports.model import calls_left_out, share_compared
 from gradfuzz.reports.sensitivity import loose_bounds
 from gradfuzz.reports.wording import clipped, one_line, printable
 from gradfuzz.store.summary import Summary
@@ -26,6 +27,7 @@ _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
 def render_markdown(summary: Summary, folder: Path, changes: Changes | None = None) -> str:
     facts = [
+        share_compared(summary),
         wording.extent(summary),
         wording.versions(summary),
         wording.seeds(summary),
@@ -48,6 +50,7 @@ def render_markdown(summary: Summary, folder: Path, changes: Changes | None = No
     parts = [
         f"## gradfuzz: {escaped(wording.verdict(summary))}",
         "\n".join(_bullets([*filter(None, facts), *wording.totals(summary)])),
+        _section("Calls left out", _bullets(calls_left_out(summary))),
         _section("Errors", [fenced(error) for error in summary.errors]),
         _changes(changes) if changes else "",
         _section("New findings", findings, _FINDINGS_BYTES),

@@ -16,6 +16,7 @@ from pydantic import BaseModel
 from gradfuzz.reports.local_paths import without_paths
 from gradfuzz.reports.wording import EXPLANATIONS, without_numbers
 from gradfuzz.store.files import write_atomically
+from gradfuzz.store.merging import merge_left_out
 from gradfuzz.store.needs import Extremes
 from gradfuzz.store.summary import FindingSummary, PrivateFindings, Replayed, Summary
 
@@ -73,6 +74,10 @@ def _take_out_values(summary: Summary) -> None:
         entry.detail = _detail_without_values(entry)
     for op in summary.ops:
         op.notes = list(dict.fromkeys(map(_note_without_values, op.notes)))
+    if summary.model:
+        for left_out in summary.model.left_out:
+            left_out.reason = without_numbers(left_out.reason)
+        summary.model.left_out = merge_left_out(summary.model.left_out)
     summary.notes = list(map(_without_quoted_values, summary.notes))
     summary.errors = list(map(_without_quoted_values, summary.errors))
 

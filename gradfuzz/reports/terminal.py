@@ -10,6 +10,7 @@ from gradfuzz.reports.coverage import coverage_of
 from gradfuzz.reports.gaps import gaps
 from gradfuzz.reports.grid import grids
 from gradfuzz.reports.html import HTML_FILE
+from gradfuzz.reports.model import calls_left_out, share_compared
 from gradfuzz.reports.sensitivity import loose_bounds
 from gradfuzz.reports.wording import one_line, printable
 from gradfuzz.store.summary import Summary
@@ -37,9 +38,10 @@ def closing_lines(
         wording.cost_of_findings(summary),
         f"reports in {folder} (open {HTML_FILE})",
     ]
-    if held_back:
+    if held_back or calls_left_out(summary, brief=not verbose) != calls_left_out(summary):
         place.append("-v shows more")
     paragraphs = [
+        _model(summary, brief=not verbose),
         *_coverage(summary, by_family=brief),
         _section("Notes", notes),
         _section("Known issues", known if verbose else []),
@@ -58,6 +60,12 @@ def closing_lines(
             lines.append("")
         lines += paragraph
     return lines
+
+
+def _model(summary: Summary, *, brief: bool) -> list[str]:
+    if summary.model is None:
+        return []
+    return [share_compared(summary), *_section("Left out", calls_left_out(summary, brief=brief))]
 
 
 def _findings(summary: Summary, folder: Path, *, in_full: bool) -> list[list[str]]:

@@ -11,7 +11,15 @@ from typing import NamedTuple, TypeVar
 
 from gradfuzz.reports.kernels import kernel_notes
 from gradfuzz.store.exit_status import FOUND, GREEN, exit_status_of
-from gradfuzz.store.summary import COMPARED, FindingSummary, OpSummary, Outcome, Replayed, Summary
+from gradfuzz.store.summary import (
+    COMPARED,
+    FindingSummary,
+    ModelSummary,
+    OpSummary,
+    Outcome,
+    Replayed,
+    Summary,
+)
 
 _LONGEST_CAUSE = 80
 # How many names a brief list has before it counts the rest.
@@ -100,6 +108,8 @@ def verdict(summary: Summary) -> str:
         parts.append("Nothing new")
     elif status != FOUND:
         parts.insert(0, f"Failed: {failure_cause(summary)}")
+    if summary.model:
+        parts.append(f"{percent_compared(summary.model)} of calls compared")
     if summary.warnings:
         parts.append(counted(len(summary.warnings), "imprecision warning"))
     if known := known_issues(summary):
@@ -110,6 +120,11 @@ def verdict(summary: Summary) -> str:
     if summary.still_open:
         parts.append(f"{counted(len(summary.still_open), 'earlier finding')} not retested")
     return ", ".join(parts) + _ENDINGS[summary.ending]
+
+
+def percent_compared(model: ModelSummary) -> str:
+    """Rounded down, so as never to overstate the evidence."""
+    return f"{1000 * model.compared // max(model.calls, 1) / 10:g}%"
 
 
 def extent(summary: Summary) -> str:

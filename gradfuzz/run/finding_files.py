@@ -13,12 +13,14 @@ from gradfuzz.model.recipes import Recipe
 from gradfuzz.reports.picture import picture_of
 from gradfuzz.reports.script import script_for
 from gradfuzz.reports.text import describe, describe_standard, describe_without_values
+from gradfuzz.reports.wording import listed
 from gradfuzz.store.casefile import CaseFile, Recorded
 from gradfuzz.store.needs import Needs
 from gradfuzz.store.summary import FindingSummary, Picture
 from gradfuzz.targets.messages import Request
 from gradfuzz.targets.spec import COMPATIBLE_IMPL, TargetInfo, TargetSpec
 
+_MOST_MODULES_NAMED = 2
 _PLAIN_VALUES = frozenset(range(-4, 5))
 _MOST_LAUNCHES_NAMED = 4
 
@@ -38,6 +40,7 @@ def summary_and_files(
     file = CaseFile.of(case, finding=recorded)
     standard = _standard(failure, own_values=recorded.own_values)
     lines = {
+        "module": _modules(finding),
         "CANN": describe_standard(standard) if standard else "",
         "kernels": "; ".join(map(str, finding.verdict.reply.launches[:_MOST_LAUNCHES_NAMED])),
         "needs": "; ".join(finding.needs_in_words),
@@ -63,6 +66,7 @@ def summary_and_files(
         reason=issue.reason if issue else None,
         predicted=issue.predicted if issue else None,
         picture=_picture(finding),
+        modules=finding.modules or finding.near_modules or None,
         cann_standard=standard,
     )
     if recorded.own_values:
@@ -150,6 +154,15 @@ def _has_run_again(finding: Finding) -> bool:
 
 def _is_flaky(finding: Finding) -> bool:
     return finding.tries > 1 and _has_run_again(finding)
+
+
+def _modules(finding: Finding) -> str:
+    if finding.modules:
+        return listed(finding.modules, brief=False, most=_MOST_MODULES_NAMED)
+    if finding.near_modules:
+        named = listed(finding.near_modules, brief=False, most=_MOST_MODULES_NAMED)
+        return f"{named} (in a neighbour of the call, not in the call itself)"
+    return ""
 
 
 def _remarks(finding: Finding, info: TargetInfo) -> list[str]:

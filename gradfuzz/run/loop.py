@@ -22,6 +22,7 @@ from gradfuzz.model.errors import TargetError, UsageError, own_error
 from gradfuzz.run.bystanders import SharedCard
 from gradfuzz.run.card_locks import CardLocks
 from gradfuzz.run.giants import SHARE_OF_TIME, Giants, formats_left_out, shapes_taken
+from gradfuzz.run.model_calls import ModelCalls, in_order_of_worth
 from gradfuzz.run.plan import Plan
 from gradfuzz.run.reporter import Reporter
 from gradfuzz.run.seats import Seat
@@ -29,7 +30,6 @@ from gradfuzz.store.corpus import is_shipped
 from gradfuzz.store.known import read_known
 from gradfuzz.store.update import Update
 from gradfuzz.store.validation import load_case
-from gradfuzz.strategies.draft import Draft
 from gradfuzz.targets.room import why_no_room
 from gradfuzz.targets.spec import TargetSpec
 from gradfuzz.targets.target import Target
@@ -60,8 +60,6 @@ class Loop:
         self._launch = launch
         self._seat = seat
         self._searches: dict[str, Search] = {}
-        # By op: the names and cases of the recorded calls that there is room for.
-        self._recorded: dict[str, list[tuple[str, Case]]] = {}
         self._replayed: set[Path] = set()
 
     def run(self) -> None:
@@ -111,7 +109,7 @@ class Loop:
             self.checker, shrinks=bool(self._plan.searches), guard=self._guarded
         )
         self._reporter = Reporter(self.checker, named.among(workers.info.devices), self._emit)
-        self._reporter.ops_with_own_cases.update(self._plan.recorded)
+        self._reporter.ops_with_own_cases.update(self._plan.recorded_ops)
         sharers = seat.sharers(spec, workers.info)
         if sharers > 1:
             folder = seat.meeting_place(workers.info)
@@ -131,9 +129,12 @@ class Loop:
         if self._settings.seconds is not None and plan.searches:
             self._schedule.start(self._settings.seconds)
             workers.pace.start(self._settings.seconds)
-        searches = self._prepare_searches()
+        searches = self._prepare_searches() if self._settings.like is None else []
         for task in self._first_tasks(searches):
             self._schedule.run_whole(task)
+        if self._settings.like is not None:
+            searches = self._check_the_models_calls()
+        self._schedule.run_whole(Task(self._replay_as_time_allows()))
         tasks = [self._search_task(search) for search in searches]
         # One worker has all the giant cases, since two at once might not fit in memory.
         if self._seat.worker == 0 and Giants.are_wanted(self._settings):
@@ -168,13 +169,31 @@ class Loop:
             for search in sorted(searches, key=lambda search: search.op in always_compiled):
                 yield self._task(search, search.survey())
         yield Task(self._replay_all(self._seat.part_of(plan.owed_cases)))
-        for search in searches:
-            yield self._task(search, self._recorded_calls(search))
         if clock.is_timed:
             for search in sorted(searches, key=lambda search: search.op not in FOREMOST):
                 part = _PART_FOR_FOREMOST if search.op in FOREMOST else _PART_FOR_OTHERS
                 yield self._task(search, search.sweep(part))
-        yield Task(self._replay_as_time_allows(self._seat.part_of(plan.optional_cases)))
+
+    def _check_the_models_calls(self) -> list[Search]:
+        """Each as it was made. Returns the searches that go on with their neighbours."""
+        calls = self._plan.calls
+        model = ModelCalls(
+            calls, self.checker, self._emit, max_elements=self._settings.max_elements
+        )
+        numbers = self._seat.part_of(in_order_of_worth(calls))
+        task = Task(model.check(numbers, self._new_search))
+        # The calls may take the whole run, so findings have their share of the time meanwhile.
+        self._schedule.share(
+            [task], lambda: [] if task.is_done else self._examinations.unfinished()
+        )
+        searches = []
+        for op in self._plan.searches:
+            with self._recording_errors(op):
+                seeds = model.seeds_of(op)
+                # Under pytest, a user's test may bring an op of which there is no call.
+                if seeds or op not in self._plan.recorded_ops:
+                    searches.append(self._new_search(op, seeds))
+        return searches
 
     def _search_task(self, search: Search) -> Task:
         cases = self._settings.cases
@@ -206,8 +225,10 @@ class Loop:
 
     def _search_of(self, name: str) -> Search:
         """An op that is only replayed gets one too, for its counts and for shrinking."""
-        if name in self._searches:
-            return self._searches[name]
+        return self._searches.get(name) or self._new_search(name, [])
+
+    def _new_search(self, name: str, recorded: list[Case]) -> Search:
+        """It takes the place of any that the op has had, and goes on with its counts."""
         op = find_op(name)
         settings = self._settings
         info = self.checker.workers.info
@@ -216,8 +237,6 @@ class Loop:
         support, refusals = shapes_taken(op, support, settings, info)
         seed = f"{settings.seed}/{self._seat.worker}/{name}"
         properties = list(map(find_property, self._plan.searches.get(name, [GRADIENTS])))
-        self._recorded[name] = self._calls_that_fit(name)
-        recorded = [case for _, case in self._recorded[name]]
         source = source_for(op, support, seed, settings.max_elements, recorded)
         suitable = properties_for(op, properties, settings.properties)
         search = Search(self.checker, source, suitable, recorded)
@@ -229,28 +248,14 @@ class Loop:
         self._searches[name] = search
         return search
 
-    def _calls_that_fit(self, op: str) -> list[tuple[str, Case]]:
-        calls = []
-        for name, case in self._plan.recorded.get(op, {}).items():
-            if no_room := why_no_room(case, self.checker.workers.info, self.checker.host_workers):
-                self._emit(Update.of_error(UsageError(f"{name}: {no_room}")))
-            else:
-                calls.append((name, case))
-        return calls
-
-    def _recorded_calls(self, search: Search) -> Work[None]:
-        for name, case in self._seat.part_of(self._recorded[search.op]):
-            search.as_it_is(Draft.of(search.source.op, case))
-            self._emit(Update(settled=[name]))
-            yield
-
     def _replay_all(self, paths: Sequence[Path], *, optional: bool = False) -> Work[None]:
         for path in paths:
             with self._recording_errors():
                 self._replay(path, self._seat.locate(path), REPLAY, optional=optional)
             yield
 
-    def _replay_as_time_allows(self, paths: Sequence[Path]) -> Work[None]:
+    def _replay_as_time_allows(self) -> Work[None]:
+        paths = self._seat.part_of(self._plan.optional_cases)
         end = self._clock.now() + self._clock.remaining * _CORPUS_PART
         yield from until(lambda: self._clock.now() > end, self._replay_all(paths, optional=True))
 

@@ -35,6 +35,11 @@ SEARCH: OptionTable = {
     "formats": ("0,29", False, "generate only these storage formats; 0 is the base formats"),
     "shape": ("4096x1024", True, "the shape of each op's first tensor"),
     "like": ("PATH", False, "the calls in an msprobe dump.json, a folder of them, or a recording"),
+    "min-coverage": (
+        "PERCENT",
+        False,
+        "under --like, the share of the calls that must be compared (default: 90)",
+    ),
     "against": (
         "DIR",
         False,

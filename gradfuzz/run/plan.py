@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gradfuzz.catalog import all_properties, find_op, load_op_files, select_ops
-from gradfuzz.model.case import FREES_MEMORY, GRADIENTS, REPEATABLE, Case
+from gradfuzz.model.case import FREES_MEMORY, GRADIENTS, REPEATABLE
 from gradfuzz.model.errors import TargetError, UsageError
-from gradfuzz.model.giant import GIANT_CASES, is_giant, repeating
+from gradfuzz.model.giant import GIANT_CASES, is_giant
 from gradfuzz.model.op import op_named
 from gradfuzz.recording.reading import read_calls
+from gradfuzz.recording.recorded import LeftOut, RecordedCall, Recording
 from gradfuzz.reports.wording import grouped, listed
 from gradfuzz.run.settings import Settings
 from gradfuzz.store.casefile import CaseFile
@@ -32,8 +33,8 @@ class Plan:
     # Stored cases that the run must try to be green, and those that it tries as time allows.
     owed_cases: list[Path] = field(default_factory=list)
     optional_cases: list[Path] = field(default_factory=list)
-    # A model's own calls, by op and then by name.
-    recorded: dict[str, dict[str, Case]] = field(default_factory=dict)
+    # What --like has read.
+    recording: Recording = field(default_factory=lambda: Recording(()))
     known_files: list[Path] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     # The run to compare with, and what the output folder held open before this run.
@@ -57,29 +58,48 @@ class Plan:
         return plan
 
     def _add_recorded_calls(self, path: Path) -> None:
-        recording = read_calls(path)
-        for number, case in enumerate(recording.cases, 1):
-            calls = self.recorded.setdefault(case.op, {})
-            calls[f"recorded call {number} ({case.op})"] = repeating(find_op(case.op), case)
-        self.notes += recording.lines()
-        if self.settings.cases and any(is_giant(case.elements) for case in recording.cases):
+        self.recording = read_calls(path, checked=False)
+        self.notes += self.recording.notes
+        if self.settings.cases and any(is_giant(call.elements) for call in self.recording.distinct):
             most = GIANT_CASES - 1
             self.notes.append(f"each op got at most {most} giant neighbours; --time allows more")
 
     @property
     def owed(self) -> list[str]:
-        calls = [name for op in self.searches for name in self.recorded.get(op, ())]
-        return [*map(str, (*self.open_cases, *self.owed_cases)), *calls]
+        return list(map(str, (*self.open_cases, *self.owed_cases)))
+
+    @property
+    def recorded_ops(self) -> list[str]:
+        return list(dict.fromkeys(call.op for call in self.recording.distinct))
+
+    @property
+    def calls(self) -> dict[int, RecordedCall]:
+        """The model's distinct calls that this run is to compare, by number."""
+        numbered = enumerate(self.recording.distinct)
+        return {number: call for number, call in numbered if call.op in self.searches}
+
+    @property
+    def calls_left_out(self) -> list[LeftOut]:
+        """Those that never became a case. They count too, unless the run is of other ops."""
+        if self.settings.ops is None and self.searches.keys() >= set(self.recorded_ops):
+            return list(self.recording.left_out)
+        named = [op.name for op in select_ops(self.settings.ops)] if self.settings.ops else []
+        return [left for left in self.recording.left_out if left.api in (*named, *self.searches)]
 
     def chosen_ops(self) -> list[str]:
         settings = self.settings
-        ops = [op.name for op in select_ops(settings.ops, settings.target.op_files)]
         if settings.like is None:
-            return ops
-        recorded = [op for op in self.recorded if op in ops or not settings.ops]
-        if not recorded:
-            raise UsageError(f"--like {settings.like} has no call to run. {' '.join(self.notes)}")
-        return recorded
+            return [op.name for op in select_ops(settings.ops, settings.target.op_files)]
+        ops = self.recorded_ops
+        left_out = [left.api for left in self.recording.left_out]
+        if settings.ops is not None:
+            named = {op.name for op in select_ops(settings.ops)}
+            ops = [op for op in ops if op in named]
+            left_out = [op for op in left_out if op in named]
+        if not (ops or left_out):
+            of_ops = f" of --ops {settings.ops}" if settings.ops else ""
+            raise UsageError(f"--like {settings.like} has no call{of_ops} to run")
+        return ops
 
     @property
     def unrecorded_ops(self) -> list[str]:
@@ -89,7 +109,7 @@ class Plan:
         unrecorded = []
         for word in filter(str.strip, self.settings.ops.split(",")):
             named = [op.name for op in select_ops(word)]
-            if self.recorded.keys().isdisjoint(named):
+            if set(self.recorded_ops).isdisjoint(named):
                 unrecorded += named
         return list(dict.fromkeys(unrecorded))
 

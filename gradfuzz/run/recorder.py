@@ -14,11 +14,20 @@ from gradfuzz.model.errors import UsageError
 from gradfuzz.reports.changes import Changes, changes_between, lost_cells
 from gradfuzz.reports.publish import publish
 from gradfuzz.run.busy import BusyTime
+from gradfuzz.run.model_calls import NO_TIME
 from gradfuzz.run.plan import Plan
 from gradfuzz.store.files import write_atomically
-from gradfuzz.store.merging import merge_findings, merge_ops, merge_targets
+from gradfuzz.store.merging import merge_findings, merge_left_out, merge_ops, merge_targets
 from gradfuzz.store.retest import still_open
-from gradfuzz.store.summary import SUMMARY_FILE, FindingSummary, OpSummary, Summary, TargetSummary
+from gradfuzz.store.summary import (
+    SUMMARY_FILE,
+    FindingSummary,
+    LeftOutCalls,
+    ModelSummary,
+    OpSummary,
+    Summary,
+    TargetSummary,
+)
 from gradfuzz.store.update import Update
 
 _CHECKPOINT_SECONDS = 60
@@ -56,6 +65,12 @@ class Recorder:
         # By worker, since the hosts of one run may have different chips.
         self._targets: dict[int, TargetSummary] = {}
         self._latest: dict[tuple[int, str], Update] = {}
+        # By number: why each of a model's calls that has been tried was not compared, or None.
+        self._calls: dict[int, str | None] = {}
+        self._never_cases = [
+            LeftOutCalls(op=left.api, calls=left.calls, reason=left.why)
+            for left in plan.calls_left_out
+        ]
         self._unsaved: dict[str, str] = {}
         # The files that this run made, and those that the reports on disk name.
         self._made: set[str] = set()
@@ -91,6 +106,7 @@ class Recorder:
                 self._busy.note(update.card, update.busy_spans)
             if update.replayed is not None:
                 base.replayed.append(update.replayed)
+            self._calls |= update.calls
             if update.settled:
                 settled = set(update.settled)
                 base.unreached = [name for name in base.unreached if name not in settled]
@@ -115,6 +131,7 @@ class Recorder:
             seconds = round(max(0, self._last_case - (self._first_case or 0)), 3)
             update = {
                 "target": merge_targets(targets) if targets else base.target,
+                "model": self._model(),
                 "cases": sum(op.cases for op in ops),
                 "seconds": seconds,
                 "busy": self._busy.share_of(seconds),
@@ -153,6 +170,28 @@ class Recorder:
     @property
     def _findings(self) -> list[FindingSummary]:
         return [finding for part in self._latest.values() for finding in part.findings]
+
+    def _model(self) -> ModelSummary | None:
+        """A call counts as left out until a worker has said that it was compared."""
+        settings = self._plan.settings
+        if settings.like is None:
+            return None
+        ran_out_of_time = settings.seconds and self._base.ending == "complete" and not self.errors
+        unheard_of = NO_TIME if ran_out_of_time else "the run did not get to it"
+        compared = 0
+        left_out = list(self._never_cases)
+        for number, call in self._plan.calls.items():
+            reason = self._calls.get(number, unheard_of)
+            if reason is None:
+                compared += call.calls
+            else:
+                left_out.append(LeftOutCalls(op=call.op, calls=call.calls, reason=reason))
+        return ModelSummary(
+            calls=compared + sum(entry.calls for entry in left_out),
+            compared=compared,
+            left_out=merge_left_out(left_out),
+            min_coverage=settings.min_coverage,
+        )
 
     def _publish(self) -> OSError | None:
         with self._lock:

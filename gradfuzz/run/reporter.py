@@ -85,7 +85,7 @@ class Reporter:
     def _rewrite_if_changed(self, finding: Finding) -> dict[str, str]:
         """The texts of its files by name, or none if those that were last sent still hold."""
         progress = finding.is_confirmed, finding.tries, list(finding.needs_in_words)
-        state = finding.verdict, finding.symptom, progress
+        state = finding.verdict, finding.symptom, progress, finding.modules, finding.near_modules
         if finding in self._written and self._written[finding][0] == state:
             return {}
         ops = {call.op for call in (finding.case, *finding.case.companions)}

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 DEFAULT_OUT = Path("findings")
+DEFAULT_MIN_COVERAGE = 90.0
 # This is far more than any host has cards or cores.
 MOST_WORKERS = 1024
 # These allow a seed of 256 bits, and a time longer than any run.
@@ -55,6 +56,7 @@ class Settings:
     formats: tuple[int, ...] | None
     shapes: tuple[tuple[int, ...], ...] | None
     like: Path | None
+    min_coverage: float
     against: Path | None
 
     @classmethod
@@ -105,6 +107,7 @@ class Settings:
             formats=_each(given, "formats", parse_format),
             shapes=shapes or None,
             like=Path(given["like"]) if given.get("like") else None,
+            min_coverage=_min_coverage(given),
             against=Path(given["against"]) if given.get("against") else None,
         )
 
@@ -153,6 +156,18 @@ def _usual_cases(shapes: tuple[tuple[int, ...], ...]) -> int:
 
     has_giant = any(is_giant(math.prod(shape)) for shape in shapes)
     return GIANT_CASES * len(shapes) if has_giant else QUICK_CASES
+
+
+def _min_coverage(given: Mapping[str, Any]) -> float:
+    text = given.get("min_coverage")
+    if text is None:
+        return DEFAULT_MIN_COVERAGE
+    if not given.get("like"):
+        raise UsageError("--min-coverage is a share of a model's calls: give --like too")
+    number = str(text).strip().removesuffix("%")
+    if not re.fullmatch(_NUMBER, number, re.ASCII) or float(number) > 100:
+        raise UsageError(f"--min-coverage {text!r:.90}: expected a percentage from 0 to 100")
+    return float(number)
 
 
 def _jit(given: Mapping[str, Any]) -> bool | None:

@@ -30,6 +30,9 @@ def exit_status_of(summary: Summary) -> ExitStatus:
         return ExitStatus(MISUSED if summary.misused else INCOMPLETE, summary.errors[0])
     if summary.new_findings or summary.lost_cells:
         return ExitStatus(FOUND)
+    if summary.model and summary.model.falls_short:
+        least = summary.model.min_coverage
+        return ExitStatus(INCOMPLETE, f"less was compared than --min-coverage {least:g}")
     # A replayed case is asked for by name, so its pass counts even where it proves little.
     replayed = any(entry.status != "cannot run" for entry in summary.replayed)
     if not (replayed or any(op.compared for op in summary.ops)):
@@ -38,12 +41,22 @@ def exit_status_of(summary: Summary) -> ExitStatus:
         named = "formats" if len(formats) > 1 else "format"
         return ExitStatus(INCOMPLETE, f"{named} {', '.join(map(str, formats))} never obtained")
     # A run that only replays has no seed, and owes no op a comparison.
-    missed = [op.op for op in summary.ops if is_unaccounted_for(op)]
+    missed = unaccounted_ops(summary)
     if summary.seeds and missed:
         return ExitStatus(INCOMPLETE, f"not compared: {', '.join(missed)}")
     if summary.unreached:
         return ExitStatus(INCOMPLETE, f"not run: {', '.join(summary.unreached)}")
     return ExitStatus(GREEN)
+
+
+def unaccounted_ops(summary: Summary) -> list[str]:
+    """A model's calls that are left out have their reasons, and count against --min-coverage."""
+    left_out = {entry.op for entry in summary.model.left_out} if summary.model else set()
+    return [
+        op.op
+        for op in summary.ops
+        if is_unaccounted_for(op) and (op.op not in left_out or op.outcomes.get("not-recorded"))
+    ]
 
 
 def is_unaccounted_for(op: OpSummary) -> bool:

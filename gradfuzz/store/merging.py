@@ -4,7 +4,15 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
-from gradfuzz.store.summary import FindingSummary, KernelSummary, OpSummary, Summary, TargetSummary
+from gradfuzz.store.summary import (
+    FindingSummary,
+    KernelSummary,
+    LeftOutCalls,
+    ModelSummary,
+    OpSummary,
+    Summary,
+    TargetSummary,
+)
 
 Key = TypeVar("Key")
 
@@ -16,6 +24,8 @@ def merge_findings(findings: Iterable[FindingSummary]) -> list[FindingSummary]:
         same = next((kept for kept in merged if kept.is_same_finding(finding)), None)
         if same is not None:
             same.hits += finding.hits
+            modules = dict.fromkeys([*(same.modules or ()), *(finding.modules or ())])
+            same.modules = list(modules) or None
         else:
             merged.append(finding.model_copy())
     return sorted(
@@ -83,6 +93,26 @@ def _added(first: Mapping[Key, int], second: Mapping[Key, int]) -> dict[Key, int
     return dict(Counter(first) + Counter(second))
 
 
+def merge_left_out(entries: Iterable[LeftOutCalls]) -> list[LeftOutCalls]:
+    counts: Counter[tuple[str, str]] = Counter()
+    for entry in entries:
+        counts[entry.op, entry.reason] += entry.calls
+    ranked = sorted(counts.items(), key=lambda item: (-item[1], item[0]))
+    return [LeftOutCalls(op=op, calls=calls, reason=reason) for (op, reason), calls in ranked]
+
+
+def _merge_models(models: list[ModelSummary]) -> ModelSummary | None:
+    """Each run counts for itself, so a recording that two runs had counts twice."""
+    if not models:
+        return None
+    return ModelSummary(
+        calls=sum(model.calls for model in models),
+        compared=sum(model.compared for model in models),
+        left_out=merge_left_out(entry for model in models for entry in model.left_out),
+        min_coverage=max(model.min_coverage for model in models),
+    )
+
+
 def merge_targets(targets: list[TargetSummary]) -> TargetSummary:
     """The whole counts as hardware only if every part does."""
 
@@ -128,6 +158,7 @@ def merge_summaries(runs: list[Summary]) -> Summary:
     return Summary(
         busy=busy,
         target=merge_targets([run.target for run in runs]),
+        model=_merge_models([run.model for run in runs if run.model]),
         cases=sum(run.cases for run in runs),
         seconds=seconds,
         findings=merge_findings(finding for run in runs for finding in run.findings),

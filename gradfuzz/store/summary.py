@@ -208,6 +208,8 @@ class FindingSummary(BaseModel, populate_by_name=True, serialize_by_alias=True):
     # Whether that known issue was only read in source.
     predicted: bool | None = None
     picture: Picture | None = None
+    # Under --like: the modules that made the call that shows it, or whose neighbour does.
+    modules: list[str] | None = None
     # Only on a numeric finding.
     cann_standard: CannStandard | None = None
 
@@ -298,9 +300,33 @@ class Replayed(BaseModel):
     platform: Platform | None = None
 
 
+class LeftOutCalls(BaseModel):
+    # Or the name of the API, where no op has it.
+    op: str
+    calls: int
+    reason: str
+
+
+class ModelSummary(BaseModel):
+    """Each call that takes and returns a float tensor counts as often as the model made it."""
+
+    calls: int
+    compared: int
+    # The most frequent first. With `compared` they add up to `calls`.
+    left_out: list[LeftOutCalls] = []
+    # The percentage that the run had to compare.
+    min_coverage: float = 0.0
+
+    @property
+    def falls_short(self) -> bool:
+        return 100 * self.compared < self.min_coverage * self.calls
+
+
 class Summary(BaseModel):
     format: int = NEWEST_FORMAT
     target: TargetSummary
+    # Only under --like.
+    model: ModelSummary | None = None
     cases: int = 0
     seconds: float = 0.0
     # The share of those in which the target had a case to work on: the mean over its cards.

@@ -17,8 +17,10 @@ class Update(BaseModel):
     # The text of case files and scripts not sent before, by name.
     files: dict[str, str] = {}
     replayed: Replayed | None = None
-    # The stored and recorded cases that have been tried.
+    # The stored cases that have been tried.
     settled: list[str] = []
+    # A model's calls that have been tried, by number: why each was not compared, or None if it was.
+    calls: dict[int, str | None] = {}
     no_longer_failing: list[str] = []
     notes: list[str] = []
     # The worker's card, named apart from every other host's, and when that was at work.

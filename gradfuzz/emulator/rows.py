@@ -23,8 +23,8 @@ def row(
     widen: bool = True,
     inplace: bool = False,
     sets_shape: bool = False,
-) -> None:
-    """Register aclnn`name`, and the kernel `aclop` if that takes the same inputs.
+) -> Callable[..., Any]:
+    """Register and return aclnn`name`. The kernel `aclop` is the same one on the other route.
 
     `function` receives tensors. Floats are widened to float64, unless the kernel only moves them,
     or `widen` is off because rounding decides on which side of a kink a value lies.
@@ -33,6 +33,7 @@ def row(
     registry.aclnn(name, signature, kind, inplace=inplace, sets_shape=sets_shape)(kernel)
     if aclop is not None:
         registry.aclop(aclop, kind, sets_shape=sets_shape)(kernel)
+    return kernel
 
 
 def aclop_row(name: str, function: Callable[..., Any], kind: Kind = Kind.COMPUTE) -> None:

@@ -5,52 +5,31 @@ from typing import Any
 from gradfuzz.emulator.rows import aten, row
 from gradfuzz.model.pytorch import Tensor
 
-Results = tuple[Tensor | None, ...]
 
-
-def batch_norm(
+def _batch_norm(
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
     running_mean: Tensor | None,
     running_variance: Tensor | None,
     training: bool,
-    momentum: float,
-    epsilon: float,
-) -> Results:
-    """Before the 950, the last output is the batch's variance, where PyTorch has 1 / deviation."""
-    result, mean, _ = aten.native_batch_norm(
-        x, weight, bias, running_mean, running_variance, training, momentum, epsilon
+    *options: float,
+) -> tuple[Tensor | None, ...]:
+    result, mean, rstd = aten.native_batch_norm(
+        x, weight, bias, running_mean, running_variance, training, *options
     )
     if not training:
         return None, None, result, None, None
-    variance = x.transpose(0, 1).flatten(1).var(1, correction=0)
-    return running_mean, running_variance, result, mean, variance
+    return running_mean, running_variance, result, mean, rstd
 
 
-def batch_norm_backward(
-    grad: Tensor,
-    x: Tensor,
-    weight: Tensor | None,
-    running_mean: Tensor | None,
-    running_variance: Tensor | None,
-    mean: Tensor,
-    variance: Tensor,
-    training: bool,
-    epsilon: float,
-    wanted: list[bool],
-) -> Any:
-    saved = (mean, (variance + epsilon).rsqrt()) if training else (None, None)
-    return aten.native_batch_norm_backward(
-        grad, x, weight, running_mean, running_variance, *saved, training, epsilon, wanted
-    )
-
-
-row("BatchNorm", "tensor tensor tensor inout? inout? bool double double out out? out?", batch_norm)
-row(
+batch_norm = row(
+    "BatchNorm", "tensor tensor tensor inout? inout? bool double double out out? out?", _batch_norm
+)
+batch_norm_backward = row(
     "BatchNormBackward",
     "tensor tensor tensor tensor tensor tensor tensor bool double bools out? out? out?",
-    batch_norm_backward,
+    aten.native_batch_norm_backward,
 )
 
 

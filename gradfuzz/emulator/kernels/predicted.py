@@ -10,8 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from gradfuzz.emulator.kernels import activations, class_losses, ctc, pointwise_losses, smooth
-from gradfuzz.emulator.kernels.common import Values, joint_shape, reduce_loss, sigmoid
+from gradfuzz.emulator.kernels import (
+    activations,
+    channel_norms,
+    class_losses,
+    ctc,
+    pointwise_losses,
+    smooth,
+)
+from gradfuzz.emulator.kernels.common import Values, joint_shape, reduce_loss, sigmoid, wide
 from gradfuzz.emulator.kernels.pointwise_losses import chain, gradient_third, pair
 from gradfuzz.emulator.registry import ACLNN, ACLOP, Function
 from gradfuzz.model.chips import BEFORE_950, FAMILIES, Family
@@ -148,3 +155,17 @@ def ctc_backward(
 
 _replaces("SmoothL1LossGradV2", BEFORE_950)(gradient_third(smooth_l1_backward))
 _replaces("SoftMarginLossGrad", _A2_AND_A3)(gradient_third(soft_margin_backward))
+
+
+@_replaces("aclnnBatchNorm", BEFORE_950)
+def batch_norm(x: Values, *arguments: Any) -> tuple[Values, ...]:
+    """The last output is the batch's variance, where PyTorch has 1 / sqrt(variance + eps)."""
+    *others, rstd = channel_norms.batch_norm(x, *arguments)
+    return *others, None if rstd is None else wide(x).var((0, *range(2, x.ndim)))
+
+
+@_replaces("aclnnBatchNormBackward", BEFORE_950)
+def batch_norm_backward(*arguments: Any) -> Any:
+    *others, variance, training, epsilon, wanted = arguments
+    rstd = 1 / np.sqrt(wide(variance) + epsilon) if training else None
+    return channel_norms.batch_norm_backward(*others, rstd, training, epsilon, wanted)

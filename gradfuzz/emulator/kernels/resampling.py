@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from gradfuzz.emulator.errors import NotEmulated
 from gradfuzz.emulator.registry import Kind
-from gradfuzz.emulator.rows import aten, row
+from gradfuzz.emulator.rows import aclop_row, aten, row
+from gradfuzz.model.pytorch import F, Tensor
 
 
 def _scale_or_none(argument: Any) -> Any:
@@ -76,3 +78,16 @@ row("ReflectionPad3dBackward", _PAD_BACKWARD, aten.reflection_pad3d_backward)
 row("ReplicationPad1dBackward", _PAD_BACKWARD, aten.replication_pad1d_backward)
 row("ReplicationPad2dBackward", _PAD_BACKWARD, aten.replication_pad2d_backward)
 row("ReplicationPad3dBackward", _PAD_BACKWARD, aten.replication_pad3d_backward)
+
+
+def _pad_aclop(
+    x: Tensor, pads: Tensor, value: Tensor | None = None, *, mode: str, paddings_contiguous: bool
+) -> Tensor:
+    """`pads` has a pair for each axis, from the first on."""
+    if mode != "constant" or not paddings_contiguous:
+        raise NotEmulated(f"the mode {mode}")
+    from_the_last = pads.reshape(-1, 2).flip(0).flatten().tolist()
+    return F.pad(x, from_the_last, value=0 if value is None else value.item())
+
+
+aclop_row("PadV3", _pad_aclop, Kind.MOVE)

@@ -137,12 +137,19 @@ def _with_fewer_gradients(draft: Draft, support: Support, rng: Random) -> Draft 
     return draft.changing([rng.choice(wanted)], requires_grad=False) if len(wanted) > 1 else None
 
 
+def _without_dropout(draft: Draft, support: Support, rng: Random) -> Draft | None:
+    """Attention hides the mask that it drew, so with dropout it has no bound."""
+    has_dropout = draft.call.options.get("dropout_p")
+    return edits.with_option(draft, "dropout_p", 0.0) if has_dropout else None
+
+
 def _weighted(odds: dict[int, int], rng: Random) -> int:
     return rng.choices(list(odds), list(odds.values()))[0]
 
 
 # In the order in which they are applied, each with its chance.
 _CHANCES: list[tuple[Mutation, float]] = [
+    (_without_dropout, 1),
     (_resized, 0.7),
     (_resized, 0.35),
     (_with_other_values, 0.3),

@@ -13,6 +13,7 @@ from functools import cache, cached_property, lru_cache
 from inspect import Parameter, Signature
 from typing import Any
 
+from gradfuzz.model.preconditions import check_preconditions
 from gradfuzz.model.pytorch import Tensor, torch
 from gradfuzz.model.signatures import aten_signatures, python_signature, schemas_of, written_by
 from gradfuzz.model.subscripts import Name, is_subscript, names_in, value_of
@@ -56,6 +57,7 @@ class TorchFunction:
     last_name: str
 
     def __call__(self, **arguments: Any) -> Any:
+        check_preconditions(self.last_name, arguments)
         args, kwargs = self.arranged(arguments)
         args = [_constant(value) for value in args]
         kwargs = {name: _constant(value) for name, value in kwargs.items()}

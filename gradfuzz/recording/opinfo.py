@@ -39,9 +39,11 @@ def samples_of(op: Op, entry: Any) -> list[partial[Case]]:
 def _case_of_sample(op: Op, entry: Any, sample: Any) -> Case:
     function = op.reference
     assert isinstance(function, TorchFunction)
-    args, kwargs = (sample.input, *sample.args), sample.kwargs
+    args, kwargs = (sample.input, *sample.args), dict(sample.kwargs)
     if function.last_name.startswith("fractional_max_pool"):
-        kwargs = {**kwargs, "_random_samples": _places_of_windows(function, sample.input)}
+        kwargs["_random_samples"] = _places_of_windows(function, sample.input)
+    # A case holds no code, so a triplet loss gets its default distance.
+    kwargs.pop("distance_function", None)
     try:
         with _quietly(), _Catching(function.last_name, function.aten_name) as caught:
             returned = entry.op(*args, **kwargs)
@@ -75,7 +77,8 @@ class _Catching(torch.overrides.TorchFunctionMode):
         self.arguments: tuple[Any, dict[str, Any]] | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.arguments is None and getattr(func, "__name__", "") in self._names:
+        name = getattr(func, "__name__", "").removesuffix(".default")
+        if self.arguments is None and name in self._names:
             self.arguments = args, kwargs or {}
         return func(*args, **(kwargs or {}))
 

@@ -118,7 +118,8 @@ def _fractional_max_pool(
 ) -> tuple[Approx, Array]:
     if not ((samples.value >= 0) & (samples.value < 1)).all():
         raise NotImplementedError("with samples outside [0, 1)")
-    by_axis = samples.value.reshape(-1, rank).T
+    # The CPU also takes samples for more inputs than there are.
+    by_axis = samples.value.reshape(-1, rank)[: prod(x.shape[:-rank])].T
     # In two dimensions the width's sample comes first, and in three it comes last.
     by_axis = by_axis[::-1] if rank == 2 else by_axis
     settings = x.shape[-rank:], _each(kernel, rank), _each(counts, rank), by_axis

@@ -1,0 +1,55 @@
+"""What some of PyTorch's functions take on trust.
+
+The CPU says whether an edited call is valid. These would not say no, but would read or write past
+the end of a tensor.
+"""
+
+import re
+from collections.abc import Mapping
+from math import prod
+from typing import Any, TypeGuard
+
+from gradfuzz.model.pytorch import Tensor
+
+_BY_CHANNEL = ("weight", "bias", "running_mean", "running_var")
+_MAX_POOL = re.compile(r"max_pool([123])d")
+
+
+def check_preconditions(last_name: str, arguments: Mapping[str, Any]) -> None:
+    """Raises a `ValueError` for a call that PyTorch would make, though it is invalid."""
+    input = arguments.get("input")
+    if not isinstance(input, Tensor):
+        return
+    by_channel = [arguments[name] for name in _BY_CHANNEL if arguments.get(name) is not None]
+    if "batch_norm" in last_name:
+        fit = all((each.numel(),) == input.shape[1:2] for each in by_channel)
+        _require(fit, "each parameter needs one element for each channel")
+    elif last_name == "native_group_norm":
+        sizes = tuple(arguments.get(name) for name in ("N", "C", "HxW"))
+        _require(sizes == (*input.shape[:2], prod(input.shape[2:])), "N, C and HxW must fit")
+        _require(all(each.is_contiguous() for each in by_channel), "its parameters must be dense")
+    elif last_name == "embedding_bag" and _is_readable(offsets := arguments.get("offsets")):
+        _require(bool((offsets.flatten().diff() >= 0).all()), "offsets must not fall")
+    elif pool := _MAX_POOL.search(last_name):
+        _check_max_pool(input.shape[-int(pool[1]) :], arguments)
+
+
+def _check_max_pool(plane: tuple[int, ...], arguments: Mapping[str, Any]) -> None:
+    dilation = arguments.get("dilation", 1)
+    gaps = (dilation,) if isinstance(dilation, int) else tuple(dilation)
+    steps_over = any(gap > size for gap, size in zip(gaps * len(plane), plane, strict=False))
+    is_padded = arguments.get("padding") not in (None, 0, (0,), (0,) * len(plane))
+    _require(not (steps_over and is_padded), "a window may hold nothing but padding")
+    if _is_readable(indices := arguments.get("indices")):
+        inside = (indices >= 0) & (indices < prod(plane))
+        _require(bool(inside.all()), "an index lies outside the input")
+
+
+def _is_readable(tensor: Any) -> TypeGuard[Tensor]:
+    """Not on a device, where to read it would add calls to the one under test."""
+    return type(tensor) is Tensor and tensor.device.type == "cpu"
+
+
+def _require(holds: bool, message: str) -> None:
+    if not holds:
+        raise ValueError(message)

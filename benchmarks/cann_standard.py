@@ -44,8 +44,12 @@ def _cases(op: Op, seed: int) -> Iterator[Case]:
     source = Source(op, support, f"{seed}/{op.name}", _MOST_ELEMENTS)
     while True:
         cases = (draft.case for draft in source.ordinary())
-        # There is no worker to lose here, and an empty operand can crash the CPU's ctc_loss.
-        yield from (case for case in cases if all(operand.elements for operand in case.operands))
+        yield from (case for case in cases if not _may_crash(case))
+
+
+def _may_crash(case: Case) -> bool:
+    """By the known issue torch-ctc-strided-concatenated-targets. No worker shields this process."""
+    return any(operand.name == "targets" and operand.strides for operand in case.operands)
 
 
 def _failures(kernel: Function, op: Op, case: Case, expected: Expectation) -> list[Failure] | None:

@@ -24,7 +24,7 @@ FLOAT_INFO = {
 }
 FLOATS = tuple(FLOAT_INFO)
 INTEGERS = ("int64", "int32", "int16", "int8", "uint8", "bool")
-_OTHER_SPELLINGS = {
+OTHER_SPELLINGS = {
     "fp32": "float32",
     "float": "float32",
     "fp16": "float16",
@@ -43,7 +43,7 @@ def dtype_name(dtype: object) -> str:
 def parse_dtype(spelling: object, among: tuple[str, ...] = FLOATS + INTEGERS) -> str:
     """The name of the dtype that a user means by "fp16", "half", `torch.float16` and the like."""
     word = dtype_name(str(spelling).strip().lower())
-    name = _OTHER_SPELLINGS.get(word, word)
+    name = OTHER_SPELLINGS.get(word, word)
     if name not in among:
         raise UsageError(f"cannot use the dtype {spelling!r}: choose from {', '.join(among)}")
     return name

@@ -16,7 +16,7 @@ from gradfuzz.recording.indices import Values, integers_like, with_usual_forms
 from gradfuzz.recording.seen import SeenCall, SeenTensor, UnusableCallError
 from gradfuzz.recording.values import floats_like
 from gradfuzz.store.structure import MOST_ELEMENTS_IF_LARGE, check_structure, total_elements
-from gradfuzz.store.validation import check_case, outputs_without_computing
+from gradfuzz.store.validation import check_case, outputs_on_meta
 from gradfuzz.strategies.drawing import declared_specs
 
 Arguments = dict[str, Any]
@@ -151,10 +151,11 @@ def _operand(name: str, tensor: SeenTensor, values: Values) -> Operand:
 def _outputs_of(
     op: Op, inputs: tuple[Operand, ...], options: dict[str, Option]
 ) -> dict[int, SeenTensor]:
-    """For a call that never returned."""
+    """For a call that never returned, or was only written down."""
     placeholder = Operand(UPSTREAM, (), "float32", (1.0,))
-    outputs = outputs_without_computing(op, Case(op.name, (*inputs, placeholder), options))
-    if outputs is None:
-        raise UnusableCallError("it did not return")
+    try:
+        outputs = outputs_on_meta(op, Case(op.name, (*inputs, placeholder), options))
+    except UsageError as error:
+        raise UnusableCallError(str(error)) from None
     seen = (SeenTensor(tuple(t.shape), dtype_name(t.dtype)) for t in outputs.values())
     return dict(enumerate(seen))

@@ -43,11 +43,17 @@ class Collector:
         self._left_out[api, why] += calls
 
     def add(
-        self, call: SeenCall, place: Place, modules: Mapping[str, int] | None = None
+        self,
+        call: SeenCall,
+        place: Place,
+        modules: Mapping[str, int] | None = None,
+        *,
+        exact: bool = False,
     ) -> Hashable | None:
         """Returns what the call is kept under, if it is. It may be filled in afterwards.
 
-        `modules` says how often each module made it. By default it was made once.
+        `modules` says how often each module made it. By default it was made once. An `exact` call
+        is a test case, whose values are its point, so one with other values cannot stand for it.
         """
         modules = modules or {NO_MODULE: 1}
         if (op := op_of(call.api)) is None:
@@ -60,7 +66,8 @@ class Collector:
             return None
         # Under autocast, the same arguments give outputs of another dtype.
         output_dtypes = tuple(output.dtype for output in call.outputs.values())
-        key = op.name, layout_of(arguments), special_values_of(arguments), output_dtypes
+        values = repr(call) if exact else special_values_of(arguments)
+        key = op.name, layout_of(arguments), values, output_dtypes
         kept = self._distinct.setdefault(key, _Distinct(op.name, call, place, place))
         kept.modules.update(modules)
         kept.first_place = min(kept.first_place, place)

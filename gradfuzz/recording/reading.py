@@ -1,10 +1,11 @@
-"""What `--like` reads: msprobe's dumps, recordings and case files."""
+"""What `--like` reads: msprobe's dumps, recordings, case files, and ATK's and TTK's lists."""
 
 import contextlib
 import json
 from pathlib import Path
 
 from gradfuzz.model.errors import UsageError
+from gradfuzz.recording.cann.files import case_lists_in, is_case_list, read_case_list
 from gradfuzz.recording.collector import Collector
 from gradfuzz.recording.folder import INDEX_FILE, read_case, read_recording
 from gradfuzz.recording.msprobe import DUMP_FILE, read_dump
@@ -16,7 +17,7 @@ _LARGEST_CASE_FILE = 2**22
 
 
 def read_calls(*paths: Path, checked: bool = True) -> Recording:
-    """Each path is a dump, a recording, a case file, or a folder with dumps or recordings in it.
+    """Each path is a dump, a recording, a case file, a list of CANN's cases, or a folder of them.
 
     Raises `UsageError` for what cannot be read. A recording without cases is no error here.
     To check each call against its op takes milliseconds, which a run spends within its own time.
@@ -27,6 +28,8 @@ def read_calls(*paths: Path, checked: bool = True) -> Recording:
             parts.append(read_recording(path.parent))
         elif _is_case_file(path):
             parts.append(Recording((RecordedCall.of(read_case(path)),)))
+        elif path.name != DUMP_FILE and is_case_list(path):
+            read_case_list(path, collector, is_named=path in paths)
         else:
             read_dump(path, collector)
     dumped = collector.recording()
@@ -40,8 +43,11 @@ def _files_at(path: Path) -> list[Path]:
     if not path.is_dir():
         raise UsageError(f"{path}: no such file or folder")
     found = sorted(p for name in (DUMP_FILE, INDEX_FILE) for p in path.rglob(name) if p.is_file())
+    found += case_lists_in(path, outside={file.parent for file in found})
     if not found:
-        raise UsageError(f"{path}: it holds no {DUMP_FILE} of msprobe's, and no recording")
+        raise UsageError(
+            f"{path}: it holds no {DUMP_FILE} of msprobe's, no recording, and no ATK or TTK file"
+        )
     return found
 
 

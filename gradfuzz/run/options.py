@@ -34,7 +34,7 @@ SEARCH: OptionTable = {
     "dtypes": ("A,B", False, "generate only these, such as fp16,bf16"),
     "formats": ("0,29", False, "generate only these storage formats; 0 is the base formats"),
     "shape": ("4096x1024", True, "the shape of each op's first tensor"),
-    "like": ("PATH", False, "the calls in an msprobe dump.json, a folder of them, or a recording"),
+    "like": ("PATH", False, "a recording, an msprobe dump.json, an ATK or TTK file, or a folder"),
     "min-coverage": (
         "PERCENT",
         False,

@@ -217,14 +217,19 @@ def _is_absurd(outputs: Mapping[str, Tensor], case: Case) -> bool:
 
 def outputs_without_computing(op: Op, case: Case) -> dict[str, Tensor] | None:
     """Tensors with the outputs' shapes and dtypes. None if the meta device cannot run the op."""
-    tensors = {
-        o.name: torch.empty(o.shape, dtype=getattr(torch, o.dtype), device="meta")
-        for o in case.inputs
-    }
-    with contextlib.suppress(Exception), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return _forward(op, case, tensors)
+    with contextlib.suppress(UsageError):
+        return outputs_on_meta(op, case)
     return None
+
+
+def outputs_on_meta(op: Op, case: Case) -> dict[str, Tensor]:
+    """The same, but it raises `UsageError` with PyTorch's reason."""
+    with _as_mistakes(op):
+        tensors = {
+            o.name: torch.empty(o.shape, dtype=getattr(torch, o.dtype), device="meta")
+            for o in case.inputs
+        }
+        return _forward(op, case, tensors)
 
 
 def _forward(op: Op, case: Case, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

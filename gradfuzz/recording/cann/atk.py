@@ -1,0 +1,113 @@
+"""Reading ATK's files: a JSON list of cases, each with the arguments of an aclnn API in order."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from random import Random
+from typing import Any
+
+from gradfuzz.recording.cann.written import BadCase, WrittenCase, between, number, tensor_of
+from gradfuzz.recording.seen import Statistics
+
+_INTERVAL = re.compile(r"\s*([(\[])([^,]+),([^,]+)([)\]])\s*")
+# How far inside an open end the values stay, as a share of the interval. bf16 can still tell it.
+_MARGIN = 2.0**-7
+_DEVIATIONS_TO_AN_END = 3
+_ABSENT = ("null", "none", "default")
+# It tells ATK how to store the tensors, and is no argument of the API.
+_NO_PARAMETER = "non_param"
+
+
+def is_atk(text: str) -> bool:
+    return text.lstrip().startswith("[") and '"inputs"' in text
+
+
+def cases_in(text: str) -> Iterator[WrittenCase | BadCase]:
+    """Raises `ValueError` if the text is no list."""
+    try:
+        entries = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"not valid JSON: {error}") from None
+    if not isinstance(entries, list):
+        raise ValueError("an ATK file is a JSON list of cases")
+    for index, entry in enumerate(entries):
+        given_id = entry.get("id") if isinstance(entry, dict) else None
+        place = f"case {given_id if type(given_id) is int else index}"
+        try:
+            yield _case(place, entry)
+        except (ValueError, OverflowError, RecursionError) as error:
+            yield BadCase(place, str(error))
+
+
+def _case(place: str, entry: Any) -> WrittenCase:
+    name = entry.get("aclnn_name") if isinstance(entry, dict) else None
+    if not (isinstance(name, str) and name.strip() and isinstance(entry.get("inputs"), list)):
+        raise ValueError('it needs an "aclnn_name" and a list of "inputs"')
+    # Where it gives a range for an option, every reading takes the same value from it.
+    rng = Random(place)
+    inputs = [each for each in entry["inputs"] if not _is_for_atk_alone(each)]
+    args = tuple(_argument(each, rng) for each in inputs)
+    return WrittenCase(place, f"aclnn{name.strip().removeprefix('aclnn')}", args)
+
+
+def _is_for_atk_alone(given: Any) -> bool:
+    return isinstance(given, dict) and given.get("dtype") == _NO_PARAMETER
+
+
+def _argument(given: Any, rng: Random) -> Any:
+    if isinstance(given, list):
+        return tuple(_argument(item, rng) for item in given)
+    if not isinstance(given, dict) or not isinstance(given.get("type"), str):
+        raise ValueError(f'an input must be an object with a "type", not {given!r:.60}')
+    values = given.get("range_values")
+    if isinstance(values, list) and len(values) == 1:
+        values = values[0]
+    is_unset = values is None or (isinstance(values, str) and values.lower() in _ABSENT)
+    if given["type"].startswith("tensor"):
+        is_optional = given.get("required") is False or given.get("shape") is None
+        if is_unset and is_optional:
+            return None
+        statistics = Statistics() if is_unset else _statistics(values, rng)
+        return tensor_of(given.get("shape"), given.get("dtype"), statistics)
+    dtype = str(given.get("dtype"))
+    if dtype.startswith("str"):
+        # Here "none" is a reduction.
+        choice = rng.choice(values) if isinstance(values, list) and values else values
+        return None if choice in ("null", "default") else choice
+    return None if is_unset else _scalar(values, dtype, rng)
+
+
+def _statistics(values: Any, rng: Random) -> Statistics:
+    if isinstance(values, dict):
+        mean = _scalar(values.get("mean", 0), "double", rng)
+        deviation = abs(_scalar(values.get("std", 1), "double", rng))
+        reach = _DEVIATIONS_TO_AN_END * deviation
+        return between(mean - reach, mean + reach)
+    if isinstance(values, list) and len(values) == 2:
+        return between(number(values[0]), number(values[1]))
+    if isinstance(values, list) and values:
+        return Statistics(specials=tuple(map(number, values)), rate=1.0)
+    if isinstance(values, str) and (interval := _INTERVAL.fullmatch(values)):
+        low, high = number(interval[2]), number(interval[3])
+        margin = (high - low) * _MARGIN if math.isfinite(high - low) else 0.0
+        return between(low + margin * (interval[1] == "("), high - margin * (interval[4] == ")"))
+    return between(number(values), number(values))
+
+
+def _scalar(values: Any, dtype: str, rng: Random) -> float:
+    """One of the values, as a bool or an int where the dtype is one."""
+    seen = _statistics(values, rng)
+    is_whole = "int" in dtype or "bool" in dtype
+    if seen.low is None or seen.high is None:
+        value = rng.choice(seen.specials)
+    elif is_whole and type(values) is int:
+        # A float would lose the last digits of a large one.
+        value = values
+    elif is_whole:
+        value = rng.randint(int(seen.low), int(seen.high))
+    else:
+        value = seen.low if seen.low == seen.high else rng.uniform(seen.low, seen.high)
+    if "bool" in dtype:
+        return bool(value)
+    return int(value) if is_whole and math.isfinite(value) else value

@@ -1,0 +1,239 @@
+"""`run --like` on ATK's and TTK's files. Every case here is invented."""
+
+import csv
+import io
+import json
+from math import inf, isnan
+
+import numpy as np
+import pytest
+
+from gradfuzz.catalog import find_op
+from gradfuzz.model.errors import UsageError
+from gradfuzz.model.values import arrays_of
+from gradfuzz.recording.reading import read_calls
+
+HEADER = ["testcase_name", "op_name", "input_shapes", "input_dtypes", "attributes"]
+HEADER += ["input_data_ranges", "is_enabled", "remark"]
+ODD_TAIL = ["odd_tail", "leaky_relu", "((5, 33),)", "('float16',)", "{'negative_slope': 0.3}"]
+ODD_TAIL += ["((-7, 7, 0),)", "TRUE", "尾块不对齐\n两行"]
+SIGMA = ["sigma", "smooth_l1_loss_grad_v2", "((4, 3), (4, 3), (1,))", "('float32',)"]
+SIGMA += ["{'sigma': 0.5, 'reduction': 'sum'}", "((None, None), (0, 1), (3, 3))", "1", "反向算子"]
+
+
+def tensor(shape, values=(-4, 9), dtype="fp32"):
+    return {"type": "tensor", "dtype": dtype, "shape": shape, "range_values": values}
+
+
+def scalar(values, dtype="fp32"):
+    return {"type": "attr", "dtype": dtype, "shape": None, "range_values": values}
+
+
+def atk(name, *inputs, id=7):
+    return {"id": id, "aclnn_name": name, "api_type": "executor", "inputs": inputs}
+
+
+def table(*rows, header=HEADER, **dialect):
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows([header, *rows])
+    return text.getvalue()
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, name="cases.csv", encoding="utf-8"):
+        if not isinstance(content, str):
+            content, name = json.dumps(content), "cases.json"
+        (tmp_path / name).write_bytes(content.encode(encoding))
+        return read_calls(tmp_path / name)
+
+    return read
+
+
+def arrays(case):
+    return arrays_of(find_op(case.op), case)
+
+
+def reasons(recording):
+    return [left.why for left in recording.left_out]
+
+
+def test_an_atk_case_is_the_call_that_it_describes(read):
+    softplus = atk("Softplus", tensor([3, 17], dtype="bf16"), scalar(2), scalar("1.1e1"))
+    (case,) = read([softplus]).cases
+    assert (case.op, case.options) == ("softplus", {"beta": 2, "threshold": 11})
+    assert (case.inputs[0].shape, case.dtype) == ((3, 17), "bfloat16")
+    assert (arrays(case)["input"].min(), arrays(case)["input"].max()) == (-4, 9)
+
+
+@pytest.mark.parametrize(
+    ("values", "holds"),
+    [
+        (3, lambda x: (x == 3).all()),
+        (["nan"], lambda x: np.isnan(x).all()),
+        ("-inf", lambda x: (x == -inf).all()),
+        (["-inf", "inf"], lambda x: x.min() == -inf and x.max() == inf and np.isfinite(x).any()),
+        ("(0, 1)", lambda x: 0 < x.min() < 0.01 and 0.99 < x.max() < 1),
+        ([1, 5, 6], lambda x: set(x) == {1, 5, 6}),
+        ({"name": "nd", "mean": [50, 50], "std": [2, 2]}, lambda x: abs(x.mean() - 50) < 1),
+        ([-1e30, 1e30], lambda x: x.max() == 65504),
+    ],
+)
+def test_atks_ways_to_give_values(read, values, holds):
+    (case,) = read([atk("Relu", tensor([200], values, "fp16"))]).cases
+    assert holds(arrays(case)["input"])
+
+
+def test_cases_that_differ_only_in_their_ranges_are_both_kept(read):
+    cases = [atk("Relu", tensor([4], [0, high]), id=high) for high in (1, 100)]
+    assert [arrays(case)["input"].max() for case in read(cases).cases] == [1, 100]
+
+
+def test_an_option_from_a_range_is_the_same_at_every_reading(read):
+    cases = [atk("LeakyRelu", tensor([4]), scalar([0.25, 0.5]))]
+    first, second = (read(cases).cases[0].options["negative_slope"] for _ in range(2))
+    assert 0.25 < first == second < 0.5
+
+
+def test_a_ttk_row_has_the_kernels_order_and_names(read):
+    leaky, smooth = read(table(ODD_TAIL, SIGMA)).cases
+    assert (leaky.dtype, leaky.options["negative_slope"]) == ("float16", 0.3)
+    assert {-7, 0, 7} <= set(arrays(leaky)["input"].ravel())
+    assert (smooth.op, smooth.options) == ("smooth_l1_loss", {"reduction": "sum", "beta": 0.5})
+    values = arrays(smooth)
+    assert (values["input"].min(), values["target"].min(), values["grad"]) == (-2, 0, 3)
+    assert [operand.requires_grad for operand in smooth.inputs] == [True, False]
+
+
+def test_a_ttk_row_of_an_api_has_attributes_between_its_tensors(read):
+    header = ["api_name", "tensor_view_shapes", "tensor_dtypes", "output_tensor_indexes"]
+    header += ["tensor_view_strides", "attributes"]
+    options = "{'alpha': 2.0, 'scale': 1.0, 'inputScale': 1.0, 'isResult': False}"
+    row = ["aclnnEluBackward", "((2, 3), (2, 3), (2, 3))", "('float32',)"]
+    row += ["(2,)", "((3, 1), (1, 2), (3, 1))", options]
+    (case,) = read(table(row, header=header)).cases
+    assert (case.op, case.options["alpha"]) == ("elu", 2)
+    assert [operand.stride_kinds for operand in case.operands] == [("permuted",), ()]
+
+
+def test_a_kernels_formats_become_pytorchs(read):
+    header = ["op_name", "input_shapes", "input_ori_shapes", "input_dtypes", "input_formats"]
+    last = ["batch_norm_v3", "((2, 4, 5, 3), (3,), (3,), (3,), (3,))", "", "('float32',)"]
+    tiled = ["relu", "((2, 1, 16, 16),)", "((5, 17),)", "('float16',)", "('FRACTAL_NZ',)"]
+    norm, relu = read(table([*last, "('NHWC',)"], tiled, header=header)).cases
+    assert (norm.inputs[0].shape, norm.inputs[0].strides.order) == ((2, 3, 4, 5), (0, 2, 3, 1))
+    assert (relu.inputs[0].shape, relu.inputs[0].format) == ((5, 17), 29)
+
+
+def test_ttks_spellings_of_inf_and_nan(read):
+    row = ["", "relu", "((50,),)", "('float32',)", "", "((-1, 1, float('-inf'), np.inf, nan),)"]
+    values = arrays(read(table(row)).cases[0])["input"]
+    assert {-inf, inf} <= set(values)
+    assert 1 <= sum(map(isnan, values)) < 10
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        (table(ODD_TAIL, SIGMA), "utf-8-sig"),
+        (table(ODD_TAIL, SIGMA), "gb18030"),
+        (table(ODD_TAIL, SIGMA, delimiter=";"), "gb18030"),
+        (table(ODD_TAIL, SIGMA, delimiter="\t"), "utf-16"),
+        (table(ODD_TAIL, SIGMA, lineterminator="\n", quoting=csv.QUOTE_ALL), "utf-8"),
+        ("sep=;\r\nCases;;\r\n" + table(ODD_TAIL, [""] * 8, SIGMA, delimiter=";"), "utf-8"),
+        (table(ODD_TAIL, [cell.replace(",", "\N{FULLWIDTH COMMA}") for cell in SIGMA]), "utf-8"),
+    ],
+    ids=["bom", "gb18030", "semicolons", "utf-16", "quoted", "title", "full-width"],
+)
+def test_a_table_from_a_spreadsheet_reads_the_same(read, text, encoding):
+    saved = read(text, encoding=encoding)
+    assert (saved.cases, saved.left_out) == (read(table(ODD_TAIL, SIGMA)).cases, ())
+
+
+def test_a_bad_row_is_listed_and_loses_no_other(read, tmp_path):
+    marker = tmp_path / "ran"
+    code = f"__import__('pathlib').Path({str(marker)!r}).touch()"
+    rows = [
+        ["code", "relu", code, "('float32',)"],
+        ["shape", "relu", "((-3,),)", "('float32',)"],
+        ["off", "relu", "((3,),)", "('float32',)", "", "", "FALSE"],
+        ["unknown", "teleport", "((3,),)", "('float32',)"],
+        ["path", "torch.save", "((3,),)", "('float32',)", f"{{'f': {str(marker)!r}}}"],
+        ["whole", "relu", "((3,),)", "('int32',)"],
+        ["option", "swish", "((3,),)", "('float32',)", "{'scale': 2.0}"],
+        ["misfit", "elu_grad", "((3,),)", "('float32',)"],
+    ]
+    lines = table(*rows, SIGMA).splitlines(keepends=True)
+    lines.insert(3, 'open,relu,"((3,),)\r\n')
+    recording = read("".join(lines))
+    assert [case.op for case in recording.cases] == ["smooth_l1_loss"]
+    expected = [
+        "line 2: input_shapes is not plain data",
+        "line 3: a shape must be a list of sizes",
+        "line 4: its quotes do not pair up",
+        *["no PyTorch function or declared op"] * 2,
+        "PyTorch calls it only with scale=1.0",
+        "its arguments do not fit elu_grad",
+        "its output is int32",
+    ]
+    for reason, start in zip(reasons(recording), expected, strict=True):
+        assert reason.startswith(start)
+    assert not marker.exists()
+
+
+def test_a_bad_atk_case_is_listed_and_loses_no_other(read):
+    cases = [None, atk("Relu", tensor([3], "wide"), id=1), atk("Relu", 5, id=2)]
+    recording = read([*cases, atk("Relu", tensor([3]))])
+    assert len(recording.cases) == 1
+    assert reasons(recording) == [
+        'case 0: it needs an "aclnn_name" and a list of "inputs"',
+        "case 1: expected a number, not 'wide'",
+        'case 2: an input must be an object with a "type", not 5',
+    ]
+
+
+def test_a_folder_gives_its_lists_and_names_a_broken_one(tmp_path):
+    folder = tmp_path / "activation/relu/tests/st"
+    folder.mkdir(parents=True)
+    whole = json.dumps([atk("Relu", tensor([3]))])
+    (folder / "atk_aclnnRelu.json").write_text(whole)
+    (folder / "atk_cut.json").write_text(whole[:20])
+    (folder / "ttk_kernel.csv").write_text(table(SIGMA), encoding="utf-8")
+    (folder / "executor_aclnnRelu.py").write_text("raise SystemExit")
+    (folder / "binary.json").write_text('{"op_type": "Relu", "inputs": []}')
+    (folder / "tiling.csv").write_text("socVersion,coreNum\n950,64\n")
+    recording = read_calls(tmp_path)
+    assert [case.op for case in recording.cases] == ["relu", "smooth_l1_loss"]
+    ((name, why),) = [(left.api, left.why) for left in recording.left_out]
+    assert (name, why[:14]) == ("atk_cut.json", "not valid JSON")
+    with pytest.raises(UsageError, match=r"atk_cut\.json: not valid JSON"):
+        read_calls(folder / "atk_cut.json")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "case"),
+    [
+        (
+            "mse_loss_backward",
+            atk("MseLossBackward", tensor([1]), *[tensor([9])] * 2, scalar(1, "int")),
+        ),
+        ("sigmoid_backward", atk("aclnnSigmoidBackward", tensor([9]), tensor([9], [0, 1]))),
+    ],
+)
+def test_a_backward_kernels_case_reaches_that_kernel(here, kernel, case):
+    fault = here.plant(f"if func is torch.ops.aten.{kernel}.default:\n    return 2 * run()")
+    path = here.write("atk_cases.json", json.dumps([case]))
+    options = "--target=cpu", "--properties=gradients", "--cases=1", "--preload", fault
+    done = here.gradfuzz("run", "--like", path, *options)
+    assert done.status == 1, done.output
+    assert done.summary["model"]["compared"] == 1
+    assert done.new[0]["modules"] == ["atk_cases.json, case 7"]
+
+
+def test_a_case_is_edited_after_it_has_passed_as_written(here):
+    body = "if func is torch.ops.aten.sigmoid.default and args[0].numel() != 48:\n    return -run()"
+    path = here.write("atk_cases.json", json.dumps([atk("Sigmoid", tensor([3, 16]))]))
+    options = "--target=cpu", "--properties=gradients", "--cases=30", "--preload", here.plant(body)
+    done = here.gradfuzz("run", "--like", path, *options)
+    assert done.status == 1, done.output
+    assert "in a neighbour of the call" in done.new[0]["report"]

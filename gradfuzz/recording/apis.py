@@ -12,6 +12,7 @@ from gradfuzz.model.pytorch import F, torch
 from gradfuzz.model.signatures import aten_signatures, python_name, python_signature
 from gradfuzz.model.torch_functions import TorchFunction, function_in, function_named
 from gradfuzz.recording.binding import Arguments, named_arguments
+from gradfuzz.recording.fused_ops import FUSED_PARAMETERS
 from gradfuzz.recording.seen import SeenCall, SeenTensor, UnusableCallError, tensors_in
 
 __all__ = ["Arguments", "bind", "op_of"]
@@ -69,9 +70,11 @@ _NPU_PARAMETERS: dict[str, tuple[tuple[str, ...], Arguments]] = {
     "npu_rms_norm": (("input", "gamma"), {"epsilon": 1e-6}),
     "npu_add_rms_norm": (("x1", "x2", "gamma"), {"epsilon": 1e-6}),
     "npu_add_relu": (("x", "y"), {"through_fused": False}),
+    **FUSED_PARAMETERS,
 }
 # These say how to call, warn or store, and change no value.
 _WITHOUT_EFFECT = ("_stacklevel", "cudnn_enable", "input_dtype", "out")
+_WITHOUT_EFFECT += ("gen_mask_parallel", "sync", "restore_shape", "tuning_config")
 # As aten numbers them.
 _REDUCTIONS = {0: "none", 1: "mean", 2: "sum"}
 
@@ -205,7 +208,7 @@ def _under_own_names(op: Op, own: Signature, given: Arguments, defaults: Argumen
     parameters = [p for p in own.parameters.values() if p.name not in _WITHOUT_EFFECT]
     arguments = {p.name: given[p.name] for p in parameters if p.name in given}
     # Tensors that the op calls otherwise keep their order.
-    free = (parameter.name for parameter in parameters if parameter.name not in given)
+    free = (p.name for p in parameters if p.name not in given and p.kind is not p.KEYWORD_ONLY)
     for name, value in given.items():
         if name in arguments:
             continue

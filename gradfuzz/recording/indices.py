@@ -7,6 +7,7 @@ from gradfuzz.model.domains import DEFAULT_IGNORE_INDEX, class_count
 from gradfuzz.model.op import Op
 from gradfuzz.model.pooling import UNPOOL_RANKS, per_axis, pooling_for, pools_to
 from gradfuzz.model.recipes import Recipe
+from gradfuzz.recording.fused_ops import with_compressed_mask
 from gradfuzz.recording.seen import SeenTensor, UnusableCallError
 from gradfuzz.recording.values import integers_between
 from gradfuzz.strategies.drawing import declared_specs
@@ -22,6 +23,8 @@ _LARGEST_CTC_BATCH = 2**16
 def with_usual_forms(op: Op, arguments: Arguments) -> Arguments:
     """Lengths as tensors, and window sizes as one number per axis, as our own cases have them."""
     arguments = dict(arguments)
+    if op.kernel == "fusion_attention":
+        return with_compressed_mask(arguments)
     if op.kernel == "ctc_loss":
         for name in _CTC_LENGTHS:
             if isinstance(lengths := arguments.get(name), tuple):

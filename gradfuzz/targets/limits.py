@@ -17,10 +17,14 @@ _CAST_RANKS = range(2, 7)
 _NEVER_CAST = ("int64", "bool")
 # The 310P moves data in blocks, and npu_swiglu takes each half of a row in whole ones.
 _SWIGLU_BLOCK_BYTES = 64
-_RMS_NORM_ROW_BYTES = 32
+_NORM_ROW_BYTES = 32
 _GEGLU_ERF = 0
 _NAMES_ACLNN = "call aclnn"
 _NAMES_BACKWARD_KERNEL = re.compile(r"call aclnn\w+Backward")
+_NEWER_PARAMETER = re.compile(r"(?:The param |Unknown keyword argument ')(sink|softmax_layout)\b")
+_CHIPS_BEFORE_A2 = ("910A", "310P", "310B")
+_ROTARY_WIDTH_WITH_JIT = 128
+_GROUPED_COLUMNS_ON_310P = 16
 _UNPOOLED_AXES = {"max_unpool1d": 1, "max_unpool2d": 2, "max_unpool3d": 3}
 
 
@@ -30,6 +34,8 @@ def documented_limit(case: Case, info: TargetInfo, stage: str, error: str = "") 
         return None
     if stage == "cast":
         return next(filter(None, map(_cast_limit, case.operands)), None)
+    if newer := _NEWER_PARAMETER.search(error):
+        return f"this release of torch_npu or CANN has no {newer[1]} for npu_fusion_attention"
     if _NAMES_ACLNN in error:
         # A view of another rank leaves a private format, so the operands do not settle the route.
         base = tuple(replace(operand, format=formats.NO_CAST) for operand in case.operands)
@@ -117,13 +123,50 @@ def _rms_norm(case: Case, info: TargetInfo) -> str | None:
     input, gamma = case.inputs[0], _input(case, "gamma")
     if gamma and 0 in gamma.shape:
         return "npu_rms_norm takes no empty gamma"
-    if _is_310p(info) and prod(input.shape[-1:]) * _bytes_each(input) < _RMS_NORM_ROW_BYTES:
+    if _is_310p(info) and prod(input.shape[-1:]) * _bytes_each(input) < _NORM_ROW_BYTES:
         return "on the 310P, npu_rms_norm needs a last axis of at least 32 bytes"
     return None
 
 
 def _add_rms_norm(case: Case, info: TargetInfo) -> str | None:
     return "the 910A has no npu_add_rms_norm" if family_of(info.chip) == "910A" else None
+
+
+def _from_a2_on(case: Case, info: TargetInfo) -> str | None:
+    family = family_of(info.chip)
+    return f"the {family} has no {case.op}" if family in _CHIPS_BEFORE_A2 else None
+
+
+def _rotary_mul(case: Case, info: TargetInfo) -> str | None:
+    if not (info.jit or family_of(info.chip) in _CHIPS_BEFORE_A2):
+        return None
+    shape, mode = case.inputs[0].shape, case.options.get("rotary_mode", "half")
+    if mode != "half" or shape[3:] != (_ROTARY_WIDTH_WITH_JIT,):
+        return "on the aclop route, npu_rotary_mul takes only halves of four axes, 128 wide"
+    return None
+
+
+def _add_layer_norm(case: Case, info: TargetInfo) -> str | None:
+    if not _is_310p(info):
+        return _from_a2_on(case, info)
+    input = case.inputs[0]
+    if prod(input.shape[-1:]) * _bytes_each(input) < _NORM_ROW_BYTES:
+        return "on the 310P, npu_add_layer_norm needs a last axis of at least 32 bytes"
+    return None
+
+
+def _grouped_matmul(case: Case, info: TargetInfo) -> str | None:
+    lists_by_tensor = _input(case, "group_list") is not None
+    has_one_of_each = lists_by_tensor and not (_input(case, "x[1]") or _input(case, "weight[1]"))
+    dtype = case.inputs[0].dtype
+    if _is_310p(info):
+        is_aligned = case.upstream.shape[-1] % _GROUPED_COLUMNS_ON_310P == 0
+        if has_one_of_each and is_aligned and not case.options.get("group_type"):
+            return None if dtype == "float16" else "on the 310P, npu_grouped_matmul takes only fp16"
+        return "on the 310P, npu_grouped_matmul takes one x and one weight, of 16n columns"
+    if dtype == "float32" and not (has_one_of_each or "group_list" in case.options):
+        return "npu_grouped_matmul takes lists in fp32 only where group_list is one of integers"
+    return _from_a2_on(case, info)
 
 
 _RULES: dict[tuple[str, str], Callable[[Case, TargetInfo], str | None]] = {
@@ -137,4 +180,12 @@ _RULES: dict[tuple[str, str], Callable[[Case, TargetInfo], str | None]] = {
     ("npu_geglu", "backward"): _geglu_backward,
     ("npu_rms_norm", "forward"): _rms_norm,
     ("npu_add_rms_norm", "forward"): _add_rms_norm,
+    ("npu_fusion_attention", "forward"): _from_a2_on,
+    ("npu_moe_token_permute", "forward"): _from_a2_on,
+    ("npu_moe_token_unpermute", "forward"): _from_a2_on,
+    ("npu_moe_token_unpermute", "backward"): _from_a2_on,
+    ("npu_rotary_mul", "forward"): _rotary_mul,
+    ("npu_rotary_mul", "backward"): _rotary_mul,
+    ("npu_add_layer_norm", "forward"): _add_layer_norm,
+    ("npu_grouped_matmul", "forward"): _grouped_matmul,
 }

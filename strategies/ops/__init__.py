@@ -1,8 +1,12 @@
-"""The built-in ops, one module per family. Importing a module declares its ops."""
+"""The built-in ops, in one or a few modules per family. Importing a module declares its ops."""
 
 from gradfuzz.model.op import declaring_built_ins
 
 with declaring_built_ins():
     from gradfuzz.strategies.ops import ctc, glu, loss, norm, relu, smooth, softmax, unpool
 
+    # isort: split
+    from gradfuzz.strategies.ops import fused_attention, fused_experts, fused_layers
+
 __all__ = ["ctc", "glu", "loss", "norm", "relu", "smooth", "softmax", "unpool"]
+__all__ += ["fused_attention", "fused_experts", "fused_layers"]

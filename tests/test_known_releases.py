@@ -44,6 +44,26 @@ def test_on_any_other_release_an_entry_holds_only_while_its_case_fails(run, vers
     ]
 
 
+def test_an_entrys_case_of_another_op_does_not_make_the_run_owe_that_op(tmp_path):
+    case = case_of("relu", input=[1.0, 2.0], grad=[1.0, 1.0])
+    (tmp_path / "case.json").write_text(CaseFile.of(case).text())
+    (tmp_path / "known.toml").write_text(ISSUE.replace('["relu"]', '["relu", "relu6"]'))
+    card = Card({"relu": wrong, "relu6": wrong}, versions={"torch": "2.7.1", "torch_npu": "2.7.1"})
+    status, summary = card.run(tmp_path / "out", "relu6", cases=8, known=[tmp_path / "known.toml"])
+    assert (status, [op.op for op in summary.ops]) == (0, ["relu6"])
+
+
+@pytest.mark.parametrize(("installed", "status"), [({"mx_driving": "26.2.0"}, 0), ({}, 1)])
+def test_an_entry_about_mx_driving_holds_only_where_that_is_installed(tmp_path, installed, status):
+    (tmp_path / "known.toml").write_text(
+        ISSUE.replace('torch_npu = "2.9.1"', 'mx_driving = "26.2.0"')
+    )
+    case = case_of("relu", input=[1.0, 2.0], grad=[1.0, 1.0])
+    (tmp_path / "case.json").write_text(CaseFile.of(case).text())
+    card = Card({"relu": wrong}, versions={"torch": "2.13.0", **installed})
+    assert card.run(tmp_path / "out", "relu", cases=8, known=[tmp_path / "known.toml"])[0] == status
+
+
 def test_a_case_that_is_right_once_by_chance_does_not_end_its_entry(run):
     def fault(case, reply, worker):
         lucky = case.inputs[0].values == (1.0, 2.0) and not spared

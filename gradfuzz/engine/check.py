@@ -158,6 +158,9 @@ class Checker:
         return list(self.findings.record(verdict).values())
 
     def _count(self, verdict: Verdict, purpose: Purpose, findings: list[Finding]) -> None:
+        if not purpose.counts and verdict.case.op not in self.tallies:
+            # A known issue's own case may be of an op that this run was not asked about.
+            return
         tally = self.tallies[verdict.case.op]
         if not purpose.counts:
             tally.count_rerun(verdict)

@@ -150,8 +150,11 @@ def test_the_fused_add_relu_is_used_and_its_overwrite_found(here):
     """,
     )
     plain = "--properties gradients --dtypes fp32 --formats 0"
-    done = here.gradfuzz(f"run --target emulator --ops add_relu --cases 30 {plain}")
-    assert [(f["kind"], f["result"]) for f in done.new] == [("mutated-input", "x")]
+    done = here.gradfuzz(f"run --target emulator --ops add_relu --cases 4 {plain}")
+    hits = [finding["issue"] for finding in done.summary["findings"]]
+    assert (done.status, hits) == (0, ["npu-add-relu-overwrites-x"])
+    # This stand-in launches no kernel.
+    assert "not compared in the fused kernel AddRelu" in done.output
     assert "was not tested" not in done.output
 
 

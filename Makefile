@@ -1,14 +1,15 @@
 # PYTHON: the interpreter to build .venv from. On an Ascend host, the one that has torch_npu.
 #         By default the one used last time, then that of an existing .venv, then python3.
-# ARGS:   more options for pytest, as in `make fuzz ARGS="--fuzz-ops glu"`; in `make kernels`,
-#         for `gradfuzz run`. `make test ARGS=--reverse` runs the tests in the other order.
+# ARGS:   more options for pytest, as in `make fuzz ARGS="--fuzz-ops glu"`; in `make kernels`
+#         and `make ascend-c`, for `gradfuzz run`. `make test ARGS=--reverse` runs the tests in the
+#         other order.
 PYTHON ?= $(shell for python in "$$(head -n 1 .venv/origin 2>/dev/null)" .venv/bin/python; \
 	do test -x "$$python" && echo "$$python" && exit; done; echo python3)
 
 # Tools run as modules: one that an Ascend host has already gets no script in .venv/bin.
 RUN := .venv/bin/python -m
 
-.PHONY: fuzz kernels test lint setup
+.PHONY: fuzz kernels ascend-c test lint setup
 
 fuzz: setup
 	$(RUN) pytest --hypothesis-profile=npu $(ARGS)
@@ -16,6 +17,10 @@ fuzz: setup
 # Opt-in: it takes about 2 GB, in an environment of its own. See docs/kernels.md.
 kernels:
 	@"$(PYTHON)" scripts/kernels.py $(ARGS)
+
+# Opt-in too, with an environment that micromamba builds. See docs/ascend-c.md.
+ascend-c:
+	@"$(PYTHON)" scripts/ascend_c.py $(ARGS)
 
 test: setup
 	$(RUN) pytest tests -n auto --maxprocesses 4 --dist loadfile $(ARGS)

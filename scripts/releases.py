@@ -166,8 +166,12 @@ def step(doing: str, *command: str | Path) -> None:
 
 
 def run(*command: str | Path) -> int:
+    return subprocess.run(command, cwd=ROOT, env=clean_environment()).returncode
+
+
+def clean_environment() -> dict[str, str]:
     variables = {name: text for name, text in os.environ.items() if name not in FOREIGN_VARIABLES}
-    return subprocess.run(command, cwd=ROOT, env=variables | {"PYTHONNOUSERSITE": "1"}).returncode
+    return variables | {"PYTHONNOUSERSITE": "1"}
 
 
 if __name__ == "__main__":

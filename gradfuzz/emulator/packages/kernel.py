@@ -32,6 +32,9 @@ _OPTIONS = (
     f"-I{INCLUDE}",
 )
 _UNIT = """\
+// Under __CCE_KT_TEST__, kernels print through it without including it.
+#include <iostream>
+
 #include "launch.h"
 
 // An entry may have the name of one of libm's functions, as hypot has.

@@ -102,6 +102,19 @@ public:
         write_global(start + index * sizeof(T), &value, sizeof(T), nullptr);
     }
 
+    // What `tensor(index)` gives in place of a reference, so that reads and writes are checked.
+    struct Element {
+        GlobalTensor at;
+        Site site;
+
+        operator T() const { return at.GetValue(0, site); }
+        void operator=(T value) const { at.SetValue(0, value, site); }
+        void operator=(const Element &other) const { *this = T(other); }
+        void operator+=(T value) const { *this = T(*this) + value; }
+    };
+
+    Element operator()(WithSite<uint64_t> index) const { return {(*this)[index.value], index.site}; }
+
     T *GetPhyAddr(uint64_t index = 0) const { return (T *)start.address + index; }
     uint64_t GetSize() const { return declared_size; }
     void SetL2CacheHint(CacheMode) {}

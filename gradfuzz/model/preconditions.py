@@ -17,6 +17,8 @@ _MAX_POOL = re.compile(r"max_pool([123])d")
 
 def check_preconditions(last_name: str, arguments: Mapping[str, Any]) -> None:
     """Raises a `ValueError` for a call that PyTorch would make, though it is invalid."""
+    if last_name == "lu_unpack":
+        _check_pivots(arguments.get("LU_data"), arguments.get("LU_pivots"))
     input = arguments.get("input")
     if not isinstance(input, Tensor):
         return
@@ -30,6 +32,9 @@ def check_preconditions(last_name: str, arguments: Mapping[str, Any]) -> None:
         _require(all(each.is_contiguous() for each in by_channel), "its parameters must be dense")
     elif last_name == "embedding_bag" and _is_readable(offsets := arguments.get("offsets")):
         _require(bool((offsets.flatten().diff() >= 0).all()), "offsets must not fall")
+    elif last_name.startswith("as_strided"):
+        is_whole = input.is_contiguous() and not input.storage_offset()
+        _require(is_whole, "on a view, its result depends on the memory around that")
     elif pool := _MAX_POOL.search(last_name):
         _check_max_pool(input.shape[-int(pool[1]) :], arguments)
 
@@ -43,6 +48,12 @@ def _check_max_pool(plane: tuple[int, ...], arguments: Mapping[str, Any]) -> Non
     if _is_readable(indices := arguments.get("indices")):
         inside = (indices >= 0) & (indices < prod(plane))
         _require(bool(inside.all()), "an index lies outside the input")
+
+
+def _check_pivots(factors: Any, pivots: Any) -> None:
+    if isinstance(factors, Tensor) and isinstance(pivots, Tensor) and factors.dim() > 1:
+        expected = (*factors.shape[:-2], min(factors.shape[-2:]))
+        _require(pivots.shape == expected, "each matrix needs a pivot for each step")
 
 
 def _is_readable(tensor: Any) -> TypeGuard[Tensor]:

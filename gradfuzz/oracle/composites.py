@@ -17,6 +17,19 @@ def _addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float 
     return product.add(bias, alpha=beta) if beta else product
 
 
+def _addr(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    return _addmm(bias, a.unsqueeze(1), b.unsqueeze(0), beta=beta, alpha=alpha)
+
+
+def _addmv(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    """BLAS scales the bias where it is stored, and then adds to it."""
+    return _addmm(bias * beta, a, b, beta=bool(beta), alpha=alpha)
+
+
+def _cross(a: Tensor, b: Tensor, *, dim: int = -1) -> Tensor:
+    return a.roll(-1, dim) * b.roll(1, dim) - a.roll(1, dim) * b.roll(-1, dim)
+
+
 def _addbmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     """The CPU adds one product after another to its result."""
     total = (bias * beta if beta else torch.zeros_like(bias)).expand(a.shape[1], b.shape[2])
@@ -84,7 +97,11 @@ def _glu_backward_jvp(
 COMPOSITES: dict[str, Callable[..., Any]] = {
     **{name: _on_truths(name) for name in ("any", "all", "nonzero", "count_nonzero")},
     "addmm": _addmm,
+    "addr": _addr,
+    "addmv": _addmv,
     "addbmm": _addbmm,
+    "linalg_cross": _cross,
+    "convert_element_type": Tensor.to,
     "copy": _copy,
     "as_strided_scatter": _as_strided_scatter,
     "index_reduce": _index_reduce,

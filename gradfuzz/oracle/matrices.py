@@ -87,7 +87,7 @@ def _cdist(a: Tensor, b: Tensor, p: float, compute_mode: int | None) -> Any:
 
 
 def _norms(differences: Tensor, p: float) -> Any:
-    if not differences.shape[-1]:
+    if not differences.numel():
         return differences.sum(-1)
     return torch.linalg.vector_norm(differences, p, -1)
 

@@ -260,7 +260,8 @@ def _apply_rule(name: str, args: Any, kwargs: dict[str, Any], dtype: torch.dtype
     rule = RULES[name]
     working = None if rule.exact_options else dtype
     if rule.wants_tensor:
-        kwargs = {**kwargs, "like": Like(storage_name(dtype), args[0].is_contiguous())}
+        is_contiguous = not isinstance(args[0], Tensor) or args[0].is_contiguous()
+        kwargs = {**kwargs, "like": Like(storage_name(dtype), is_contiguous)}
     try:
         results = rule.apply(
             *(_unwrap(arg, working) for arg in args),

@@ -72,11 +72,13 @@ def _rsub(a: Number, b: Number, alpha: Number = 1) -> Approx:
     return _sub(b, a, alpha)
 
 
-@rule("div", roundings=PLAIN)
-def _div(a: Number, b: Number, rounding_mode: str | None = None) -> Approx:
+@rule("div", roundings=PLAIN, wants_tensor=True)
+def _div(a: Number, b: Number, rounding_mode: str | None = None, *, like: Like) -> Approx:
     a, b = lift(a), lift(b)
     if rounding_mode is not None:
-        return _whole_quotient(a, b, np.floor if rounding_mode == "floor" else np.trunc)
+        # PyTorch's kernels store the quotient before they make it whole.
+        whole = np.floor if rounding_mode == "floor" else np.trunc
+        return _whole_quotient(a, b, whole, like.dtype)
     quotient = a / b
     # 0 / 0 is how derivative formulas meet a removable singularity, which a kernel may remove.
     if b.value.all():
@@ -177,9 +179,12 @@ def _round(x: Approx, decimals: int = 0, *, like: Like) -> Approx:
     return result if like.dtype == "float32" else stored(result, like.dtype, PLAIN)[0]
 
 
-def _whole_quotient(a: Approx, b: Approx, whole: Callable[[Array], Array]) -> Approx:
+def _whole_quotient(
+    a: Approx, b: Approx, whole: Callable[[Array], Array], dtype: str = "float32"
+) -> Approx:
     """Of exact numbers that divide without a rest, it must be exact: 6 // 3 is never 1."""
     quotient = a / b
+    quotient = quotient if dtype == "float32" else stored(quotient, dtype, PLAIN)[0]
     divides = (a.errors + b.errors == 0) & (np.fmod(a.value, b.value) == 0)
     divides &= np.abs(quotient.value) <= _LARGEST_WHOLE
     # Next to an infinite divisor, the floor goes by the signs alone.
@@ -192,7 +197,7 @@ def _rest(whole: Callable[[Array], Array], a: Number, b: Number) -> Approx:
     return a - _whole_quotient(a, b, whole) * b
 
 
-rule("floor_divide", roundings=PLAIN)(partial(_div, rounding_mode="floor"))
+rule("floor_divide", roundings=PLAIN, wants_tensor=True)(partial(_div, rounding_mode="floor"))
 rule("remainder", roundings=PLAIN)(partial(_rest, np.floor))
 rule("fmod", roundings=PLAIN)(partial(_rest, np.trunc))
 

@@ -69,18 +69,15 @@ def blamed_place(name):
         ("misalign", "misaligned", 1, "Muls has an operand at byte 12"),
         ("allocate_past_ub", "overflows_local", 1, "196640 bytes"),
         ("run_off_ub", "overflows_local", 0, "of the UB"),
-        ("spill_into_next_buffer", "overflows_local", 0, "out depends on"),
         ("take_from_empty_queue", "misuses_queue", 0, "empty"),
         ("never_free", "misuses_queue", 0, "none of the queue's 2 buffers"),
         ("overfill_queue", "misuses_queue", 0, "overfilled"),
-        ("clear_by_multiplying", "reads_unwritten", 0, "out depends on"),
-        ("branch_on_unwritten", "reads_unwritten", 0, "out depends on"),
-        ("add_into_fresh_workspace", "reads_unwritten", 0, "reads workspace"),
-        ("sum_past_tensor", "reads_past_tensor", 0, "at byte 496 of x"),
         ("spin_without_calls", "never_ends", 1, "still running"),
         ("count_with_narrow_integer", "never_ends", 0, "still running"),
         ("skip_barrier", "never_ends", 1, "core 0, which has ended"),
         ("wait_for_unset_flag", "never_ends", 0, "never set"),
+        ("index_by_unwritten", "reads_unwritten", 0, "make it fail: SetValue writes"),
+        ("add_past_tensor", "writes_past_tensor", 0, "at byte 496 of out"),
         ("follow_stray_pointer", "crashes", 0, "bad pointer"),
     ],
 )
@@ -88,6 +85,24 @@ def test_a_fault_has_its_kind_line_and_core(run, name, kind, core, words):
     (fault,) = run(name)[1].faults
     assert (fault.kind, fault.place, fault.core) == (kind, blamed_place(name), core)
     assert words in fault.message
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "words", "if_clean"),
+    [
+        ("spill_into_next_buffer", "overflows_local", "of a local buffer of 512", 5),
+        ("clear_by_multiplying", "reads_unwritten", "Muls reads local memory", 0),
+        ("branch_on_unwritten", "reads_unwritten", "reads local memory", 0),
+        ("add_into_fresh_workspace", "reads_unwritten", "reads workspace", 0),
+        ("sum_past_tensor", "reads_past_tensor", "at byte 496 of x", X[124:].sum()),
+    ],
+)
+def test_doubtful_bytes_that_reach_an_output_poison_it(run, name, kind, words, if_clean):
+    out, problems = run(name)
+    (suspicion,) = problems.suspicions
+    assert (suspicion.kind, suspicion.place, suspicion.core) == (kind, blamed_place(name), 0)
+    assert re.search(f"{words}.*, and out depends on those bytes", suspicion.message)
+    assert out[0] not in (if_clean, UNTOUCHED)
 
 
 @pytest.mark.parametrize(
@@ -127,12 +142,13 @@ def test_a_fault_has_its_kind_line_and_core(run, name, kind, core, words):
         ("broadcast", np.r_[X[:2].repeat(4), X[:8].repeat(8)]),
         ("sort", np.r_[X[31::-1], X[31::-1] + 100]),
         ("add_after_barrier", 100 + 2 * X[:8]),
+        ("add_zeros_past_tensor", np.r_[[UNTOUCHED] * 125, UNTOUCHED + 2 * X[1:4]]),
         ("poll_for_another_core", [7, 8]),
     ],
 )
 def test_a_sound_kernel_writes_its_result_and_no_more(run, name, start):
     out, problems = run(name)
-    assert (problems.faults, problems.gaps) == ([], [])
+    assert problems.faults == problems.gaps == problems.suspicions == []
     assert out.tolist() == [*start, *[UNTOUCHED] * (len(out) - len(start))]
 
 

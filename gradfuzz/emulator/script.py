@@ -27,6 +27,8 @@ class _Announcer(Watcher):
         self._say_once(whose, f"the Ascend C kernel {whose} ran emulated, not on NPU hardware")
         for warning in launch.warnings:
             self._say_once((warning.kind, warning.place), f"warning: {warning}")
+        for suspicion in launch.suspicions:
+            self._say_once(suspicion.partition(": ")[0], f"poisoned output: {suspicion}")
 
     def _say_once(self, subject: object, text: str) -> None:
         if subject not in self._said:

@@ -101,7 +101,15 @@ def bound_failures(
     family = family_of(run.target.chip)
     comparison = expected.compare(results, saturates=run.target.saturates, family=family)
     run.note_comparison(comparison)
-    return [located(failure, run.case, run.reply) for failure in comparison.failures]
+    failures = (located(failure, run.case, run.reply) for failure in comparison.failures)
+    return [_with_suspicions(failure, run.reply) for failure in failures]
+
+
+def _with_suspicions(failure: Failure, reply: Reply) -> Failure:
+    """A wrong value names the lines of any Ascend C kernel that left poison in an output."""
+    if failure.kind not in NUMERIC or not reply.suspicions:
+        return failure
+    return replace(failure, message="; suspect: ".join([failure.message, *reply.suspicions]))
 
 
 def assert_unbiased(run: Run) -> None:

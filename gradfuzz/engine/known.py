@@ -106,6 +106,8 @@ class KnownIssues:
             issue.leeway
             for issue in self.issues
             if issue.leeway and properties.intersection(issue.properties)
+            # A wrong value has words of its own only where a kernel is under suspicion.
+            if not issue.error or any(issue.error in each for each in verdict.reply.suspicions)
             if self.covers(issue, case) and self.holds(issue)
         ]
         return max(leeways, default=0.0)

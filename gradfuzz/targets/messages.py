@@ -89,6 +89,10 @@ class Reply:
     # For the report of the case's op.
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def suspicions(self) -> list[str]:
+        return [suspicion for launch in self.launches for suspicion in launch.suspicions]
+
 
 @dataclass
 class Compiling:

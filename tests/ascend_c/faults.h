@@ -97,3 +97,14 @@ void follow_stray_pointer(Memory &m) {
     m.x.GetValue(0);  // blame: follow_stray_pointer
     m.out.GetPhyAddr()[1 << 20] = 1;
 }
+
+void index_by_unwritten(Memory &m) {
+    int32_t index = m.a.ReinterpretCast<int32_t>().GetValue(0);  // blame: index_by_unwritten
+    m.out.SetValue(index, 1.0f);
+}
+
+void add_past_tensor(Memory &m) {
+    DataCopy(m.a, m.x, 8);
+    SetAtomicAdd<float>();
+    DataCopy(m.out[124], m.a, 8);  // blame: add_past_tensor
+}

@@ -137,3 +137,9 @@ void poll_for_another_core(Memory &m) {
     while (m.out.GetValue(0) != 7) {}
     m.out.SetValue(1, 8);
 }
+
+void add_zeros_past_tensor(Memory &m) {
+    DataCopyPad(m.a, m.x[1], {1, 12, 0, 0, 0}, {true, 0, 5, -0.0f});
+    SetAtomicAdd<float>();
+    DataCopy(m.out[125], m.a, 8);
+}

@@ -3,6 +3,7 @@
 import importlib
 import textwrap
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from gradfuzz.emulator.chips import Chip
@@ -67,7 +68,8 @@ def _call(chip: Chip, name: str, library: str, entries: Sequence[tuple[str, int,
         tiling.struct.read(tiling.data) if tiling.struct else {},
         tuple(problems.warnings),
     )
-    watcher().launched(launch)
+    suspicions = tuple(_report(problem, launch) for problem in problems.suspicions)
+    watcher().launched(replace(launch, suspicions=suspicions))
     if problems.faults:
         raise KernelFault(_report(problems.faults[0], launch))
     arguments.copy_back()

@@ -56,7 +56,7 @@ extern "C" __attribute__((visibility("default"))) int gradfuzz_launch(
 """
 _MOST_PROBLEMS = 32
 # The severities of include/runtime/interface.h, whose structs these classes mirror.
-_WARNING, _FAULT, _GAP = range(3)
+_WARNING, _FAULT, _GAP, _SUSPICION = range(4)
 
 
 class Buffer(ctypes.Structure):
@@ -96,6 +96,8 @@ class Problems(NamedTuple):
     faults: list[Problem]
     # What the emulation could not run.
     gaps: list[Problem]
+    # Doubtful bytes that reached an output, and have left poison there.
+    suspicions: list[Problem]
 
 
 def run(
@@ -119,8 +121,13 @@ def run(
     )
     records = (_Problem * _MOST_PROBLEMS)()
     count = function(ctypes.byref(launch), records, len(records))
-    problems = Problems([], [], [])
-    by_severity = {_WARNING: problems.warnings, _FAULT: problems.faults, _GAP: problems.gaps}
+    problems = Problems([], [], [], [])
+    by_severity = {
+        _WARNING: problems.warnings,
+        _FAULT: problems.faults,
+        _GAP: problems.gaps,
+        _SUSPICION: problems.suspicions,
+    }
     for record in records[:count]:
         by_severity[record.severity].append(_problem(record))
     return problems

@@ -34,6 +34,9 @@ class Launch:
     blocks: int
     tiling: TilingData
     warnings: tuple[Problem, ...] = ()
+    # A report of each place whose doubtful bytes have left poison in an output. If a result of the
+    # whole call is then wrong, this is the likely cause. If not, the caller dropped that part.
+    suspicions: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         blocks = "1 block" if self.blocks == 1 else f"{self.blocks} blocks"

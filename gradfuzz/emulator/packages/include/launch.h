@@ -34,7 +34,7 @@ public:
         for (void *result : results) free(result);
     }
 
-    // Returns whether all went well. If not, `failure` says why.
+    // Returns whether the kernel ran to its end. If not, `failure` says why.
     bool run_and_check(uint64_t parameter_count) {
         if (parameter_count != launch.tensor_count + 2)
             return give_up("the kernel does not take its op's tensors, a workspace and tiling data");
@@ -45,9 +45,9 @@ public:
             return false;
         }
         keep_results();
-        bool is_sound = !doubts.any_was_read || survives_poison();
+        if (doubts.any_was_read && !settle_doubts()) return false;
         hand_back_results();
-        return is_sound;
+        return true;
     }
 
     Problem failure{};
@@ -91,8 +91,9 @@ private:
     void keep_results() {
         for (int i = 0; i < regions.count; i++) {
             const Region &region = regions.all[i];
-            if (region.original && memcmp(region.data, region.original, region.bytes))
-                results[i] = memcpy(malloc(region.bytes), region.data, region.bytes);
+            bool has_changed = region.original && memcmp(region.data, region.original, region.bytes);
+            free(results[i]);
+            results[i] = has_changed ? memcpy(malloc(region.bytes), region.data, region.bytes) : nullptr;
         }
     }
 
@@ -101,37 +102,58 @@ private:
             if (results[i]) memcpy(regions.all[i].original, results[i], regions.all[i].bytes);
     }
 
-    // Runs the kernel with poison for one doubt or for all. Returns whether that made a difference,
-    // and if so puts it into words.
-    bool poison_matters(int poisoned, char *effect, size_t room) {
-        doubts.poisoned = poisoned;
-        run_once();
-        if (run.has_stopped) return snprintf(effect, room, "other values there make it fail: %s", run.reason.message);
+    // The first tensor that the last run left otherwise than the kept results have it.
+    const Region *changed_region() const {
         for (int i = 0; i < regions.count; i++) {
             const Region &region = regions.all[i];
             if (region.original && memcmp(region.data, results[i] ? results[i] : region.original, region.bytes))
-                return snprintf(effect, room, "%s depends on those bytes", region.name);
+                return &region;
         }
-        return false;
+        return nullptr;
     }
 
-    bool survives_poison() {
-        char effect[256];
+    // Runs the kernel with poison for one doubt, or for all.
+    bool poison_matters(int poisoned) {
+        doubts.poisoned = poisoned;
+        run_once();
+        return run.has_stopped || changed_region();
+    }
+
+    // Adds to a doubt what its poison did in the last run. Returns whether that run came to its end.
+    bool accuse(Problem &doubt) {
+        char *end = doubt.message + strlen(doubt.message);
+        size_t room = doubt.message + sizeof doubt.message - end;
+        if (run.has_stopped) {
+            snprintf(end, room, ", and other values there make it fail: %s", run.reason.message);
+            failure = doubt;
+            failure.severity = FAULT;
+            return false;
+        }
+        snprintf(end, room, ", and %s depends on those bytes", changed_region()->name);
+        doubt.severity = SUSPICION;
+        return true;
+    }
+
+    // Makes a suspicion of each doubt that reaches an output, and then keeps the poisoned results.
+    // Returns false if poison stops the kernel.
+    bool settle_doubts() {
         for (uint8_t poison : POISONS) {
             doubts.poison = poison;
-            if (!poison_matters(Doubts::ALL, effect, sizeof effect)) continue;
-            // If it takes several doubts together, the last of them gets the blame.
-            int blamed = 0;
-            for (int number = 0; number < warnings.count; number++) {
+            if (!poison_matters(Doubts::ALL)) continue;
+            int last = 0;
+            bool has_culprit = false;
+            for (int number = 0; number < Warnings::CAPACITY; number++) {
                 if (!doubts.was_read[number]) continue;
-                blamed = number;
-                if (poison_matters(number, effect, sizeof effect)) break;
+                last = number;
+                if (!poison_matters(number)) continue;
+                if (!accuse(warnings.problems[number])) return false;
+                has_culprit = true;
             }
-            failure = warnings.problems[blamed];
-            failure.severity = FAULT;
-            size_t length = strlen(failure.message);
-            snprintf(failure.message + length, sizeof failure.message - length, ", and %s", effect);
-            return false;
+            poison_matters(Doubts::ALL);
+            // What takes several doubts together is put down to the last of them.
+            if ((run.has_stopped || !has_culprit) && !accuse(warnings.problems[last])) return false;
+            keep_results();
+            break;
         }
         return true;
     }
@@ -148,7 +170,7 @@ template <class... Parameters> struct Entry {
 };
 
 // Runs every block of `kernel`. Puts up to `room` problems into `problems`, and returns how many.
-// A fault or a gap comes first, and there is at most one.
+// The gravest come first, and there is at most one fault or gap.
 template <class... Parameters>
 int launch(void (*kernel)(Parameters...), const Launch &launch, Problem *problems, int room) {
     static_assert(sizeof...(Parameters) <= Regions::CAPACITY);
@@ -156,8 +178,9 @@ int launch(void (*kernel)(Parameters...), const Launch &launch, Problem *problem
     Launcher launcher(launch, Entry<Parameters...>::call);
     int count = 0;
     if (!launcher.run_and_check(sizeof...(Parameters))) problems[count++] = launcher.failure;
-    for (int number = 0; number < warnings.count && count < room; number++)
-        problems[count++] = warnings.problems[number];
+    for (Severity severity : {SUSPICION, WARNING})
+        for (int number = 0; number < warnings.count && count < room; number++)
+            if (warnings.problems[number].severity == severity) problems[count++] = warnings.problems[number];
     return count;
 }
 

@@ -134,14 +134,20 @@ void combine_into(uint8_t *destination, const uint8_t *source, uint64_t bytes) {
     for (uint64_t i = 0; i < bytes / sizeof(T); i++) held[i] = T(combine(held[i], brought[i]));
 }
 
+template <class T> bool are_zeros(const uint8_t *source, uint64_t bytes) {
+    for (uint64_t i = 0; i < bytes / sizeof(T); i++)
+        if (Wide<T>(((const T *)source)[i]) != 0) return false;
+    return true;
+}
+
 }  // namespace gradfuzz
 
 namespace gradfuzz::api {
 
-template <class T> void SetAtomicAdd() { core->registers.atomic = combine_into<T, sum_of>; }
-template <class T> void SetAtomicMax() { core->registers.atomic = combine_into<T, larger>; }
-template <class T> void SetAtomicMin() { core->registers.atomic = combine_into<T, smaller>; }
-inline void SetAtomicNone() { core->registers.atomic = nullptr; }
+template <class T> void SetAtomicAdd() { core->registers.atomic = {combine_into<T, sum_of>, are_zeros<T>}; }
+template <class T> void SetAtomicMax() { core->registers.atomic = {combine_into<T, larger>}; }
+template <class T> void SetAtomicMin() { core->registers.atomic = {combine_into<T, smaller>}; }
+inline void SetAtomicNone() { core->registers.atomic = {}; }
 
 // Either side may be local or global.
 template <class T, template <class> class To, template <class> class From>

@@ -99,7 +99,7 @@ public:
 
     void SetValue(uint64_t index, T value, Site site = Site()) const {
         enter(site);
-        write_global(start + index * sizeof(T), &value, sizeof(T), nullptr);
+        write_global(start + index * sizeof(T), &value, sizeof(T));
     }
 
     // What `tensor(index)` gives in place of a reference, so that reads and writes are checked.

@@ -28,7 +28,11 @@ struct Buffer {
 };
 
 // Combines what a copy brings with what global memory holds.
-using Atomic = void (*)(uint8_t *destination, const uint8_t *source, uint64_t bytes);
+struct Atomic {
+    void (*combine)(uint8_t *destination, const uint8_t *source, uint64_t bytes) = nullptr;
+    // Whether these values would leave any memory as it is. Null if none would.
+    bool (*does_nothing)(const uint8_t *source, uint64_t bytes) = nullptr;
+};
 
 struct Registers {
     static constexpr int MAX_BUFFERS = 512;
@@ -37,7 +41,7 @@ struct Registers {
     // Which lanes of a repeat are computed or, if `mask_is_count`, how many elements in all.
     unsigned __int128 mask = ~(unsigned __int128)0;
     bool mask_is_count = false;
-    Atomic atomic = nullptr;
+    Atomic atomic;
     void *pipe = nullptr;
 
     uint32_t allocated_bytes = 0;

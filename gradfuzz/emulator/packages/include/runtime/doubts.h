@@ -3,7 +3,7 @@
 //
 // Correct kernels compute on such bytes all the time, and then drop the result. So to touch them is
 // only a warning, which we call a doubt. launch.h then runs the kernel again with poison in those
-// bytes, and a doubt whose poison reaches an output becomes a fault.
+// bytes. A doubt whose poison reaches an output becomes a suspicion.
 #pragma once
 
 #include "problems.h"

@@ -129,22 +129,29 @@ __attribute__((noinline)) inline void read_global(void *destination, Global plac
     memcpy((uint8_t *)destination + inside.first, place.address + inside.first, inside.bytes);
 }
 
-__attribute__((noinline)) inline void write_global(Global place, const void *source, int64_t bytes, Atomic atomic) {
+// Correct kernels write a little past the end in two ways. They fill a tensor's last block, since
+// allocators round up. And they pad a row that is to be added with zeros, which change nothing.
+inline bool is_harmless_overrun(const Region &region, Overlap inside, const uint8_t *source, int64_t bytes, Atomic atomic) {
+    if (inside.offset < 0) return false;
+    if (inside.offset <= int64_t(round_up(region.bytes, BLOCK_BYTES)) - bytes) return true;
+    int64_t beyond = bytes - inside.bytes;
+    return inside.bytes && beyond < BLOCK_BYTES && atomic.does_nothing && atomic.does_nothing(source + inside.bytes, beyond);
+}
+
+__attribute__((noinline)) inline void write_global(Global place, const void *source, int64_t bytes, Atomic atomic = {}) {
     if (!bytes) return;
     core->registers.reads_since_write = 0;
     Overlap inside = overlap_of(place, bytes, "writes");
     const Region &region = *place.region;
     if (inside.bytes < bytes) {
-        // Allocators round up, and kernels count on it.
-        bool is_in_last_block = inside.offset >= 0 && inside.offset <= int64_t(round_up(region.bytes, BLOCK_BYTES)) - bytes;
         const char *format = "%s writes %ld bytes at byte %ld of %s, which has %ld";
-        if (!is_in_last_block)
+        if (!is_harmless_overrun(region, inside, (const uint8_t *)source, bytes, atomic))
             stop(FAULT, kinds::WRITES_PAST_TENSOR, format, api_name(), bytes, inside.offset, region.name, region.bytes);
         warn(kinds::WRITES_PAST_TENSOR, format, api_name(), bytes, inside.offset, region.name, region.bytes);
     }
-    if (atomic) {
+    if (atomic.combine) {
         settle_workspace(region, inside.offset, inside.bytes);
-        atomic(place.address, (const uint8_t *)source, inside.bytes);
+        atomic.combine(place.address, (const uint8_t *)source, inside.bytes);
     } else {
         memcpy(place.address, source, inside.bytes);
     }

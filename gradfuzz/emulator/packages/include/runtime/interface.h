@@ -27,6 +27,9 @@ enum Severity : int32_t {
     WARNING = 0,  // correct kernels do this too
     FAULT = 1,    // the kernel is wrong, and its outputs mean nothing
     GAP = 2,      // the emulation cannot run this, so nothing is known
+    // An output depends on bytes whose values the kernel cannot count on. That part may be padding
+    // which the caller drops, so it comes back poisoned, and the end result decides.
+    SUSPICION = 3,
 };
 
 struct Problem {

@@ -88,6 +88,14 @@ def scatter_aclop(
     )
 
 
+@aclop("UnsortedSegmentSum")
+def segment_sum(x: Values, ids: Values, count: Values, *, check_ids: bool = False) -> Values:
+    """An id that is out of range is dropped."""
+    sums = np.zeros((count.item(), *x.shape[ids.ndim :]), x.dtype)
+    is_kept = (ids >= 0) & (ids < len(sums))
+    return _written(sums, (ids[is_kept],), x[is_kept], accumulate=True)
+
+
 @aclnn("MaxUnpool2d", "tensor tensor ints out")
 @aclnn("MaxUnpool3d", "tensor tensor ints ints ints out")
 def max_unpool(

@@ -120,6 +120,12 @@ def arange(start: float, end: float, step: float) -> Values:
     return np.arange(start, end, step)
 
 
+@aclnn("Range", "scalar scalar scalar out", Kind.MOVE)
+def closed_range(start: float, end: float, step: float) -> Values:
+    require(step != 0, "the step is zero")
+    return start + step * np.arange((end - start) // step + 1)
+
+
 @aclop("ZerosLike", Kind.RAW)
 def zeros_like(x: Operand, out: Operand) -> None:
     out.write(expand(np.zeros((), out.dtype.stored_as), x.shape))

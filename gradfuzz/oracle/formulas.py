@@ -3,9 +3,9 @@
 Each takes the place of an op's reference, and so gets a bound in the same way.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from gradfuzz.model.op import Function
+from gradfuzz.model.op import Function, find_op
 from gradfuzz.model.pytorch import F, Tensor, torch
 from gradfuzz.oracle.reference import as_written
 
@@ -78,7 +78,21 @@ def _soft_margin_plain_exp(input: Tensor, target: Tensor, reduction: str = "mean
     return _reduced(torch.log(1 + torch.exp(-input * target)), reduction)
 
 
+def _attention_without_sink(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    pse: Tensor | None = None,
+    atten_mask: Tensor | None = None,
+    sink: Tensor | None = None,
+    **options: Any,
+) -> Any:
+    attention = find_op("npu_fusion_attention").reference
+    return attention(query, key, value, pse=pse, atten_mask=atten_mask, **options)
+
+
 FORMULAS = {
+    "attention-without-sink": Formula(_attention_without_sink, ("npu_fusion_attention",)),
     "rrelu-passes-zero": Formula(_rrelu_passes_zero, ("rrelu",)),
     "l1-nan-is-below": Formula(_l1_nan_is_below, ("l1_loss", "smooth_l1_loss")),
     "smooth-l1-wider-beta": Formula(_smooth_l1_wider_beta, ("smooth_l1_loss",)),

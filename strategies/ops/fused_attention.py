@@ -197,12 +197,12 @@ def npu_fusion_attention(
             atten_mask = torch.cat([atten_mask, halves])
         atten_mask = atten_mask.to(query.device)
     if sink is not None:
-        # Older releases have no such parameter.
         options["sink"] = sink
-    results = torch.ops.npu.npu_fusion_attention(
-        query, key, value, pse=pse, atten_mask=atten_mask, **options
-    )
-    output: Tensor = results[0]
+    function = torch.ops.npu.npu_fusion_attention
+    for newer in ("sink", "softmax_layout"):
+        if newer in options and newer not in str(function.default._schema):
+            raise NotImplementedError(f"The param {newer} is not supported by this torch_npu")
+    output: Tensor = function(query, key, value, pse=pse, atten_mask=atten_mask, **options)[0]
     return output
 
 

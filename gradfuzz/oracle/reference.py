@@ -136,8 +136,12 @@ class Reference:
 
     @cached_property
     def lossy(self) -> "Reference":
-        """The same results, with the wider bound."""
-        return self.in_mode(lossy_mode(operand.dtype for operand in self._case.operands))
+        """The same results, with the wider bound if there is one."""
+        try:
+            return self.in_mode(lossy_mode(operand.dtype for operand in self._case.operands))
+        except (UsageError, NoReferenceError):
+            # Lossy steps may, for one, make a matrix singular. That explains no failure.
+            return self
 
     def following(self, indices: Sequence[Array]) -> "Reference":
         """The results with each tie settled as in the target's `indices`, where those are valid."""

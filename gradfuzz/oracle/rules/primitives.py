@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from gradfuzz.model.dtypes import Array
+from gradfuzz.model.dtypes import FLOAT_INFO, Array
 from gradfuzz.model.pytorch import torch
-from gradfuzz.oracle import branches, choices
+from gradfuzz.oracle import branches, choices, mode
 from gradfuzz.oracle import functions as fn
 from gradfuzz.oracle.approx import STEP, Approx, Number, compare, lift, one_more_step, stored
 from gradfuzz.oracle.elementary import exp, maximum, minimum, monotone, sign, where
@@ -57,19 +57,33 @@ def _eq(a: Number, b: Number) -> Array:
     return np.asarray(result | (is_alone & (a.value == b.value) & (a.error * b.error > 0)))
 
 
-@rule("add", roundings=PLAIN)
-def _add(a: Number, b: Number, alpha: Number = 1) -> Approx:
-    return lift(a) + lift(b) * alpha
+def _as_stored(x: Approx, dtype: str) -> Approx:
+    """A step that PyTorch's kernel holds in its storage dtype, and not in fp32."""
+    if dtype == "float32" or mode.current.get().fused:
+        return x
+    x, largest = stored(x, dtype, PLAIN)[0], FLOAT_INFO[dtype].largest
+    overflows = np.isfinite(x.value) & (np.abs(x.value) + x.errors > largest)
+    return Approx(x.value, np.where(overflows, np.inf, x.errors))
 
 
-@rule("sub", roundings=PLAIN)
-def _sub(a: Number, b: Number, alpha: Number = 1) -> Approx:
-    return lift(a) - lift(b) * alpha
+def _scaled(x: Number, alpha: Number, like: Like) -> Approx:
+    is_unit = isinstance(alpha, int | float) and abs(alpha) == 1
+    return lift(x) * alpha if is_unit else _as_stored(lift(x) * alpha, like.dtype)
 
 
-@rule("rsub", roundings=PLAIN)
-def _rsub(a: Number, b: Number, alpha: Number = 1) -> Approx:
-    return _sub(b, a, alpha)
+@rule("add", roundings=PLAIN, wants_tensor=True)
+def _add(a: Number, b: Number, alpha: Number = 1, *, like: Like) -> Approx:
+    return lift(a) + _scaled(b, alpha, like)
+
+
+@rule("sub", roundings=PLAIN, wants_tensor=True)
+def _sub(a: Number, b: Number, alpha: Number = 1, *, like: Like) -> Approx:
+    return lift(a) - _scaled(b, alpha, like)
+
+
+@rule("rsub", roundings=PLAIN, wants_tensor=True)
+def _rsub(a: Number, b: Number, alpha: Number = 1, *, like: Like) -> Approx:
+    return _sub(b, a, alpha, like=like)
 
 
 @rule("div", roundings=PLAIN, wants_tensor=True)
@@ -175,16 +189,14 @@ def _round(x: Approx, decimals: int = 0, *, like: Like) -> Approx:
     if not decimals:
         return _stepped(np.rint, x, 0.5)
     scale = 10.0**decimals
-    result = _stepped(np.rint, x * scale, 0.5) / scale
-    return result if like.dtype == "float32" else stored(result, like.dtype, PLAIN)[0]
+    return _as_stored(_stepped(np.rint, x * scale, 0.5) / scale, like.dtype)
 
 
 def _whole_quotient(
     a: Approx, b: Approx, whole: Callable[[Array], Array], dtype: str = "float32"
 ) -> Approx:
     """Of exact numbers that divide without a rest, it must be exact: 6 // 3 is never 1."""
-    quotient = a / b
-    quotient = quotient if dtype == "float32" else stored(quotient, dtype, PLAIN)[0]
+    quotient = _as_stored(a / b, dtype)
     divides = (a.errors + b.errors == 0) & (np.fmod(a.value, b.value) == 0)
     divides &= np.abs(quotient.value) <= _LARGEST_WHOLE
     # Next to an infinite divisor, the floor goes by the signs alone.

@@ -39,6 +39,7 @@ _ATTRIBUTES = ("T", "H", "mT", "mH", "real", "data")
 _UNLISTED = ("upsample", "upsample_bilinear", "upsample_nearest", "__setitem__", "new_tensor")
 # What aten's schemas do not mark as written to, by the function's last name.
 _RUNNING_STATISTICS = ("running_mean", "running_var")
+_RANDOM_FILLS = ("uniform_", "normal_", "rand_like", "randn_like")
 _RENORMALISING = ("embedding", "embedding_bag")
 # For an argument that no signature names: "arg2" is the third.
 _BY_PLACE = re.compile(r"arg(\d{1,2})")
@@ -80,7 +81,7 @@ class TorchFunction:
     @property
     def is_random(self) -> bool:
         """It is then seeded, so that a failure comes again with the same mask."""
-        return "dropout" in self.last_name
+        return "dropout" in self.last_name or self.last_name in _RANDOM_FILLS
 
     @property
     def function(self) -> Any:
@@ -243,7 +244,8 @@ def _positional_names(function: TorchFunction, given: tuple[str, ...]) -> list[s
     best = min(function.signatures, key=misfits)
     if "input" in given and "input" not in best.parameters:
         return ["input"]
-    return _required(best)
+    # Python has no way to pass `from` by name. It follows the tensor, as in `uniform_`.
+    return list(dict.fromkeys([*_required(best), *({"from_"} & set(given))]))
 
 
 def _required(signature: Signature) -> list[str]:

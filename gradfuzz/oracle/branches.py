@@ -49,6 +49,8 @@ class Branches:
     # The `Approx` that a random op takes for its mask, and what it asked for. See draws.py.
     mask: Any = None
     draw: Draw | None = None
+    # The `Noise` that the output is, for a random fill. See noise.py.
+    noise: Any = None
 
     def spread(self, terms: Array) -> Array | None:
         """How far these terms of a sum lie from the same terms in the earlier runs.

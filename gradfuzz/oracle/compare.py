@@ -82,6 +82,9 @@ def compare(
         for window, reference in pieces:
             shown = {n: r.array[window[: r.array.ndim]] for n, r in observed.items() if r}
             impossible_draws = impossible_draws or reference.impossible_draws(shown)
+            if reference.is_random and not comparison.informative:
+                zeros = {name: np.zeros_like(array) for name, array in shown.items()}
+                comparison.informative = bool(reference.impossible_draws(zeros))
             reference = reference.drawn_as(shown).following(indices)
             failures |= missing_outputs(observed, reference)
             for name, result in observed.items():

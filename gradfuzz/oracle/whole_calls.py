@@ -8,10 +8,17 @@ functions compute: under one, `l1_loss` loses its weight.
 """
 
 from gradfuzz.model.op import Function
-from gradfuzz.model.pytorch import F
+from gradfuzz.model.pytorch import F, Tensor, torch
+from gradfuzz.oracle import noise
 from gradfuzz.oracle.attention import attention
 
-_WRITTEN_OUT: dict[int, Function] = {id(F.scaled_dot_product_attention): attention}
+_WRITTEN_OUT: dict[int, Function] = {
+    id(F.scaled_dot_product_attention): attention,
+    id(Tensor.uniform_): noise.uniform_,
+    id(Tensor.normal_): noise.normal_,
+    id(torch.rand_like): noise.rand_like,
+    id(torch.randn_like): noise.randn_like,
+}
 
 
 def written_out(reference: Function) -> Function:

@@ -54,7 +54,7 @@ class Card:
         given = {**defaults, "ops": ops or None, "out": out, "preload": [__file__], **given}
         plan = Plan.of(Settings.parse(given))
         properties = [property.name for property in select_properties(plan.settings.properties)]
-        plan.search(dict.fromkeys(plan.chosen_ops(), properties) if ops else {})
+        plan.search(dict.fromkeys(plan.chosen_ops(), properties) if ops or "like" in given else {})
         plan.replay(map(Path, replay))
         clock, recorder = Clock(lambda: self.now), Recorder(plan)
         self.log, self.starts = [], 0

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import FunctionType, ModuleType
 from typing import Any
+from unittest import mock
 
 from gradfuzz.catalog import all_ops
 from gradfuzz.model.calling import functional_name
@@ -49,8 +50,29 @@ def intercepting(observer: Observer) -> Iterator[None]:
         keeping_fast_paths(observer, mode),
         observer.modules.following(),
         counting_compiled_code(observer),
+        _on_new_threads(mode),
         mode,
     ):
+        yield
+
+
+@contextlib.contextmanager
+def _on_new_threads(mode: torch.overrides.TorchFunctionMode) -> Iterator[None]:
+    """Each thread has modes of its own, and starts with none."""
+    start = threading.Thread.start
+
+    def start_in_the_mode(thread: threading.Thread) -> None:
+        run = thread.run
+
+        def run_in_the_mode() -> None:
+            del thread.run
+            with mode:
+                run()
+
+        thread.run = run_in_the_mode  # type: ignore[method-assign]
+        start(thread)
+
+    with mock.patch.object(threading.Thread, "start", start_in_the_mode):
         yield
 
 

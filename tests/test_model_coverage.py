@@ -1,0 +1,181 @@
+"""Under --like, the share of a model's calls that was compared is part of the verdict."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from fake_target import Card, raising, scaled, when, wrong
+from test_record import recorded, values
+
+from gradfuzz import UsageError
+from gradfuzz.model.pytorch import F, torch
+from gradfuzz.recording.folder import write_recording
+from gradfuzz.recording.recorded import LeftOut
+from gradfuzz.reports.terminal import closing_lines
+from gradfuzz.run.seats import Seat
+from gradfuzz.run.settings import Settings
+from gradfuzz.store.exit_status import exit_status_of
+from gradfuzz.store.merging import merge_summaries
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Records the work, and runs the recording. Returns the status and the summary."""
+
+    def run(work, card=None, left_out=(), ops=None, **options):
+        folder = tmp_path / "recording"
+        if work is not None:
+            recording = recorded(work)[0]
+            folder.mkdir(exist_ok=True)
+            write_recording(replace(recording, left_out=recording.left_out + left_out), folder, "")
+        options = {"like": folder, "max_elements": None, **options}
+        options.setdefault("cases", None if "time" in options else 1)
+        return (card or Card()).run(tmp_path / "out", ops or "", **options)
+
+    return run
+
+
+X = values(2, 3).requires_grad_()
+ONES = torch.ones(3)
+
+
+def nine_and_one():
+    return [X.sin() for _ in range(9)], F.silu(X)
+
+
+def left_out_of(summary):
+    return [(entry.op, entry.calls, entry.reason) for entry in summary.model.left_out]
+
+
+def falls_back(case, reply, worker):
+    return replace(reply, fallback="aten::silu")
+
+
+def is_not_emulated(case, reply, worker):
+    return replace(reply, excuse="not-emulated", detail="aclnnSilu")
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        (falls_back, "aten::silu did not run on the target"),
+        (is_not_emulated, "the emulator has no aclnnSilu kernel"),
+        (raising("not implemented", "stated"), "refused: not implemented"),
+    ],
+)
+def test_a_call_that_the_target_did_not_compute_is_left_out(run, fault, reason):
+    status, summary = run(nine_and_one, Card({"silu": fault}))
+    assert (status, summary.model.calls, summary.model.compared) == (0, 10, 9)
+    assert left_out_of(summary) == [("silu", 1, reason)]
+
+
+def test_every_report_opens_with_the_share_and_a_smaller_one_is_status_3(run, tmp_path):
+    status, summary = run(nine_and_one, Card({"silu": falls_back}), min_coverage="90.5")
+    share = "Compared 90% of the model's calls: 9 of 10 calls"
+    left_out = "1 call (silu): aten::silu did not run on the target"
+    assert status == 3
+    lines = closing_lines(summary, Path(), with_findings=True)
+    assert lines[:3] == [share, "Left out", f"  {left_out}"]
+    assert "--min-coverage 90.5" in lines[-1]
+    for name in ("summary.md", "report.html", "junit.xml"):
+        text = (tmp_path / "out" / name).read_text().replace("&#39;", "'")
+        assert text.index(share) < text.index(left_out)
+    written = json.loads((tmp_path / "out/summary.json").read_text())["model"]
+    assert (written["calls"], written["compared"]) == (10, 9)
+    assert written["left_out"][0].keys() == {"op", "calls", "reason"}
+
+
+def test_ops_narrows_what_is_counted(run):
+    unusable = LeftOut("sin", "it has a tensor of float64", 1), LeftOut("NPU.npu_new", "no op", 90)
+    status, summary = run(nine_and_one, left_out=unusable)
+    assert (status, summary.model.calls) == (3, 101)
+    status, summary = run(None, ops="sin")
+    assert (status, summary.model.calls, summary.model.compared) == (0, 10, 9)
+
+
+def test_a_recording_of_which_nothing_can_run_is_status_3(run):
+    status, summary = run(lambda: None, left_out=(LeftOut("NPU.npu_new", "no op", 2),))
+    assert (status, left_out_of(summary)) == (3, [("NPU.npu_new", 2, "no op")])
+
+
+@pytest.mark.parametrize(
+    "spoil", [lambda text: text[:40], lambda text: text.replace("inplace", "x")]
+)
+def test_a_call_that_cannot_be_read_is_left_out_and_the_run_goes_on(run, tmp_path, spoil):
+    run(nine_and_one)
+    (path,) = (tmp_path / "recording").glob("silu-*.json")
+    path.write_text(spoil(path.read_text()))
+    status, summary = run(None)
+    assert (status, [entry[:2] for entry in left_out_of(summary)]) == (0, [("silu", 1)])
+
+
+def test_a_call_without_a_bound_is_left_out_and_the_run_goes_on(run):
+    status, summary = run(lambda: (nine_and_one(), torch.poisson(ONES)))
+    ((op, _, reason),) = left_out_of(summary)
+    assert (status, op, reason.partition(":")[0]) == (0, "poisson", "no bound")
+
+
+def test_a_call_on_zeros_counts_only_once_other_values_have_been_compared(run):
+    zeros = torch.zeros(3)
+    status, summary = run(lambda: (zeros.sqrt(), ONES * 0, torch.zeros_like(ONES)), min_coverage=0)
+    assert (status, left_out_of(summary)) == (
+        0,
+        [("mul", 1, "uninformative: zeros would also pass")],
+    )
+    assert run(None, Card({"sqrt": scaled(2, ["output"])}))[0] == 1
+
+
+def test_workers_share_the_calls_and_runs_add_up(run):
+    parts = [run(nine_and_one, Card(seat=Seat(worker, 2)))[1] for worker in range(2)]
+    assert sorted(part.model.compared for part in parts) == [1, 9]
+    merged = merge_summaries(parts)
+    assert (merged.model.calls, merged.model.compared, exit_status_of(merged).status) == (20, 10, 3)
+
+
+def test_a_timed_run_takes_the_frequent_calls_first_and_says_what_it_had_no_time_for(run):
+    rows = [values(length).requires_grad_() for length in range(1, 61)]
+    card = Card()
+    status, summary = run(lambda: [row.sin() for row in rows + rows[-1:] * 940], card, time="2s")
+    ((op, calls, reason),) = left_out_of(summary)
+    assert (status, op, reason) == (0, "sin", "there was no time for it")
+    assert (calls, summary.model.calls) == (60 - len(card.log), 1000)
+    assert card.now < 2.5
+
+
+@pytest.mark.parametrize("op", ["silu", "tanh"])
+@pytest.mark.parametrize(
+    ("dtype", "ending"),
+    [("float32", "act"), ("float16", "act (in a neighbour of the call, not in the call itself)")],
+)
+def test_a_finding_names_the_module_after_it_is_shrunk(run, op, dtype, ending):
+    model = torch.nn.Sequential()
+    model.add_module("act", torch.nn.SiLU() if op == "silu" else torch.nn.Tanh())
+    card = Card({op: when(lambda case: case.dtype == dtype, wrong)})
+    status, summary = run(lambda: model(X), card, cases=20)
+    (finding,) = summary.new_findings
+    assert (status, finding.modules, finding.elements) == (1, ["act"], 1)
+    assert f"  module   {ending}" in finding.report.splitlines()
+
+
+@pytest.mark.parametrize("given", [{"min_coverage": "101", "like": "x"}, {"min_coverage": "90"}])
+def test_a_bad_min_coverage_is_refused(given):
+    with pytest.raises(UsageError, match="--min-coverage"):
+        Settings.parse(given)
+
+
+@pytest.mark.parametrize("fill", [torch.Tensor.uniform_, torch.Tensor.normal_])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_random_fill_is_held_to_its_distribution(run, fill, dtype):
+    def without_its_tail(case, reply, worker):
+        kind, filled = reply.results["output"]
+        filled = filled.copy()
+        filled.flat[4080:] = 0
+        return replace(reply, results={"output": (kind, filled)})
+
+    weight = torch.ones(64, 64, dtype=dtype)
+    status, summary = run(lambda: fill(weight, -0.25, 0.5), cases=10)
+    assert (status, summary.model.compared) == (0, 1)
+    for fault in (scaled(0.6, ["output"]), without_its_tail):
+        _, summary = run(None, Card({fill.__name__: fault}), properties="gradients")
+        assert [finding.kind for finding in summary.new_findings] == ["biased"]

@@ -109,7 +109,7 @@ def _with_suspicions(failure: Failure, reply: Reply) -> Failure:
     """A wrong value names the lines of any Ascend C kernel that left poison in an output."""
     if failure.kind not in NUMERIC or not reply.suspicions:
         return failure
-    return replace(failure, message="; suspect: ".join([failure.message, *reply.suspicions]))
+    return replace(failure, message="; ".join([failure.message, *reply.suspicions]))
 
 
 def assert_unbiased(run: Run) -> None:

@@ -23,7 +23,7 @@ from gradfuzz.store.casefile import CaseFile
 from gradfuzz.store.conditions import CONDITIONS
 from gradfuzz.store.known import KnownIssue
 from gradfuzz.store.validation import load_case
-from gradfuzz.targets.messages import Request
+from gradfuzz.targets.messages import SUSPECT, Request
 
 # How many roundings apart two targets' answers may be, and still be the same answer.
 _SAME_ANSWER = 4
@@ -106,8 +106,7 @@ class KnownIssues:
             issue.leeway
             for issue in self.issues
             if issue.leeway and properties.intersection(issue.properties)
-            # A wrong value has words of its own only where a kernel is under suspicion.
-            if not issue.error or any(issue.error in each for each in verdict.reply.suspicions)
+            if not _lacks_its_suspect(issue, verdict)
             if self.covers(issue, case) and self.holds(issue)
         ]
         return max(leeways, default=0.0)
@@ -236,6 +235,12 @@ class KnownIssues:
 def _is_about(issue: KnownIssue, op: str) -> bool:
     """A user's op can have a built-in op's name, and shares none of its issues."""
     return op in issue.ops and issue.own_op != find_op(op).built_in
+
+
+def _lacks_its_suspect(issue: KnownIssue, verdict: Verdict) -> bool:
+    """An issue that names a kernel's line can excuse nothing where that line left no poison."""
+    words = issue.error or ""
+    return words.startswith(SUSPECT) and all(words not in s for s in verdict.reply.suspicions)
 
 
 def _steps_of(request: Request) -> Steps:

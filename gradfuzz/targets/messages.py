@@ -27,6 +27,9 @@ Gap = Literal[
     "not-applicable",
 ]
 
+# In the message of a wrong value, it comes before each line of a kernel that left poison.
+SUSPECT = "suspect: "
+
 
 @dataclass
 class Request:
@@ -91,7 +94,7 @@ class Reply:
 
     @property
     def suspicions(self) -> list[str]:
-        return [suspicion for launch in self.launches for suspicion in launch.suspicions]
+        return [SUSPECT + text for launch in self.launches for text in launch.suspicions]
 
 
 @dataclass

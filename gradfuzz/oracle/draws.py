@@ -49,9 +49,11 @@ class _Outcomes(NamedTuple):
 
     def votes(self, got: Array) -> Array:
         """1 where `got` looks kept, -1 where it looks dropped, and 0 where both look alike."""
-        gap = self.kept.value - self.dropped.value
+        # The mask itself may be a result, and of booleans.
+        dropped = self.dropped.value * 1.0
+        gap = self.kept.value - dropped
         differ = np.abs(gap) > self.kept.errors + self.dropped.errors
-        looks_kept = (got - self.dropped.value) / gap > 0.5
+        looks_kept = (got - dropped) / gap > 0.5
         return np.where(differ & np.isfinite(gap), np.where(looks_kept, 1, -1), 0)
 
 

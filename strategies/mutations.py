@@ -33,6 +33,7 @@ _MOST_ELEMENTS = {2**13: 6, 2**16: 3, 2**18: 1}
 _GROWTH_PER_STEP = 4
 # Where three tensors share an axis, as in attention, a kernel may hold its square in between.
 _LONGEST_SHARED_BY_THREE = 513
+_MOST_TAPS = 2**22
 _WIDER = 4
 _MOST_ELEMENTS_TO_WIDEN = 2**16
 _MOST_TURNS = 2**16
@@ -75,6 +76,7 @@ def _resized(draft: Draft, support: Support, rng: Random) -> Draft | None:
 def _grown(call: Call, name: str, axis: int, length: int, limit: int) -> Call:
     """With that axis as near to `length` as the CPU and the limit on elements allow."""
     old = max(call.specs[name].shape[axis], 1)
+    most_taps = max(_MOST_TAPS, 2 * _taps(call))
     steps = [length]
     while steps[-1] > _GROWTH_PER_STEP * old:
         # Rounding up keeps a length one past a power of two.
@@ -88,8 +90,17 @@ def _grown(call: Call, name: str, axis: int, length: int, limit: int) -> Call:
         sharing = sum(step in spec.shape for spec in longer.specs.values())
         if longer.elements > limit or (sharing >= 3 and step > _LONGEST_SHARED_BY_THREE):
             break
+        if _taps(longer) > most_taps:
+            break
         call = longer
     return call
+
+
+def _taps(call: Call) -> int:
+    """How often a convolution's kernel touches an element, which its time and memory go by."""
+    if not call.op.name.startswith("conv") or "weight" not in call.specs:
+        return 0
+    return call.elements * math.prod(call.specs["weight"].shape[2:])
 
 
 def _with_other_values(draft: Draft, support: Support, rng: Random) -> Draft:

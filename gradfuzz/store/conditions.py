@@ -27,7 +27,15 @@ def _is_single_row(case: Case, arrays: Callable[[], Arrays]) -> bool:
     return is_whole and (len(shape) == 1 or shape[0] != 1)
 
 
+def _is_antialiased_column(case: Case, arrays: Callable[[], Arrays]) -> bool:
+    is_antialiased = case.op != "interpolate" or bool(case.options.get("antialias"))
+    return is_antialiased and case.upstream.shape[-1] == 1
+
+
 CONDITIONS = {
+    "antialiased-column": Condition(
+        _is_antialiased_column, ("interpolate", "_upsample_bilinear2d_aa")
+    ),
     "no-target-has-labels": Condition(_no_target_has_labels, ("ctc_loss",)),
     "single-row": Condition(_is_single_row, ("layer_norm",)),
 }

@@ -119,14 +119,23 @@ def export(case: Path, out: Path, **given: Any) -> None:
 @click.option(
     "--against", type=_PATH, metavar="DIR", help="an earlier run: show what is new or fixed"
 )
+@click.option(
+    "--base",
+    type=_PATH,
+    multiple=True,
+    metavar="DIR",
+    help="a replay of the findings on a pull request's base: those that fail there too are not new",
+)
 @click.option("--out", type=_PATH, default="report", metavar="DIR", help="default: report")
 @_verbose
-def report(runs: tuple[Path, ...], against: Path | None, out: Path, verbose: bool) -> None:
+def report(
+    runs: tuple[Path, ...], against: Path | None, base: tuple[Path, ...], out: Path, verbose: bool
+) -> None:
     """Merge the reports of several runs."""
     from gradfuzz.reports.merge import report
     from gradfuzz.store.exit_status import exit_status_of
 
-    summary, lines = report(list(runs), against, out, verbose=verbose)
+    summary, lines = report(list(runs), against, out, bases=base, verbose=verbose)
     print("\n".join(lines))
     sys.exit(exit_status_of(summary).status)
 

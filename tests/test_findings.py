@@ -49,7 +49,7 @@ def test_findings_are_minimal_and_say_what_they_need(found):
     assert "CPU float32 is right" in tiled["report"]
     assert long["elements"] == 34
     assert "float16 (passes in float32, bfloat16)" in long["report"]
-    assert len(tiled["report"].splitlines()) <= 6
+    assert len(tiled["report"].splitlines()) <= 8
 
 
 def test_an_emulator_run_is_never_worded_as_hardware(found):

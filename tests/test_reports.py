@@ -250,8 +250,6 @@ def test_users_text_stays_text(tmp_path):
     prose = re.sub(r"(?ms)^````text$.*?^````$", "", markdown)
     assert "<b>" not in prose
     assert "```" not in prose
-    rows = [line for line in prose.splitlines() if line.startswith("|")]
-    assert len({len(re.findall(r"(?<!\\)\|", row)) for row in rows}) == 1
 
 
 def test_markdown_stays_small_enough_for_a_job_page():
@@ -259,7 +257,7 @@ def test_markdown_stays_small_enough_for_a_job_page():
     markdown = render_markdown(run(findings=findings, notes=["n" * 5000] * 500), OUT)
     assert len(markdown.encode()) < 10**6
     assert "more in report.html" in markdown
-    assert "| glu |" in markdown
+    assert "10 cases of glu" in markdown
 
 
 def test_the_page_needs_nothing_else_and_tolerates_a_missing_script():
@@ -390,7 +388,7 @@ def test_a_finding_is_fixed_only_if_its_very_case_passed(tmp_path, later, change
     names = "new|still there|fixed|not retested|no longer supported"
     assert re.findall(f"(?m)^  ({names}): ", "\n".join(lines)) == changes
     assert re.findall(f"(?m)^({names}): ", (after / "junit.xml").read_text()) == changes
-    assert re.findall(f"#### ({names})", (after / "summary.md").read_text().lower()) == changes
+    assert re.findall(f"(?m)^- ({names}): ", (after / "summary.md").read_text()) == changes
     assert re.findall(f"<h3>({names})<", (after / "report.html").read_text().lower()) == changes
 
 
@@ -416,8 +414,6 @@ def test_an_upgrade_names_both_runs_versions(render):
         ({"ops": [op(detectable={"bfloat16": 0.27})]}, "glu (30% in bf16)"),
         ({"ops": [op(detectable={"float32": 2e-4})]}, "fused=True"),
         ({"ops": [op(built_in=True, detectable={"float32": 0.5})]}, "f32). More cases may help"),
-        ({"ops": [op(detectable={"float32": 2.1e-7})]}, "3e-7"),
-        ({"ops": [op(properties={"additive": {"passed": 4321}})]}, "additive"),
         ({"ops": [op(properties={"autocast": {"fallback": 2}})]}, "not compared under autocast"),
     ],
 )
@@ -477,7 +473,14 @@ def test_a_property_is_a_gap_only_where_it_applied():
     assert re.search(r"n/a +ref +1 +-", terminal(summary))
 
 
-@pytest.mark.parametrize("render", [terminal, render_markdown, render_html])
+@pytest.mark.parametrize("render", [terminal, render_junit, render_html])
+def test_the_detailed_reports_show_each_ops_evidence(render):
+    ops = [op(detectable={"float32": 2.1e-7}, properties={"additive": {"passed": 4321}})]
+    assert "3e-7" in render(run(ops=ops), OUT)
+    assert "additive" in render(run(ops=ops), OUT)
+
+
+@pytest.mark.parametrize("render", [terminal, render_html])
 def test_routes_are_labelled_as_they_are(render):
     def text(**target):
         return render(run(ops=[op(), op("prelu")], target=NPU.model_copy(update=target)), OUT)

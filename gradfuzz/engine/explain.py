@@ -13,7 +13,7 @@ from gradfuzz.engine.purposes import EVIDENCE, EXAMINE, EXPERIMENT
 from gradfuzz.engine.reproducer import Answer, Reproducer
 from gradfuzz.engine.schedule import Work
 from gradfuzz.model import formats
-from gradfuzz.model.case import Case, Option
+from gradfuzz.model.case import GRADIENTS, KERNEL_AT_FAULT, Case, Option
 from gradfuzz.model.device_settings import BASELINE, SettingValue, setting_in_words, values_of
 from gradfuzz.model.errors import UsageError
 from gradfuzz.model.failure import NUMERIC
@@ -67,7 +67,19 @@ class Explainer:
             yield from self._extras()
             yield from self._values()
             yield from self._other_results()
+            self._find_the_kernel()
         self._say(self._about_the_cpu())
+
+    def _find_the_kernel(self) -> None:
+        failure = self._failure
+        is_traceable = failure.kind in (*NUMERIC, "error") and failure.result != "cast"
+        if not is_traceable or self._case.property_name != GRADIENTS:
+            return
+        is_backward = failure.result == "backward" or failure.result.endswith(".grad")
+        traced = self._draft.under(KERNEL_AT_FAULT, {"is_backward": is_backward})
+        for answer in self._checker.check(traced.case, EVIDENCE).failures:
+            if answer.result == "kernel":
+                self.symptom = self.symptom.model_copy(update={"kernel": answer.message})
 
     def _settings(self, to_try: Mapping[str, list[SettingValue]]) -> Work[None]:
         """They are mentioned only if they matter, which they seldom do."""
@@ -140,7 +152,10 @@ class Explainer:
                 drafts[format] = draft
         passing, failing = yield from self._sort(drafts)
         if not passing:
-            if len(failing) > 1:
+            untold = [format for format in drafts if format not in failing]
+            if len(failing) > 1 and untold:
+                self._say(f"format {_any_of(failing)} ({_listed(untold)} could not be compared)")
+            elif len(failing) > 1:
                 self._say("any format")
             return
         own = self._case.private_formats or {formats.BASE}

@@ -34,6 +34,8 @@ _UPSTREAM_NAME = re.compile(rf"{UPSTREAM}([1-9]\d*)?")
 GRADIENTS = "gradients"
 # Two more that the engine falls back on: for what needs an earlier call, and for a leak.
 REPEATABLE, FREES_MEMORY = "repeatable", "frees_memory"
+# And one that it asks of a finding.
+KERNEL_AT_FAULT = "kernel_at_fault"
 # PyTorch's formulas for these results call an op's backward kernel, with other upstream gradients.
 FROM_BACKWARD_KERNELS = (".grad2", ".tangent")
 # Up to this size a case takes milliseconds, and may be run many times.

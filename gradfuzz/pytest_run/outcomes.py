@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from gradfuzz.model.case import GRADIENTS
 from gradfuzz.reports.wording import finding_text, why_not_compared
 from gradfuzz.run.plan import Plan
 from gradfuzz.store.exit_status import unaccounted_ops
@@ -30,6 +31,9 @@ class Outcomes:
             # Tests that are all skipped would look green in a test viewer.
             errors, self._unshown_errors = self._unshown_errors, []
             pytest.fail("\n".join(errors), pytrace=False)
+        for finding in self.summary.new_findings:
+            if property_name == GRADIENTS and any(f.op == op for f in finding.same_cause or ()):
+                pytest.fail(f"by the same cause as {finding.title}", pytrace=False)
         summary = self._ops[op]
         if not any(summary.properties.get(property_name, {}).get(outcome) for outcome in COMPARED):
             is_missed = op in unaccounted_ops(self.summary)

@@ -78,11 +78,13 @@ def _add_run(suite: Element, summary: Summary) -> None:
 
 
 def _add_ops(suite: Element, summary: Summary, folder: Path) -> None:
-    ops = {finding.op: OpSummary(op=finding.op) for finding in summary.new_findings}
+    # Every op that shows a finding is a failing test, also where several share its cause.
+    failing = [finding for finding in summary.findings if finding.fails_the_run]
+    ops = {finding.op: OpSummary(op=finding.op) for finding in failing}
     ops |= {op.op: op for op in summary.ops}
     for name, op in sorted(ops.items()):
         test = _add_test(suite, "ops", name, op.seconds)
-        findings = [finding for finding in summary.new_findings if finding.op == name]
+        findings = [finding for finding in failing if finding.op == name]
         for number, finding in enumerate(findings, 1):
             # Jenkins and Azure DevOps show only the first failure of a test.
             own = test if number == 1 else _add_test(suite, "ops", f"{name} (finding {number})")

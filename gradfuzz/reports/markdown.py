@@ -1,11 +1,10 @@
-"""summary.md, for the page of a CI job."""
+"""summary.md, for the page of a CI job or a comment on a pull request."""
 
 import re
 from pathlib import Path
 
 from gradfuzz.reports import wording
 from gradfuzz.reports.changes import Changes
-from gradfuzz.reports.coverage import Coverage, coverage_of
 from gradfuzz.reports.gaps import gaps
 from gradfuzz.reports.html import HTML_FILE
 from gradfuzz.reports.model import calls_left_out, share_compared
@@ -15,6 +14,9 @@ from gradfuzz.store.summary import Summary
 
 MARKDOWN_FILE = "summary.md"
 
+# With one finding or none. Each further finding adds its own lines.
+_MOST_LINES = 45
+_MOST_ENTRIES = 20
 # GitHub drops a job summary of over 1 MB, so each section has its share of that.
 _FINDINGS_BYTES = 300_000
 _SECTION_BYTES = 40_000
@@ -26,78 +28,61 @@ _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
 
 def render_markdown(summary: Summary, folder: Path, changes: Changes | None = None) -> str:
+    """The findings are whole. The lists below them get what room is left."""
+    shown = [*summary.new_findings, *summary.warnings]
+    findings = [fenced(wording.finding_text(finding, folder)) for finding in shown]
+    top = [
+        f"## gradfuzz: {escaped(wording.verdict(summary))}",
+        "\n".join(_bullets(_facts(summary, folder))),
+        _section("Errors", [fenced(error) for error in summary.errors]),
+        _section("New findings", findings, _FINDINGS_BYTES),
+    ]
+    lists = _lists(summary, folder, changes)
+    most_lines = _MOST_LINES + sum(text.count("\n") + 1 for text in findings[1:])
+    for entries in range(_MOST_ENTRIES, 0, -1):
+        sections = [
+            _section(escaped(title), _bullets(wording.first_of(lines, entries, HTML_FILE)))
+            for title, lines in lists.items()
+        ]
+        text = "\n\n".join(filter(None, [*top, *sections])) + "\n"
+        if text.count("\n") <= most_lines:
+            break
+    return text
+
+
+def _facts(summary: Summary, folder: Path) -> list[str]:
+    run = [wording.extent(summary), wording.versions(summary), wording.seeds(summary)]
     facts = [
         share_compared(summary),
-        wording.extent(summary),
-        wording.versions(summary),
-        wording.seeds(summary),
-        wording.busy(summary),
-        wording.cost_of_findings(summary),
+        wording.compared(summary),
+        "; ".join(wording.totals(summary)),
+        wording.known_in_one_line(summary, folder),
+        "; ".join(filter(None, run)),
     ]
-    findings = [
-        fenced(wording.finding_text(f, folder)) for f in (*summary.new_findings, *summary.warnings)
+    return list(filter(None, facts))
+
+
+def _lists(summary: Summary, folder: Path, changes: Changes | None) -> dict[str, list[str]]:
+    """By their titles."""
+    lists = {"No longer supported": summary.lost_cells}
+    if changes is not None:
+        lists = {changes.tally: [changes.upgrade, *changes.entries]}
+    left_out = [f"left out {line}" for line in calls_left_out(summary, brief=True)]
+    brief = len(summary.ops) > wording.MOST_OPS_LISTED
+    lists["Gaps"] = [*left_out, *gaps(summary, brief=brief), *loose_bounds(summary, brief=brief)]
+    lists["Notes"] = [
+        *wording.in_base(summary),
+        *(f"not retested: {line}" for line in wording.still_open(summary, folder)),
+        *(f"known issue {line}" for line in wording.no_longer_failing(summary)),
+        *wording.notes(summary, brief=True),
     ]
-    known = [
-        hit.line + (f" ({hit.reason})" if hit.reason else "")
-        for hit in wording.known_issues(summary)
-    ]
-    replays = [
-        f"{entry.path}: {wording.replay_result(entry)}"
-        for entry in summary.replayed
-        if entry.status != "passes"
-    ]
-    coverage = coverage_of(summary)
-    parts = [
-        f"## gradfuzz: {escaped(wording.verdict(summary))}",
-        "\n".join(_bullets([*filter(None, facts), *wording.totals(summary)])),
-        _section("Calls left out", _bullets(calls_left_out(summary))),
-        _section("Errors", [fenced(error) for error in summary.errors]),
-        _changes(changes) if changes else "",
-        _section("New findings", findings, _FINDINGS_BYTES),
-        _section("No longer supported", _bullets([] if changes else summary.lost_cells)),
-        _section("Earlier findings, not retested", _bullets(wording.still_open(summary, folder))),
-        _section("Known issues that no longer fail", _bullets(wording.no_longer_failing(summary))),
-        _section("Gaps", _bullets(gaps(summary))),
-        _section("Loose bounds", _bullets(loose_bounds(summary))),
-        _section("Coverage", _tables(coverage) if coverage else []),
-        _section("Known issues", _bullets(known)),
-        _section("Replayed cases that did not pass", _bullets(replays)),
-        _section("Notes", _bullets(wording.notes(summary))),
-    ]
-    return "\n\n".join(filter(None, parts)) + "\n"
+    return lists
 
 
-def _changes(changes: Changes) -> str:
-    parts = [f"### {escaped(changes.tally)}", escaped(changes.upgrade)]
-    for name, lines in changes.sections.items():
-        if lines:
-            parts.append(_section(name.capitalize(), _bullets(lines), level=4))
-    return "\n\n".join(parts)
-
-
-def _tables(coverage: Coverage) -> list[str]:
-    legend = [f"`{mark.sign}` {mark.meaning}" for mark in coverage.legend.values()]
-    lines = ["; ".join(["Counts are cases compared", *legend]) + ".", ""]
-    lines += [*_bullets(coverage.remarks), ""]
-    for groups in filter(None, coverage.tables):
-        headings = [
-            "<br>".join(map(escaped, filter(None, (group.route, group.name, column.heading))))
-            for group in groups
-            for column in group.columns
-        ]
-        columns = [column for group in groups for column in group.columns]
-        rows = [["op", *headings], [":--", *["--:"] * len(headings)]]
-        for number, name in enumerate(coverage.rows):
-            squares = [column.squares[number] for column in columns]
-            rows.append([escaped(name), *(each.text + escaped(each.flag) for each in squares)])
-        lines += [*(f"| {' | '.join(row)} |" for row in rows), ""]
-    return lines
-
-
-def _section(title: str, blocks: list[str], room: int = _SECTION_BYTES, level: int = 3) -> str:
+def _section(title: str, blocks: list[str], room: int = _SECTION_BYTES) -> str:
     if not blocks:
         return ""
-    lines = [f"{'#' * level} {title}", ""]
+    lines = [f"### {title}", ""]
     for shown, block in enumerate(blocks):
         room -= len(block.encode()) + 1
         if room < 0:

@@ -1,6 +1,7 @@
 """`gradfuzz report`: several runs as one, and what changed since an earlier run."""
 
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from gradfuzz.reports.changes import changes_between
 from gradfuzz.reports.publish import folder_lock, write_reports
 from gradfuzz.reports.sharing import shareable, write_with_private
 from gradfuzz.reports.terminal import closing_lines
+from gradfuzz.store.base import mark_those_in_base
 from gradfuzz.store.files import NEWEST_FORMAT, file_within, read_json, read_text, write_atomically
 from gradfuzz.store.merging import each_once, merge_summaries
 from gradfuzz.store.retest import open_findings, still_open, summary_to_replace
@@ -20,6 +22,7 @@ from gradfuzz.store.summary import (
     PrivateFindings,
     Summary,
     folder_of,
+    own_file_name,
     summary_path,
 )
 
@@ -40,7 +43,12 @@ class _Stored(NamedTuple):
 
 
 def report(
-    sources: list[Path], against: Path | None, out: Path, *, verbose: bool = False
+    sources: list[Path],
+    against: Path | None,
+    out: Path,
+    *,
+    bases: Sequence[Path] = (),
+    verbose: bool = False,
 ) -> tuple[Summary, list[str]]:
     if not sources:
         raise UsageError("nothing to report on: give an output folder or a summary file")
@@ -48,6 +56,9 @@ def report(
     given = [_read(source) for source in sources]
     parts = _distinct_parts(given)
     runs = [part.summary for part in parts]
+    base_runs = [run for base in bases for run in _runs_behind(_read(base))]
+    for run in runs if bases else ():
+        mark_those_in_base(run, base_runs)
     changes = None
     if against is not None:
         changes = changes_between(_runs_behind(_read(against)), runs, str(against))
@@ -135,10 +146,10 @@ def _gather_files(findings: list[FindingSummary], folder: Path, out: Path) -> li
 
     def gather(name: str) -> str:
         if source := file_within(folder, name):
-            return _copy(source, out)
+            return _copy(source, out, own_file_name(name))
         if name:
             missing.append(name)
-        return Path(name).name
+        return own_file_name(name)
 
     for finding in findings:
         finding.case = gather(finding.case)
@@ -146,11 +157,11 @@ def _gather_files(findings: list[FindingSummary], folder: Path, out: Path) -> li
     return [f"Not in {folder}, so not copied: {', '.join(missing)}"] if missing else []
 
 
-def _copy(source: Path, out: Path) -> str:
+def _copy(source: Path, out: Path, name: str) -> str:
     text = read_text(source)
-    copy = out / source.name
+    copy = out / name
     if copy.exists() and read_text(copy) != text:
         copy = copy.with_stem(f"{copy.stem}-{hashlib.sha256(text.encode()).hexdigest()[:6]}")
     if not copy.exists():
         write_atomically(copy, text)
-    return copy.name
+    return copy.relative_to(out).as_posix()

@@ -18,7 +18,7 @@ from gradfuzz.reports.wording import EXPLANATIONS, without_numbers
 from gradfuzz.store.files import write_atomically
 from gradfuzz.store.merging import merge_left_out
 from gradfuzz.store.needs import Extremes
-from gradfuzz.store.summary import FindingSummary, PrivateFindings, Replayed, Summary
+from gradfuzz.store.summary import FindingSummary, PrivateFindings, Replayed, Summary, by_cause
 
 _PATH_OPTIONS = ("--preload", "--op-file")
 # Why a recorded call or a case file was refused, which may quote the value that is to blame.
@@ -35,6 +35,7 @@ _LAYOUT = re.compile(r"  \S+ +(b?float\d+|u?int\d+|bool) \([\d, ]*\)( \S+)*")
 def write_summary(path: Path, summary: Summary) -> None:
     private = PrivateFindings()
     shared = shareable(summary, path, private)
+    shared.findings = by_cause(shared.findings)
     write_with_private(path, shared, private)
 
 

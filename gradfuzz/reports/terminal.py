@@ -16,8 +16,7 @@ from gradfuzz.reports.wording import one_line, printable
 from gradfuzz.store.summary import Summary
 
 _WIDTH = 100
-# With more ops than this, a row stands for a family and long lists are counted.
-_MOST_OPS_LISTED = 12
+_MOST_GAPS_BELOW_A_FINDING = 5
 
 
 def closing_lines(
@@ -28,7 +27,7 @@ def closing_lines(
     changes: Changes | None = None,
     verbose: bool = False,
 ) -> list[str]:
-    brief = not verbose and len(summary.ops) > _MOST_OPS_LISTED
+    brief = not verbose and len(summary.ops) > wording.MOST_OPS_LISTED
     known = [known.line for known in wording.known_issues(summary)]
     notes = wording.notes(summary, brief=not verbose)
     held_back = not verbose and (brief or known or notes != wording.notes(summary))
@@ -40,6 +39,8 @@ def closing_lines(
     ]
     if held_back or calls_left_out(summary, brief=not verbose) != calls_left_out(summary):
         place.append("-v shows more")
+    facts = [wording.compared(summary), wording.known_in_one_line(summary, folder)]
+    ending = [line for fact in facts for line in _wrapped(fact)]
     paragraphs = [
         _model(summary, brief=not verbose),
         *_coverage(summary, by_family=brief),
@@ -47,12 +48,13 @@ def closing_lines(
         _section("Known issues", known if verbose else []),
         _section("Known issues that no longer fail", wording.no_longer_failing(summary)),
         *_findings(summary, folder, in_full=with_findings),
+        _section("Not new", wording.in_base(summary)),
         _still_open(summary, folder),
         _changes(changes) if changes else _section("No longer supported", summary.lost_cells),
-        _section("Gaps", [*gaps(summary, brief=brief), *loose_bounds(summary, brief=brief)]),
+        _section("Gaps", _gaps(summary, brief=brief, verbose=verbose)),
         # An error may hold a command to copy, so it is not wrapped.
         [line for error in summary.errors for line in printable(f"Error: {error}").splitlines()],
-        [printable("; ".join(filter(None, place))), wording.headline(summary)],
+        [*ending, printable("; ".join(filter(None, place))), wording.headline(summary)],
     ]
     lines: list[str] = []
     for paragraph in filter(None, paragraphs):
@@ -60,6 +62,14 @@ def closing_lines(
             lines.append("")
         lines += paragraph
     return lines
+
+
+def _gaps(summary: Summary, *, brief: bool, verbose: bool) -> list[str]:
+    """A finding must not scroll off the last screen."""
+    entries = [*gaps(summary, brief=brief), *loose_bounds(summary, brief=brief)]
+    if verbose or not summary.new_findings:
+        return entries
+    return wording.first_of(entries, _MOST_GAPS_BELOW_A_FINDING, HTML_FILE)
 
 
 def _model(summary: Summary, *, brief: bool) -> list[str]:

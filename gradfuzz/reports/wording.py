@@ -13,17 +13,22 @@ from gradfuzz.reports.kernels import kernel_notes
 from gradfuzz.store.exit_status import FOUND, GREEN, exit_status_of
 from gradfuzz.store.summary import (
     COMPARED,
+    KNOWN_FOLDER,
     FindingSummary,
     ModelSummary,
     OpSummary,
     Outcome,
     Replayed,
     Summary,
+    by_cause,
 )
 
 _LONGEST_CAUSE = 80
 # How many names a brief list has before it counts the rest.
 _FEW = 4
+# With more ops than this, a row stands for a family and long lists are counted.
+MOST_OPS_LISTED = 12
+_MOST_OPS_OF_A_CAUSE = 12
 
 Key = TypeVar("Key")
 Member = TypeVar("Member")
@@ -112,6 +117,8 @@ def verdict(summary: Summary) -> str:
         parts.append(f"{percent_compared(summary.model)} of calls compared")
     if summary.warnings:
         parts.append(counted(len(summary.warnings), "imprecision warning"))
+    if old := in_base(summary):
+        parts.append(f"{counted(len(old), 'finding')} that the base has too")
     if known := known_issues(summary):
         parts.append(counted(len(known), "known issue"))
     untested = untested_ops(summary)
@@ -164,6 +171,9 @@ def finding_title(finding: FindingSummary) -> str:
 
 def finding_text(finding: FindingSummary, folder: Path) -> str:
     lines = [finding_title(finding), *finding.report.rstrip().split("\n")[1:]]
+    if others := finding.same_cause:
+        named = [f"{other.op} ({Path(other.case).name})" for other in others]
+        lines.append(f"  also in  {listed(named, brief=False, most=_MOST_OPS_OF_A_CAUSE)}")
     if finding.case:
         lines.append(f"  replay   {replay_command(folder / finding.case, finding.replay_options)}")
     if finding.script:
@@ -213,6 +223,36 @@ def known_issues(summary: Summary) -> list[KnownHit]:
     known = grouped((f.issue or f.kind, f) for f in summary.findings if f.status == "known")
     on_hardware = summary.target.hardware
     return [KnownHit(issue, findings, on_hardware) for issue, findings in known.items()]
+
+
+def known_in_one_line(summary: Summary, folder: Path) -> str:
+    issues = [known.issue for known in known_issues(summary)]
+    if not issues:
+        return ""
+    return f"Known issues met: {listed(issues, brief=True)}; cases in {folder / KNOWN_FOLDER}"
+
+
+def in_base(summary: Summary) -> list[str]:
+    """The findings that fail on a pull request's base too."""
+    findings = by_cause(finding for finding in summary.findings if finding.in_base)
+    return [f"the base has it too: {finding.title} [{finding.case}]" for finding in findings]
+
+
+def compared(summary: Summary) -> str:
+    """What the run is evidence for, in one line."""
+    ops = [op for op in summary.ops if op.compared]
+    if not ops:
+        return ""
+    cells = [cell for op in ops for cell in op.cells if cell.compared]
+    dtypes = [short for name, short in SHORT_DTYPES.items() if any(c.dtype == name for c in cells)]
+    formats = sorted({cell.format for cell in cells})
+    names = [op.op for op in ops]
+    subject = ", ".join(names) if len(names) <= _FEW else counted(len(names), "op")
+    cases = counted(sum(op.compared for op in ops), "case")
+    line = f"Compared with the reference: {cases} of {subject}, in {', '.join(dtypes)}"
+    if formats in ([], [0]):
+        return line
+    return f"{line} and in {'formats' if formats[1:] else 'format'} {', '.join(map(str, formats))}"
 
 
 def no_longer_failing(summary: Summary) -> list[str]:
@@ -335,6 +375,13 @@ def listed(names: list[str], *, brief: bool, most: int | None = None) -> str:
     shown = names[: _FEW if brief else most]
     rest = len(names) - len(shown)
     return f"{', '.join(shown)} and {rest:,} more" if rest > 1 else ", ".join(names)
+
+
+def first_of(entries: list[str], most: int, rest_in: str) -> list[str]:
+    """At most that many lines, of which the last may say where the rest are."""
+    if len(entries) <= most:
+        return entries
+    return [*entries[: most - 1], f"{len(entries) - most + 1:,} more in {rest_in}"]
 
 
 def counted(count: int, noun: str) -> str:

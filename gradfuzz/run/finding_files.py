@@ -16,7 +16,7 @@ from gradfuzz.reports.text import describe, describe_standard, describe_without_
 from gradfuzz.reports.wording import listed
 from gradfuzz.store.casefile import CaseFile, Recorded
 from gradfuzz.store.needs import Needs
-from gradfuzz.store.summary import FindingSummary, Picture
+from gradfuzz.store.summary import KNOWN_FOLDER, FindingSummary, Picture
 from gradfuzz.targets.messages import Request
 from gradfuzz.targets.spec import COMPATIBLE_IMPL, TargetInfo, TargetSpec
 
@@ -38,11 +38,13 @@ def summary_and_files(
     recorded = _recorded(finding, info)
     recorded.own_values = from_own_cases and not _has_only_plain_values(case)
     file = CaseFile.of(case, finding=recorded)
+    path = f"{KNOWN_FOLDER}/{file.stem}" if issue else file.stem
     standard = _standard(failure, own_values=recorded.own_values)
     lines = {
         "module": _modules(finding),
         "CANN": describe_standard(standard) if standard else "",
         "kernels": "; ".join(map(str, finding.verdict.reply.launches[:_MOST_LAUNCHES_NAMED])),
+        "at fault": finding.symptom.kernel or "",
         "needs": "; ".join(finding.needs_in_words),
         "note": "; ".join(_remarks(finding, info)),
     }
@@ -50,12 +52,12 @@ def summary_and_files(
         op=case.op,
         kind=failure.kind,
         status="known" if issue else "new",
-        case=f"{file.stem}.json",
+        case=f"{path}.json",
         elements=case.elements,
         property=case.property_name,
         flaky=_is_flaky(finding),
         result=failure.result,
-        script=f"{file.stem}.py",
+        script=f"{path}.py",
         report=describe(file.case, failure, info.label, lines),
         replay_options=replay_options(spec),
         symptom=None if issue else finding.symptom.model_copy(),

@@ -6,7 +6,6 @@ import secrets
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 from gradfuzz.catalog import find_op
 from gradfuzz.model import formats
@@ -27,6 +26,7 @@ from gradfuzz.store.summary import (
     OpSummary,
     Summary,
     TargetSummary,
+    own_file_name,
 )
 from gradfuzz.store.update import Update
 
@@ -115,8 +115,7 @@ class Recorder:
             if update.error and update.error not in base.errors:
                 base.errors.append(update.error)
             base.misused |= update.misused
-            # A name from another host is never allowed to be a path.
-            self._unsaved |= {Path(name).name: text for name, text in update.files.items()}
+            self._unsaved |= {own_file_name(name): text for name, text in update.files.items()}
             if update.files:
                 self._save_files()
                 if any(finding.status == "new" for finding in update.findings):

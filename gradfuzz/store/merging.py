@@ -28,15 +28,14 @@ def merge_findings(findings: Iterable[FindingSummary]) -> list[FindingSummary]:
             same.modules = list(modules) or None
         else:
             merged.append(finding.model_copy())
-    return sorted(
-        merged, key=lambda f: (f.status != "new", not f.shrunk, f.op, f.issue or "", f.case)
-    )
+    return sorted(merged, key=lambda finding: finding.order)
 
 
 def _preference(finding: FindingSummary) -> tuple[object, ...]:
     """A failing finding never gives way to a warning."""
     rank = finding.symptom.rank if finding.symptom else (False, not finding.shrunk)
-    return finding.status != "new", finding.warning, rank, finding.elements
+    is_excused = finding.status != "new", finding.warning, bool(finding.in_base)
+    return *is_excused, rank, finding.elements
 
 
 def merge_ops(parts: Iterable[OpSummary]) -> list[OpSummary]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,6 +11,7 @@ from pydantic import BaseModel, Field, model_validator
 from gradfuzz.model.case import GRADIENTS
 from gradfuzz.model.failure import CannStandard, Kind
 from gradfuzz.store import migration
+from gradfuzz.store.causes import have_one_cause
 from gradfuzz.store.files import NEWEST_FORMAT, file_within, read_json
 from gradfuzz.store.symptom import Symptom
 from gradfuzz.targets.spec import COMPATIBLE_IMPL
@@ -17,6 +19,8 @@ from gradfuzz.targets.spec import COMPATIBLE_IMPL
 SUMMARY_FILE = "summary.json"
 # In an output folder, this one keeps the summary of each run that has written there.
 RUNS_FOLDER = "runs"
+# And this one has the cases and scripts of the known issues that were met.
+KNOWN_FOLDER = "known"
 
 # What became of a case. Only "passed" is evidence that a kernel is right.
 Outcome = Literal[
@@ -212,6 +216,10 @@ class FindingSummary(BaseModel, populate_by_name=True, serialize_by_alias=True):
     modules: list[str] | None = None
     # Only on a numeric finding.
     cann_standard: CannStandard | None = None
+    # True if its case fails in the same way on a pull request's base.
+    in_base: bool | None = None
+    # Other ops' findings that have the same cause. Only reports and summary.json gather them so.
+    same_cause: "list[FindingSummary] | None" = None
 
     @property
     def title(self) -> str:
@@ -219,7 +227,19 @@ class FindingSummary(BaseModel, populate_by_name=True, serialize_by_alias=True):
 
     @property
     def fails_the_run(self) -> bool:
-        return self.status == "new" and not self.warning
+        return self.status == "new" and not (self.warning or self.in_base)
+
+    @property
+    def order(self) -> tuple[bool, bool, str, str, str]:
+        """Where it stands among a summary's findings."""
+        return self.status != "new", not self.shrunk, self.op, self.issue or "", self.case
+
+    def has_the_cause_of(self, other: "FindingSummary") -> bool:
+        if self.symptom is None or other.symptom is None:
+            return False
+        count_alike = (self.warning, self.in_base) == (other.warning, other.in_base)
+        is_same_platform = self.platform == other.platform
+        return count_alike and is_same_platform and have_one_cause(self.symptom, other.symptom)
 
     def is_same_failure(self, other: "FindingSummary") -> bool:
         """Whether the very same case failed in the same way."""
@@ -357,6 +377,7 @@ class Summary(BaseModel):
     @classmethod
     def read(cls, path: Path) -> "Summary":
         summary = read_json(path, cls)
+        summary.findings = _each_on_its_own(summary.findings)
         PrivateFindings.of(path).put_back(summary.all_findings)
         summary.complete_older_findings(folder_of(path))
         return summary
@@ -383,16 +404,48 @@ class Summary(BaseModel):
 
     @property
     def new_findings(self) -> list[FindingSummary]:
-        return [finding for finding in self.findings if finding.fails_the_run]
+        return by_cause(finding for finding in self.findings if finding.fails_the_run)
 
     @property
     def warnings(self) -> list[FindingSummary]:
-        return [finding for finding in self.findings if finding.status == "new" and finding.warning]
+        return by_cause(each for each in self.findings if each.status == "new" and each.warning)
 
     @property
     def formats_never_obtained(self) -> list[int]:
         asked = {format for op in self.ops for format, count in op.asked.items() if count}
         return sorted(f for f in asked if not any(op.obtained.get(f) for op in self.ops))
+
+
+def by_cause(findings: Iterable[FindingSummary]) -> list[FindingSummary]:
+    """One finding for each cause, with the others in its `same_cause`."""
+    groups: list[list[FindingSummary]] = []
+    for finding in findings:
+        fitting = (each for each in groups if all(map(finding.has_the_cause_of, each)))
+        if group := next(fitting, None):
+            group.append(finding)
+        else:
+            groups.append([finding])
+    return [_gathered(group) for group in groups]
+
+
+def _gathered(group: list[FindingSummary]) -> FindingSummary:
+    """The smallest case makes the report."""
+    first, *others = sorted(group, key=lambda finding: (finding.elements, len(finding.report)))
+    return first.model_copy(update={"same_cause": others}) if others else first
+
+
+def _each_on_its_own(gathered: list[FindingSummary]) -> list[FindingSummary]:
+    others = [other for finding in gathered for other in finding.same_cause or ()]
+    if not others:
+        return gathered
+    firsts = [finding.model_copy(update={"same_cause": None}) for finding in gathered]
+    return sorted([*firsts, *others], key=lambda finding: finding.order)
+
+
+def own_file_name(name: str) -> str:
+    """A name from another host or a stored file is never allowed to lead to any other folder."""
+    path = Path(name)
+    return f"{KNOWN_FOLDER}/{path.name}" if path.parent == Path(KNOWN_FOLDER) else path.name
 
 
 def summary_path(run: Path) -> Path:

@@ -19,7 +19,7 @@ _FIRM = frozenset(
     {"dtypes", "mixed_dtypes", "label_dtypes", "formats", "strides", "same_tensor", "settings"}
 )
 # Shrinking one failure twice ends within this factor.
-_SAME_SIZE = 4
+SAME_SIZE = 4
 # What summary.json calls the property of an outline.
 _STORED_KEY = "claim"
 _MEMBER = re.compile(r"\[\d+\]")
@@ -46,6 +46,8 @@ class Symptom(BaseModel):
     particular_values: bool = False
     # Whether the wrong element is anywhere near its bound.
     close: bool = False
+    # The one kernel that is to blame, such as "aten::threshold_backward", if that could be told.
+    kernel: str | None = None
 
     @field_validator("outline", mode="before")
     @classmethod
@@ -137,7 +139,7 @@ class Symptom(BaseModel):
             return not firm - {"dtypes"}
         small, large = sorted(max(s.outline.elements, 1) for s in both)
         both_are_shrunk = self.shrunk and other.shrunk
-        if (particular or both_are_shrunk) and large > _SAME_SIZE * small:
+        if (particular or both_are_shrunk) and large > SAME_SIZE * small:
             return False
         # Two minimal cases of one finding fail in the same dtypes, formats and strides.
         if both_are_shrunk:

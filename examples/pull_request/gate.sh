@@ -1,0 +1,60 @@
+#!/usr/bin/env bash
+# A pull request's gate, for any CI system. Run it in the checkout of the change:
+#
+#   BASE=origin/main OPS=glu,family:softmax INSTALL='pip install --no-deps .' gate.sh --target npu
+#
+#   BASE     the commit to compare with
+#   OPS      the ops to fuzz, as for --ops
+#   INSTALL  a command that builds and installs the kernels of the checkout that it is run in
+#   TIME     how long to fuzz (default: 3m)
+#   OUT      a folder for the results, whose earlier ones are replaced (default: gate)
+#
+# Its arguments go to `gradfuzz replay` and `gradfuzz run`. It ends with gradfuzz's status, and
+# leaves the summary in $OUT/report/summary.md. After a failure the base's kernels are installed.
+set -euo pipefail
+
+: "${BASE:?name the commit to compare with}" "${OPS:?name the ops to fuzz}"
+mkdir -p "${OUT:=gate}"
+out=$(cd "$OUT" && pwd)
+rm -rf "${out:?}"/{corpus,fuzz,base,report}
+
+# Status 1 is a finding, which the base may have too. Any other failure ends the gate.
+found=false
+check() {
+    local status=0
+    gradfuzz "$@" || status=$?
+    case $status in
+        0) ;;
+        1) found=true ;;
+        *) exit "$status" ;;
+    esac
+}
+
+bash -c "${INSTALL:-}"
+check replay --out "$out/corpus" "$@"
+check run --ops "$OPS" --time "${TIME:-3m}" --out "$out/fuzz" "$@"
+
+if ! $found; then
+    exec gradfuzz report "$out/corpus" "$out/fuzz" --out "$out/report"
+fi
+
+# The base gets the very cases that failed here, so that luck in fuzzing plays no part.
+cases=()
+for file in "$out"/{corpus,fuzz}/*-*.json; do
+    if [ -f "$file" ]; then cases+=("$file"); fi
+done
+base=$(mktemp -d)
+git worktree add --quiet --detach "$base" "$BASE"
+trap 'git worktree remove --force "$base"' EXIT
+(
+    cd "$base"
+    bash -c "${INSTALL:-}"
+    # Whatever cannot run on the base counts as new.
+    gradfuzz replay --out "$out/base" "$@" || true
+    gradfuzz replay "${cases[@]}" --out "$out/base/findings" "$@" || true
+)
+bases=()
+for folder in "$out/base" "$out/base/findings"; do
+    if [ -f "$folder/summary.json" ]; then bases+=(--base "$folder"); fi
+done
+gradfuzz report "$out/corpus" "$out/fuzz" ${bases[@]+"${bases[@]}"} --out "$out/report"

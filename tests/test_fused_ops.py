@@ -18,6 +18,8 @@ from gradfuzz.recording.apis import bind, op_of
 from gradfuzz.recording.cases import case_of
 from gradfuzz.recording.seen import SeenCall, SeenTensor, UnusableCallError
 from gradfuzz.strategies import cases
+from gradfuzz.targets.limits import documented_limit
+from gradfuzz.targets.spec import TargetInfo
 
 FUSED = [op.name for op in select_ops("family:fused")]
 attention = find_op("npu_fusion_attention").reference
@@ -197,6 +199,16 @@ def test_dumped_indices_and_groups_are_made_valid():
     sizes = arrays_of(find_op(case.op), case)["group_list"]
     assert sizes.sum() == 12
     assert sizes.min() >= 0
+
+
+@pytest.mark.parametrize(
+    ("width", "chip", "is_limit"),
+    [(768, "Ascend910B3", False), (769, "Ascend910B3", True), (8, "Ascend310P3", True)],
+)
+def test_attention_may_be_refused_only_past_its_limits(width, chip, is_limit):
+    x = seen(1, 2, 2 * width)
+    case = case_of_call("npu_fusion_attention", x, x, x, x, 2, "BSH")
+    assert bool(documented_limit(case, TargetInfo("npu", True, chip), "forward")) == is_limit
 
 
 @needs_emulator

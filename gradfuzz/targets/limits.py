@@ -25,6 +25,9 @@ _NEWER_PARAMETER = re.compile(r"The param (sink|softmax_layout) is not supported
 _CHIPS_BEFORE_A2 = ("910A", "310P", "310B")
 _ROTARY_WIDTH_WITH_JIT = 128
 _GROUPED_COLUMNS_ON_310P = 16
+# No strategy goes past these, but an edit of a model's call can.
+_MOST_HEADS, _MOST_HEAD_WIDTH, _MOST_CHOICES, _MOST_INNER = 256, 768, 512, 65535
+_MOST_ROTARY_WIDTH, _MOST_ROTARY_BATCH_BY_HEADS = 894, 999
 _UNPOOLED_AXES = {"max_unpool1d": 1, "max_unpool2d": 2, "max_unpool3d": 3}
 
 
@@ -137,10 +140,31 @@ def _from_a2_on(case: Case, info: TargetInfo) -> str | None:
     return f"the {family} has no {case.op}" if family in _CHIPS_BEFORE_A2 else None
 
 
+def _fusion_attention(case: Case, info: TargetInfo) -> str | None:
+    heads, width = case.options.get("head_num"), prod(case.inputs[0].shape[-1:])
+    if not isinstance(heads, int):
+        return None
+    heads_in_width = heads if "H" in str(case.options.get("input_layout")).upper() else 1
+    if case.has_empty or heads > _MOST_HEADS or width > _MOST_HEAD_WIDTH * heads_in_width:
+        return "npu_fusion_attention takes no empty tensor, and up to 256 heads of width 768"
+    return _from_a2_on(case, info)
+
+
+def _token_routing(case: Case, info: TargetInfo) -> str | None:
+    by_choice = _input(case, "indices") or _input(case, "probs")
+    if case.has_empty or (by_choice and prod(by_choice.shape[1:]) > _MOST_CHOICES):
+        return f"{case.op} takes no empty tensor, and up to 512 experts for a token"
+    return _from_a2_on(case, info)
+
+
 def _rotary_mul(case: Case, info: TargetInfo) -> str | None:
+    shape, mode = case.inputs[0].shape, case.options.get("rotary_mode", "half")
+    # Any of the leading axes may be the sequence, which has no limit.
+    batch_by_heads = prod(sorted(shape[:-1])[:-1])
+    if prod(shape[-1:]) > _MOST_ROTARY_WIDTH or batch_by_heads > _MOST_ROTARY_BATCH_BY_HEADS:
+        return "npu_rotary_mul takes a width under 896, and a batch times heads under 1,000"
     if not (info.jit or family_of(info.chip) in _CHIPS_BEFORE_A2):
         return None
-    shape, mode = case.inputs[0].shape, case.options.get("rotary_mode", "half")
     if mode != "half" or shape[3:] != (_ROTARY_WIDTH_WITH_JIT,):
         return "on the aclop route, npu_rotary_mul takes only halves of four axes, 128 wide"
     return None
@@ -159,6 +183,8 @@ def _grouped_matmul(case: Case, info: TargetInfo) -> str | None:
     lists_by_tensor = _input(case, "group_list") is not None
     has_one_of_each = lists_by_tensor and not (_input(case, "x[1]") or _input(case, "weight[1]"))
     dtype = case.inputs[0].dtype
+    if any(prod(operand.shape[-1:]) > _MOST_INNER for operand in case.inputs):
+        return "npu_grouped_matmul takes a last axis under 65,536"
     if _is_310p(info):
         is_aligned = case.upstream.shape[-1] % _GROUPED_COLUMNS_ON_310P == 0
         if has_one_of_each and is_aligned and not case.options.get("group_type"):
@@ -180,10 +206,10 @@ _RULES: dict[tuple[str, str], Callable[[Case, TargetInfo], str | None]] = {
     ("npu_geglu", "backward"): _geglu_backward,
     ("npu_rms_norm", "forward"): _rms_norm,
     ("npu_add_rms_norm", "forward"): _add_rms_norm,
-    ("npu_fusion_attention", "forward"): _from_a2_on,
-    ("npu_moe_token_permute", "forward"): _from_a2_on,
-    ("npu_moe_token_unpermute", "forward"): _from_a2_on,
-    ("npu_moe_token_unpermute", "backward"): _from_a2_on,
+    ("npu_fusion_attention", "forward"): _fusion_attention,
+    ("npu_moe_token_permute", "forward"): _token_routing,
+    ("npu_moe_token_unpermute", "forward"): _token_routing,
+    ("npu_moe_token_unpermute", "backward"): _token_routing,
     ("npu_rotary_mul", "forward"): _rotary_mul,
     ("npu_rotary_mul", "backward"): _rotary_mul,
     ("npu_add_layer_norm", "forward"): _add_layer_norm,

@@ -128,7 +128,7 @@ class _Call:
         if self.keep == 1:
             return 1.0
         if self.drop_mask is not None:
-            kept = np.unpackbits(self.drop_mask, bitorder="little")
+            kept = np.unpackbits(self.drop_mask, bitorder="little") == 1
             require(kept.size >= end, "the dropout mask is too short")
         elif self.seed is not None:
             # The Ascend950's kernel draws the mask itself.

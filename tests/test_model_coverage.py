@@ -5,10 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from fake_target import Card, raising, scaled, when, wrong
+from fake_target import Card, checker_on, raising, scaled, when, wrong, wrong_in
 from test_record import recorded, values
 
 from gradfuzz import UsageError
+from gradfuzz.engine.purposes import EVIDENCE
 from gradfuzz.model.pytorch import F, torch
 from gradfuzz.recording.folder import write_recording
 from gradfuzz.recording.recorded import LeftOut
@@ -174,8 +175,34 @@ def test_a_random_fill_is_held_to_its_distribution(run, fill, dtype):
         return replace(reply, results={"output": (kind, filled)})
 
     weight = torch.ones(64, 64, dtype=dtype)
-    status, summary = run(lambda: fill(weight, -0.25, 0.5), cases=10)
+    status, summary = run(lambda: fill(weight, -0.25, 0.5), cases=4)
     assert (status, summary.model.compared) == (0, 1)
+    (case,) = recorded(lambda: fill(weight, -0.25, 0.5))[0].cases
     for fault in (scaled(0.6, ["output"]), without_its_tail):
-        _, summary = run(None, Card({fill.__name__: fault}), properties="gradients")
-        assert [finding.kind for finding in summary.new_findings] == ["biased"]
+        verdict = checker_on(Card({case.op: fault})).check(case, EVIDENCE)
+        assert [failure.kind for failure in verdict.failures] == ["biased"]
+
+
+def test_attention_with_dropout_is_left_out_and_its_kernel_is_still_tested(run):
+    q = values(1, 2, 3, 4).requires_grad_()
+    card = Card({"scaled_dot_product_attention": wrong_in("query.grad")})
+    status, summary = run(lambda: F.scaled_dot_product_attention(q, q, q, dropout_p=0.1), card)
+    assert (status, summary.model.compared) == (1, 0)
+
+
+def experts():
+    ends = torch.tensor([3, 3, 8], dtype=torch.int32)
+    return torch._grouped_mm(values(8, 8).requires_grad_(), values(3, 8, 16).requires_grad_(), ends)
+
+
+@pytest.mark.parametrize(
+    ("work", "left_out"),
+    [
+        (experts, []),
+        (lambda: torch.ones(2, 3).index_add_(0, torch.tensor([1, 1]), X), []),
+        (lambda: torch.empty_like(X), ["empty_like"]),
+    ],
+)
+def test_the_calls_that_route_tokens_to_experts_raise_no_false_alarm(run, work, left_out):
+    _, summary = run(work)
+    assert (summary.findings, [entry.op for entry in summary.model.left_out]) == ([], left_out)

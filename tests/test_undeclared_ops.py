@@ -10,9 +10,8 @@ from gradfuzz.model.errors import UsageError
 from gradfuzz.model.pytorch import F, torch
 from gradfuzz.model.subscripts import value_of
 from gradfuzz.recording.apis import bind, op_of
+from gradfuzz.recording.arguments import seen_call
 from gradfuzz.recording.cases import case_of
-from gradfuzz.recording.observer import described
-from gradfuzz.recording.seen import SeenCall
 from gradfuzz.reports.text import describe_call
 from gradfuzz.store.casefile import CaseFile
 from gradfuzz.strategies.cases import support_for
@@ -24,7 +23,7 @@ ROWS = torch.tensor([1, 0, 1])
 
 
 def case_for(api, *args, **kwargs):
-    call = SeenCall(api, *described((args, kwargs), {}, read=True))
+    call = seen_call(api, args, kwargs)
     op = op_of(api)
     return case_of(op, bind(op, call), call)
 

@@ -143,6 +143,9 @@ class SeededSource(Source):
             seeds = [each for seed in seeds for each in edits.with_shape(seed, shape, self.support)]
         drafts = [seed.changing(format=formats.NO_CAST, strides=()) for seed in seeds]
         ordered = sorted(filter(self._is_plain, drafts), key=_drawbacks)
+        if not ordered and self._recorded:
+            # A real model's calls are all large. Without a plain case, no refusal is believed.
+            return SeededSource(self.op, self.support, self.seed, None, ())._plain
         return list(islice(ordered, _PLAIN_CASES))
 
     def _is_plain(self, draft: Draft) -> bool:

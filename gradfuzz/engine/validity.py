@@ -17,10 +17,14 @@ from gradfuzz.model.placing import tensors_on
 from gradfuzz.model.pytorch import torch
 from gradfuzz.model.steps import BoundCall, Place
 
+_UNINITIALISED = ("empty_like", "new_empty", "new_empty_strided", "new", "resize_", "resize_as_")
+
 
 def why_not_checkable(case: Case, references: References) -> Excuse | None:
     if find_op(case.op).is_declared:
         return None
+    if case.op in _UNINITIALISED:
+        return Excuse("no-bound", "its result is memory that nothing has written to")
     # The CPU lacks some 16-bit kernels that a device has, so it is asked in fp32.
     if case.elements <= LARGE and (refusal := refusal_of_the_cpu(_in_float32(case))):
         return Excuse("not-applicable", f"the CPU refuses it: {refusal}")

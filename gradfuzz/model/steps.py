@@ -48,7 +48,10 @@ class Place:
 
     def writable(self, leaf: Tensor) -> Tensor:
         """What an in-place op gets in place of a leaf, which autograd would not let it change."""
-        return Writable.apply(leaf) if leaf.requires_grad else leaf  # type: ignore[no-untyped-call]
+        if leaf.requires_grad:
+            return Writable.apply(leaf)  # type: ignore[no-untyped-call]
+        # Writing a tensor that needs a gradient into it would make the input need one too.
+        return leaf.detach()
 
     def compute(self, work: Callable[[], Any]) -> Any:
         """Runs one forward or backward pass."""

@@ -1,6 +1,7 @@
 """Ops on matrices and on their rows, written as the kernels that they consist of."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from math import inf, prod
 from typing import Any
 
@@ -112,7 +113,25 @@ def _pdist_backward(grad: Tensor, x: Tensor, p: float, distances: Tensor) -> Ten
     return torch.zeros_like(x).index_add(0, first, slopes).index_add(0, second, -slopes)
 
 
+def _grouped_mm(
+    a: Tensor, b: Tensor, offs: Tensor | None = None, bias: None = None, out_dtype: Any = None
+) -> Tensor:
+    """`offs` has the end of each group, along the axis that a factor of rank 2 has them on."""
+    if offs is None:
+        return a @ b
+    groups = [slice(*ends) for ends in pairwise([0, *offs.tolist()])]
+    length = a.shape[0] if b.dim() == 3 else b.shape[1] if a.dim() == 3 else a.shape[1]
+    if not groups or groups[-1].stop != length or any(g.start > g.stop for g in groups):
+        raise NotImplementedError("its groups overlap, or leave a part of the result unwritten")
+    if b.dim() == 3:
+        return torch.cat([a[group] @ b[place] for place, group in enumerate(groups)])
+    if a.dim() == 3:
+        return torch.cat([a[place] @ b[:, group] for place, group in enumerate(groups)], 1)
+    return torch.stack([a[:, group] @ b[group] for group in groups])
+
+
 MATRICES: dict[str, Callable[..., Any]] = {
+    "_grouped_mm": _grouped_mm,
     "triangular_solve": _triangular_solve,
     "cholesky": _cholesky,
     "cholesky_solve": _cholesky_solve,

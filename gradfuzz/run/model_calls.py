@@ -25,7 +25,14 @@ from gradfuzz.strategies.filling import finite_range
 
 NO_TIME = "there was no time for it"
 # A call that ends so has no neighbours that could fare better.
-_DEAD_ENDS: tuple[Outcome, ...] = ("no-bound", "not-applicable", "out-of-memory")
+_DEAD_ENDS: tuple[Outcome, ...] = (
+    "no-bound",
+    "not-applicable",
+    "out-of-memory",
+    "uninformative",
+    "not-emulated",
+    "absent",
+)
 # Until a large call has been timed. This is an elementwise op's reference, on one slow core.
 _SECONDS_PER_ELEMENT = 3e-7
 _LONGEST_REASON = 200
@@ -107,6 +114,11 @@ class ModelCalls:
             if self._seconds_for(case) > self._clock.remaining:
                 return NO_TIME
             verdict = self._check(case, search_for(case))
+            reason = _reason_for(verdict)
+            if verdict.outcome == "no-bound" and (steady := _without_dropout(case)) != case:
+                # That is another call, so it does not count. It still tests the kernel.
+                case = steady
+                verdict = self._check(case, search_for(case))
         except (UnusableCallError, UsageError) as error:
             return str(error)
         except TargetError:
@@ -115,7 +127,7 @@ class ModelCalls:
             return str(own_error(error))
         if verdict.outcome not in _DEAD_ENDS and self._may_have_neighbours(case):
             self._seeds[case.op].append(case)
-        return _reason_for(verdict)
+        return reason
 
     def _case_of(self, call: RecordedCall) -> Case:
         if call.elements > self._max_elements:
@@ -162,6 +174,12 @@ def _reason_for(verdict: Verdict) -> str | None:
     if outcome == "not-applicable" and verdict.detail:
         return verdict.detail
     return MARKS[outcome].meaning
+
+
+def _without_dropout(case: Case) -> Case:
+    """Attention and recurrent layers drop elements in between, where no result shows which."""
+    dropout = {name: 0.0 for name in case.options if name in ("dropout_p", "dropout")}
+    return replace(case, options={**case.options, **dropout})
 
 
 def _without_zeros(case: Case) -> Case:

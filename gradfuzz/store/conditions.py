@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradfuzz.model.case import Case
+from gradfuzz.model.dtypes import FLOAT_INFO
 from gradfuzz.model.values import Arrays
 
 
@@ -32,7 +33,13 @@ def _is_antialiased_column(case: Case, arrays: Callable[[], Arrays]) -> bool:
     return is_antialiased and case.upstream.shape[-1] == 1
 
 
+def _has_base_beyond_fp16(case: Case, arrays: Callable[[], Arrays]) -> bool:
+    base = case.options.get("other" if case.op == "__rpow__" else "input")
+    return isinstance(base, int | float) and abs(base) > FLOAT_INFO["float16"].largest
+
+
 CONDITIONS = {
+    "base-beyond-fp16": Condition(_has_base_beyond_fp16, ("__rpow__", "pow")),
     "antialiased-column": Condition(
         _is_antialiased_column, ("interpolate", "_upsample_bilinear2d_aa")
     ),

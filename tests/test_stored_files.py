@@ -117,7 +117,7 @@ def test_every_shipped_case_and_issue_loads():
     files = {path.resolve(): CaseFile.read(path) for path in case_paths([SHIPPED])}
     assert sum(file.large for file in files.values()) >= 3
     for issue in read_known([SHIPPED / "known.toml"]):
-        assert not issue.case or files[issue.case.resolve()].op in issue.ops
+        assert not issue.case or issue.names(files[issue.case.resolve()].op)
 
 
 def test_every_known_case_records_the_failure_of_its_issue():

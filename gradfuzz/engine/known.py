@@ -161,6 +161,7 @@ class KnownIssues:
         return (
             any(issue.describes(form, verdict.failures) for form in forms)
             and self.covers(issue, verdict.case)
+            and (verdict.reply.fallback is not None or not issue.fallback)
             and self._is_its_answer(issue, verdict, failure)
         )
 
@@ -234,7 +235,7 @@ class KnownIssues:
 
 def _is_about(issue: KnownIssue, op: str) -> bool:
     """A user's op can have a built-in op's name, and shares none of its issues."""
-    return op in issue.ops and issue.own_op != find_op(op).built_in
+    return issue.names(op) and issue.own_op != find_op(op).built_in
 
 
 def _lacks_its_suspect(issue: KnownIssue, verdict: Verdict) -> bool:

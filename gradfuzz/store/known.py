@@ -18,7 +18,7 @@ from gradfuzz.model.case import GRADIENTS, OUTPUT, UPSTREAM, Option, gradient_of
 from gradfuzz.model.chips import FAMILIES, Family, family_of
 from gradfuzz.model.errors import UsageError
 from gradfuzz.model.failure import Failure, Kind
-from gradfuzz.model.op import BUILT_IN, find_op, op_named
+from gradfuzz.model.op import BUILT_IN, TORCH_FAMILY, find_op, op_named
 from gradfuzz.oracle.formulas import FORMULAS, Formula
 from gradfuzz.store.conditions import CONDITIONS, Condition
 from gradfuzz.store.files import (
@@ -34,6 +34,8 @@ from gradfuzz.targets.spec import TargetInfo
 KNOWN_FILE = "known.toml"
 _TARGETS = ("npu", "emulator", "cpu", "decomp", "inductor", "cuda")
 _STAGES = ("cast", "forward", "backward", "reading inputs", "call")
+# Among an entry's ops, for a bug in code that they all share, such as that of views and copies.
+_UNDECLARED_OPS = f"family:{TORCH_FAMILY}"
 
 Package = Literal["torch", "torch_npu", "CANN", "mx_driving"]
 # Inf is one. NaN, which equals nothing, fails the comparison.
@@ -76,6 +78,8 @@ class KnownIssue(Needs):
     garbage: bool = False
     # Only where the case meets this condition, from store/conditions.py.
     condition: str | None = None
+    # Only where some step of the case fell back to the CPU.
+    fallback: bool = False
     # Only where torch_npu takes its aclop route: with a private format, or with JIT on.
     aclop: bool = False
     # Generated cases that it covers are not run at all: for what corrupts memory or takes ages.
@@ -117,6 +121,9 @@ class KnownIssue(Needs):
     def leeway(self) -> float:
         """The relative error that it says it would excuse, in a case that it covers."""
         return math.inf if self.garbage else self.within or 0.0
+
+    def names(self, op: str) -> bool:
+        return op in self.ops or (_UNDECLARED_OPS in self.ops and not find_op(op).is_declared)
 
     def applies_to(self, target: TargetInfo) -> bool:
         if any(_at_most(fixed, target.versions.get(name)) for name, fixed in self.fixed.items()):
@@ -218,7 +225,7 @@ def _check_entry(place: str, entry: dict[str, Any]) -> None:
     issue = validate(place, entry, KnownIssue)
     for op in issue.ops:
         # An entry for an op from an op file must not spoil the runs that do not load that file.
-        if not op_named(op) and not issue.own_op:
+        if op != _UNDECLARED_OPS and not op_named(op) and not issue.own_op:
             hint = _hint(op, all_ops()) or "; for an op from an op file, add own_op = true"
             raise UsageError(f"{place}: unknown op {op!r}{hint}")
     for name in set(issue.properties) - all_properties().keys():
@@ -253,7 +260,7 @@ def _check_names(place: str, issue: KnownIssue) -> None:
     """A misspelt argument would make the entry match nothing, or too much."""
     arguments = {UPSTREAM}
     for op in issue.ops:
-        if not find_op(op).is_declared:
+        if op == _UNDECLARED_OPS or not find_op(op).is_declared:
             return
         reference = BUILT_IN.get(op, all_ops()[op]).reference
         try:

@@ -11,6 +11,7 @@ from math import prod
 from gradfuzz.model import formats
 from gradfuzz.model.case import Case, Operand
 from gradfuzz.model.chips import family_of
+from gradfuzz.model.op import find_op
 from gradfuzz.targets.spec import ASCEND, TargetInfo
 
 _CAST_RANKS = range(2, 7)
@@ -19,6 +20,7 @@ _NEVER_CAST = ("int64", "bool")
 _SWIGLU_BLOCK_BYTES = 64
 _NORM_ROW_BYTES = 32
 _GEGLU_ERF = 0
+_HAS_NO_ACLOP_FORM = re.compile(r"Current operator (\w+) do not support internal format")
 _NAMES_ACLNN = "call aclnn"
 _NAMES_BACKWARD_KERNEL = re.compile(r"call aclnn\w+Backward")
 _NEWER_PARAMETER = re.compile(r"The param (sink|softmax_layout) is not supported")
@@ -39,6 +41,10 @@ def documented_limit(case: Case, info: TargetInfo, stage: str, error: str = "") 
         return next(filter(None, map(_cast_limit, case.operands)), None)
     if newer := _NEWER_PARAMETER.search(error):
         return f"this release of torch_npu or CANN has no {newer[1]} for npu_fusion_attention"
+    lacking = _HAS_NO_ACLOP_FORM.search(error)
+    if lacking and case.private_formats and not find_op(case.op).is_declared:
+        # For a declared op, each such step is a known issue of its own.
+        return f"torch_npu's {lacking[1]} takes only base formats"
     if _NAMES_ACLNN in error:
         # A view of another rank leaves a private format, so the operands do not settle the route.
         base = tuple(replace(operand, format=formats.NO_CAST) for operand in case.operands)

@@ -49,6 +49,8 @@ def _positions(x: Values, dim: int, index: Values) -> tuple[Values, ...]:
 
 @aclnn("Gather", "tensor int tensor out")
 def gather(x: Values, dim: int, index: Values) -> Values:
+    if index.size == 0:
+        return np.empty(index.shape, x.dtype)
     x, index = np.atleast_1d(x, index)
     return x[_positions(x, dim, index)]
 
@@ -62,6 +64,8 @@ def gather_aclop(x: Values, index: Values, *, dim: int) -> Values:
 def scatter(x: Values, dim: int, index: Values, source: Values, reduction: int = 0) -> Values:
     if reduction not in (_REPLACE, _ADD):
         raise NotEmulated("a reduction other than a sum")
+    if index.size == 0:
+        return x
     x, index, source = np.atleast_1d(x, index, source)
     if source.ndim != index.ndim or any(np.less(source.shape, index.shape)):
         raise InconsistentCall(f"indices of shape {index.shape} exceed the source {source.shape}")
@@ -194,7 +198,7 @@ def _select(x: Tensor, dim: int, index: Tensor) -> Tensor:
     x = torch.atleast_1d(x)
     axis = axis_of(dim, x.ndim)
     chosen = x.index_select(axis, index.flatten())
-    return chosen.reshape(*x.shape[:axis], *index.shape, *x.shape[axis + 1 :])
+    return chosen.reshape(x.shape[:axis] + index.shape + x.shape[axis + 1 :])
 
 
 def _index_fill(x: Tensor, dim: int, index: Tensor | list[int], value: float) -> Tensor:

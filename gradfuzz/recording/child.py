@@ -32,6 +32,7 @@ def main() -> None:
     Path(request["journal"]).touch()
     observer = Observer(Journal(Path(request["journal"])).write)
     atexit.register(observer.close)
+    os.register_at_fork(after_in_child=observer.stop)
     with intercepting(observer):
         run_as_main(*request["command"])
 

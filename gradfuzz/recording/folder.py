@@ -98,7 +98,10 @@ def read_recording(folder: Path) -> Recording:
             left_out.append(LeftOut(op, str(error), sum(modules.values())))
         else:
             distinct.append(RecordedCall(case.op, case, modules))
-    return Recording(tuple(distinct), tallied(left_out), tuple(index.notes))
+    notes = list(index.notes)
+    if index.left_out and "modules" not in index.model_fields_set:
+        notes.append("this recording is of an older release, which kept few ops: record it again")
+    return Recording(tuple(distinct), tallied(left_out), tuple(notes))
 
 
 def read_case(path: Path) -> Case:

@@ -93,7 +93,8 @@ class _Mode(torch.overrides.TorchFunctionMode):
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
-        if name in _INQUIRIES or self._observer.is_muted:
+        # To read a tensor while it is traced would add to the trace.
+        if name in _INQUIRIES or self._observer.is_muted or torch.jit.is_tracing():
             return func(*args, **kwargs)
         if name == "__get__":
             return self._attribute(func, args)

@@ -5,6 +5,7 @@ Only `gradfuzz record` writes and reads these files, within one run.
 
 import os
 import pickle
+import sys
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -55,14 +56,24 @@ Event = Called | Withdrawn | Differentiated | Counted
 class Journal:
     def __init__(self, path: Path) -> None:
         self._path, self._process = path, os.getpid()
+        self._has_failed = False
         # Backward passes run on threads of their own.
         self._lock = threading.Lock()
 
     def write(self, event: Event) -> None:
         # A forked child, such as a data loader's, would use the same numbers.
-        if os.getpid() == self._process:
+        if os.getpid() != self._process or self._has_failed:
+            return
+        try:
             with self._lock, self._path.open("ab") as file:
                 file.write(pickle.dumps(event))
+        except OSError as error:
+            # The script goes on. Nothing can be read after an event that is cut short.
+            self._has_failed = True
+            print(
+                f"gradfuzz: the rest is not recorded: {self._path}: {error.strerror}",
+                file=sys.stderr,
+            )
 
     def events(self) -> Iterator[Event]:
         with self._path.open("rb") as file:

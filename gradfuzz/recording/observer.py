@@ -71,6 +71,10 @@ class Observer:
         finally:
             self._thread.is_muted = was_muted
 
+    def stop(self) -> None:
+        """For a forked child, such as a data loader's, which has this one thread."""
+        self._thread.is_muted = True
+
     def call(self, api: str, function: Function, args: Any, kwargs: Mapping[str, Any]) -> Any:
         """Returns `function(*args, **kwargs)`, which is one call whatever it does inside."""
         sighting = self._before(api, args, kwargs)

@@ -109,6 +109,53 @@ def resnet() -> tuple[nn.Module, Batch]:
     return transformers.ResNetForImageClassification(config), images()
 
 
+def swin() -> tuple[nn.Module, Batch]:
+    config = transformers.SwinConfig(
+        image_size=IMAGE_SIZE, embed_dim=8, depths=[2, 1], num_heads=[2, 2], window_size=4
+    )
+    config.num_labels = CLASSES
+    return transformers.SwinForImageClassification(config), images()
+
+
+def whisper() -> tuple[nn.Module, Batch]:
+    both = {"layers": 1, "attention_heads": HEADS, "ffn_dim": 2 * WIDTH}
+    config = transformers.WhisperConfig(
+        **{
+            f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in both.items()
+        },
+        vocab_size=VOCABULARY,
+        num_mel_bins=8,
+        d_model=WIDTH,
+        max_source_positions=LENGTH,
+        max_target_positions=LENGTH,
+        pad_token_id=0,
+        bos_token_id=1,
+        eos_token_id=2,
+        decoder_start_token_id=1,
+        use_cache=False,
+    )
+    batch = {"input_features": torch.randn(BATCH, 8, 2 * LENGTH), "labels": text()["labels"]}
+    return transformers.WhisperForConditionalGeneration(config), batch
+
+
+class Recurrent(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(VOCABULARY, WIDTH)
+        self.lstm = nn.LSTM(WIDTH, WIDTH, LAYERS, batch_first=True)
+        self.head = nn.Linear(WIDTH, VOCABULARY)
+
+    def forward(
+        self, input_ids: torch.Tensor, attention_mask: torch.Tensor, labels: torch.Tensor
+    ) -> Batch:
+        hidden, _ = self.lstm(self.embedding(input_ids))
+        return {"loss": F.cross_entropy(self.head(hidden).flatten(0, 1), labels.flatten())}
+
+
+def lstm() -> tuple[nn.Module, Batch]:
+    return Recurrent(), text()
+
+
 class Translator(nn.Module):
     """PyTorch's own nn.Transformer, whose attention is one function with many calls inside."""
 
@@ -134,5 +181,6 @@ def transformer() -> tuple[nn.Module, Batch]:
 
 
 ARCHITECTURES: dict[str, Builder] = {
-    builder.__name__: builder for builder in (llama, bert, vit, moe, gpt2, t5, resnet, transformer)
+    builder.__name__: builder
+    for builder in (llama, bert, vit, moe, gpt2, t5, resnet, swin, whisper, lstm, transformer)
 }

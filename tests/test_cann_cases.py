@@ -7,10 +7,12 @@ from math import inf, isnan
 
 import numpy as np
 import pytest
+from oracle_checks import Check
 
 from gradfuzz.catalog import find_op
 from gradfuzz.model.errors import UsageError
 from gradfuzz.model.values import arrays_of
+from gradfuzz.oracle.reference import Reference
 from gradfuzz.recording.reading import read_calls
 
 HEADER = ["testcase_name", "op_name", "input_shapes", "input_dtypes", "attributes"]
@@ -237,3 +239,15 @@ def test_a_case_is_edited_after_it_has_passed_as_written(here):
     done = here.gradfuzz("run", "--like", path, *options)
     assert done.status == 1, done.output
     assert "in a neighbour of the call" in done.new[0]["report"]
+
+
+def test_a_ctc_input_of_no_steps_spells_only_the_empty_target(read):
+    def lengths(*values):
+        return [scalar(value, "int") for value in values]
+
+    tensors = tensor([4, 3, 5], [-9, 0]), tensor([3, 2], [1, 4], "int64")
+    written = atk("CtcLoss", *tensors, lengths(0, 0, 4), lengths(0, 2, 1), scalar(0, "int"))
+    (case,) = read([written]).cases
+    loss = Reference(find_op(case.op), case, arrays(case)).results["output"].value
+    assert loss[:2].tolist() == [0, inf]
+    assert Check.of_case(case).verdicts() == {}

@@ -72,7 +72,10 @@ def _ctc(
     samples = np.arange(len(lattice.classes))
     on_blank = alpha[lattice.last_step, samples, lattice.last_state]
     on_label = alpha[lattice.last_step, samples, lattice.last_state - 1]
-    return -log_add_exp(on_blank, where(lattice.last_state > 0, on_label, -np.inf)), alpha
+    loss = -log_add_exp(on_blank, where(lattice.last_state > 0, on_label, -np.inf))
+    # An input of no steps has one path, which spells the empty target.
+    without_steps = np.where(lattice.last_state > 0, np.inf, 0.0)
+    return where(lattice.last_step < 0, without_steps, loss), alpha
 
 
 @rule("_ctc_loss_backward")

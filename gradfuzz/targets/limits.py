@@ -30,6 +30,7 @@ _GROUPED_COLUMNS_ON_310P = 16
 # No strategy goes past these, but an edit of a model's call can.
 _MOST_HEADS, _MOST_HEAD_WIDTH, _MOST_CHOICES, _MOST_INNER = 256, 768, 512, 65535
 _MOST_ROTARY_WIDTH, _MOST_ROTARY_BATCH_BY_HEADS = 894, 999
+_MOST_GELU_MUL_ROWS, _MOST_GELU_MUL_WIDTH = 200_000, 1024
 _UNPOOLED_AXES = {"max_unpool1d": 1, "max_unpool2d": 2, "max_unpool3d": 3}
 
 
@@ -185,6 +186,13 @@ def _add_layer_norm(case: Case, info: TargetInfo) -> str | None:
     return None
 
 
+def _gelu_mul(case: Case, info: TargetInfo) -> str | None:
+    *rows, width = case.inputs[0].shape
+    if width > _MOST_GELU_MUL_WIDTH or prod(rows) > _MOST_GELU_MUL_ROWS:
+        return "npu_gelu_mul takes at most 200,000 rows of 1,024 elements"
+    return None
+
+
 def _grouped_matmul(case: Case, info: TargetInfo) -> str | None:
     lists_by_tensor = _input(case, "group_list") is not None
     has_one_of_each = lists_by_tensor and not (_input(case, "x[1]") or _input(case, "weight[1]"))
@@ -218,6 +226,7 @@ _RULES: dict[tuple[str, str], Callable[[Case, TargetInfo], str | None]] = {
     ("npu_moe_token_unpermute", "backward"): _token_routing,
     ("npu_rotary_mul", "forward"): _rotary_mul,
     ("npu_rotary_mul", "backward"): _rotary_mul,
+    ("npu_gelu_mul", "forward"): _gelu_mul,
     ("npu_add_layer_norm", "forward"): _add_layer_norm,
     ("npu_grouped_matmul", "forward"): _grouped_matmul,
 }

@@ -6,7 +6,7 @@ with declaring_built_ins():
     from gradfuzz.strategies.ops import ctc, glu, loss, norm, relu, smooth, softmax, unpool
 
     # isort: split
-    from gradfuzz.strategies.ops import fused_attention, fused_experts, fused_layers
+    from gradfuzz.strategies.ops import compound, fused_attention, fused_experts, fused_layers
 
 __all__ = ["ctc", "glu", "loss", "norm", "relu", "smooth", "softmax", "unpool"]
-__all__ += ["fused_attention", "fused_experts", "fused_layers"]
+__all__ += ["compound", "fused_attention", "fused_experts", "fused_layers"]

@@ -6,6 +6,7 @@ from gradfuzz.emulator.kernels import (  # noqa: F401
     attention,
     channel_norms,
     class_losses,
+    compound,
     convolution,
     ctc,
     elementwise,

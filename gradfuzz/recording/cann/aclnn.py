@@ -6,6 +6,7 @@ forward pass computes, such as a mean, are taken and not used.
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from gradfuzz.model.domains import END_OF_LABELS
 from gradfuzz.recording.cann import building as b
@@ -29,9 +30,12 @@ def _logit(input: Tensor, eps: float = -1.0) -> SeenCall:
 
 
 def _multilabel_margin_loss(input: Tensor, target: Tensor, reduction: int) -> SeenCall:
-    # The classes are on the last axis, which is the second where there are two.
     classes = b.labels(target, input, END_OF_LABELS)
-    return b.loss("multilabel_margin_loss", input, classes, reduction)
+    seen = b.loss("multilabel_margin_loss", input, classes, reduction)
+    # The meta device gives a single row's loss an axis that the kernels do not.
+    is_total = seen.kwargs["reduction"] != "none"
+    seen.outputs[0] = Tensor(() if is_total else input.shape[:-1], input.dtype)
+    return seen
 
 
 def _ctc_loss_backward(
@@ -63,6 +67,52 @@ def _batch_norm_backward(
 ) -> SeenCall:
     forward = b.batch_norm(input, weight, weight, running_mean, running_var, training, 0.1, eps)
     return backward(grad, forward)
+
+
+def _deep_norm_grad(dy: Tensor, x: Tensor, gx: Tensor, *rest: Any) -> SeenCall:
+    """ops-nn's cases have a beta before gamma, which the API does not take."""
+    gamma, _mean, _rstd, alpha = rest[-4:]
+    return backward(dy, b.deep_norm(x, gx, gamma, gamma, alpha))
+
+
+def _group_norm_swish(
+    x: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    num_groups: int,
+    data_format: str,
+    eps: float,
+    activate_swish: bool,
+    swish_scale: float,
+) -> SeenCall:
+    b.only(activate_swish, True, "activateSwish")
+    affine = leaf(gamma), leaf(beta)
+    return call("NPU.npu_group_norm_swish", leaf(x), num_groups, *affine, eps, swish_scale)
+
+
+def _group_norm_swish_grad(
+    dy: Tensor,
+    mean: Tensor,
+    rstd: Tensor,
+    x: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    num_groups: int,
+    data_format: str,
+    swish_scale: float,
+    dgamma_is_require: bool,
+    dbeta_is_require: bool,
+) -> SeenCall:
+    forward = _group_norm_swish(x, gamma, beta, num_groups, data_format, 1e-5, True, swish_scale)
+    return backward(dy, forward)
+
+
+def _window_softmax(
+    x: Tensor, mask: Tensor | None, bias: Tensor, scale_value: float, inner_precision_mode: int
+) -> SeenCall:
+    b.only(inner_precision_mode, 0, "innerPrecisionMode")
+    named = {"relative_pos_bias": bias, "scale_value": scale_value}
+    return call("NPU.npu_masked_softmax_with_rel_pos_bias", x, mask, **named)
 
 
 def _add_layer_norm_grad(
@@ -97,6 +147,7 @@ _ACTIVATIONS: dict[str, Callable[..., SeenCall]] = {
     "GeluV2": b.gelu,
     "GeluBackward": lambda grad, x: backward(grad, b.gelu(x, "tanh")),
     "GeluBackwardV2": lambda grad, x, approximate: backward(grad, b.gelu(x, approximate)),
+    "GeluMul": lambda x, approximate: call("NPU.npu_gelu_mul", x, approximate=approximate),
     "Heaviside": lambda x, values: call("Torch.heaviside", x, values),
     "LeakyReluBackward": _leaky_relu_backward,
     "LogSigmoidBackward": lambda grad, x, buffer: backward(
@@ -135,6 +186,7 @@ _LOSSES: dict[str, Callable[..., SeenCall]] = {
     "CrossEntropyLossGrad": b.cross_entropy_grad,
     "CtcLoss": b.ctc_loss,
     "CtcLossBackward": _ctc_loss_backward,
+    "FusedCrossEntropyLossWithMaxSum": b.loss_from_max_and_sum,
     "KlDivBackward": lambda grad, x, target, reduction, log_target: backward(
         grad, b.loss("kl_div", x, target, reduction, log_target=log_target)
     ),
@@ -165,6 +217,12 @@ _NORMS: dict[str, Callable[..., SeenCall]] = {
     ),
     "BatchNorm": b.batch_norm,
     "BatchNormBackward": _batch_norm_backward,
+    "DeepNorm": b.deep_norm,
+    "DeepNormGrad": _deep_norm_grad,
+    "GemmaRmsNorm": lambda x, gamma, epsilon: call("NPU.npu_gemma_rms_norm", x, gamma, epsilon),
+    "GroupNormSilu": b.group_norm_silu,
+    "GroupNormSwish": _group_norm_swish,
+    "GroupNormSwishGrad": _group_norm_swish_grad,
     "GroupNorm": lambda x, gamma, beta, n, c, hxw, group, eps: b.group_norm(
         x, gamma, beta, group, eps
     ),
@@ -181,6 +239,7 @@ _NORMS: dict[str, Callable[..., SeenCall]] = {
     "LinalgVectorNorm": lambda x, ord, dims, keep_dims, dtype=None: b.vector_norm(
         x, ord, dims, keep_dims
     ),
+    "MaskedSoftmaxWithRelPosBias": _window_softmax,
     "Norm": b.vector_norm,
     "RmsNorm": b.rms_norm,
     "RmsNormGrad": lambda dy, x, rstd, gamma: backward(dy, b.rms_norm(x, gamma)),

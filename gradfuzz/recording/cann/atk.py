@@ -65,8 +65,9 @@ def _argument(given: Any, rng: Random) -> Any:
         values = values[0]
     is_unset = values is None or (isinstance(values, str) and values.lower() in _ABSENT)
     if given["type"].startswith("tensor"):
-        is_optional = given.get("required") is False or given.get("shape") is None
-        if is_unset and is_optional:
+        # With a shape, "default" asks for values of the executor's choosing.
+        is_optional = given.get("required") is False and values != "default"
+        if is_unset and (is_optional or given.get("shape") is None):
             return None
         statistics = Statistics() if is_unset else _statistics(values, rng)
         return tensor_of(given.get("shape"), given.get("dtype"), statistics)

@@ -258,6 +258,41 @@ def add_layer_norm(
     return call("NPU.npu_add_layer_norm", *tensors, epsilon, additional_output)
 
 
+def deep_norm(
+    x: Tensor, gx: Tensor, beta: Tensor, gamma: Tensor, alpha: float = 0.3, epsilon: float = 1e-6
+) -> SeenCall:
+    return call("NPU.npu_deep_norm", *map(leaf, (x, gx, beta, gamma)), alpha, epsilon)
+
+
+def group_norm_silu(
+    x: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    num_groups: int,
+    eps: float = 1e-5,
+    activate_silu: bool = True,
+) -> SeenCall:
+    only(activate_silu, True, "activate_silu")
+    return call("NPU.npu_group_norm_silu", x, gamma, beta, num_groups, eps)
+
+
+def loss_from_max_and_sum(
+    logits_max: Tensor,
+    sum_exp_logits: Tensor,
+    predicted_logits: Tensor,
+    label_smoothing: float = 0.0,
+    input: Tensor | None = None,
+    weight: Tensor | None = None,
+    logits: Tensor | None = None,
+) -> SeenCall:
+    """CANN reserves `input` and `weight` for later, and documents that they be left out."""
+    only(label_smoothing, 0, "label_smoothing")
+    rows = logits_max, sum_exp_logits, predicted_logits
+    return call(
+        "NPU.npu_fused_cross_entropy_loss_with_max_sum", *rows, vocab_parallel_logits=logits
+    )
+
+
 def vector_norm(
     input: Tensor, p: float = 2, axes: tuple[int, ...] = (), keepdim: bool = False
 ) -> SeenCall:

@@ -50,7 +50,7 @@ def _call_by_row(
     row: Callable[..., SeenCall], case: WrittenCase, attributes: dict[str, Any]
 ) -> SeenCall:
     parameters = inspect.signature(row).parameters
-    if "data_format" in parameters:
+    if "data_format" in parameters and not case.name.startswith(_ACLNN):
         attributes = {"data_format": case.layout, **attributes}
     # In an API, attributes may come between the tensors.
     args = list(case.args)

@@ -173,6 +173,7 @@ _LOSSES: dict[str, Callable[..., SeenCall]] = {
     "cross_entropy_loss": b.cross_entropy,
     "cross_entropy_loss_grad": b.cross_entropy_grad,
     "ctc_loss_v2": _ctc_loss,
+    "fused_cross_entropy_loss_with_max_sum": b.loss_from_max_and_sum,
     "kl_div_loss_grad": partial(b.loss_backward, "kl_div"),
     "l1_loss_grad": partial(b.loss_backward, "l1_loss"),
     "lp_loss": _lp_loss,
@@ -200,6 +201,8 @@ _NORMS: dict[str, Callable[..., SeenCall]] = {
     "group_norm_grad": lambda dy, mean, rstd, x, gamma, num_groups, **wanted: backward(
         dy, b.group_norm(x, gamma, gamma, num_groups)
     ),
+    "deep_norm": b.deep_norm,
+    "group_norm_silu": b.group_norm_silu,
     "instance_norm": _instance_norm,
     "instance_norm_grad": lambda dy, x, variance, mean, gamma: backward(
         b.channels_first(dy, "NDHWC"), _instance_norm(x, gamma, gamma, data_format="NDHWC")

@@ -139,14 +139,11 @@ def _inputs_of_api(row: Row) -> tuple[SeenTensor | None, ...]:
         if (tensor := tensors[index]) and strides:
             tensors[index] = _strided(tensor, strides, _entry(offsets, index) or 0)
     outputs = _listed(row, "output_tensor_indexes")
-    # What an in-place API writes to is its input too.
-    if "Inplace" in row[_API_COLUMN]:
-        outputs = []
-    return tuple(
-        tensor
-        for index, tensor in enumerate(tensors)
-        if index not in outputs and index - len(tensors) not in outputs
-    )
+    places = [at for at in range(len(tensors)) if at in outputs or at - len(tensors) in outputs]
+    # An API's outputs come last, and one that is absent is not listed among them. What an in-place
+    # API writes to is its first input too.
+    first_output = min((at for at in places if at > 0), default=len(tensors))
+    return tuple(tensors[:first_output])
 
 
 def _strided(tensor: SeenTensor, strides: Any, offset: Any) -> SeenTensor:

@@ -39,6 +39,9 @@ _ATTRIBUTES = ("T", "H", "mT", "mH", "real", "data")
 _UNLISTED = ("upsample", "upsample_bilinear", "upsample_nearest", "__setitem__", "new_tensor")
 # What aten's schemas do not mark as written to, by the function's last name.
 _RUNNING_STATISTICS = ("running_mean", "running_var")
+# After its result, each returns what it saves for its own backward kernel. Devices differ in the
+# dtype, the shape and even the meaning of that, so it is judged through the gradients alone.
+_NATIVE_NORMS = re.compile(r"_?native_\w+_norm(_legit(_no_training)?)?|_batch_norm_\w+_update")
 _RANDOM_FILLS = ("uniform_", "normal_", "rand_like", "randn_like")
 _RENORMALISING = ("embedding", "embedding_bag")
 # For an argument that no signature names: "arg2" is the third.
@@ -69,6 +72,8 @@ class TorchFunction:
         if returned is None and "input" in self.overwrites:
             # As `x[index] = value` does, it leaves its result in its first argument.
             return args[0]
+        if _NATIVE_NORMS.fullmatch(self.last_name):
+            returned = returned[0]
         statistics = [arguments[name].clone() for name in self._statistics_among(arguments)]
         if isinstance(returned, tuple | list):
             return *(output for output in returned if output is not None), *statistics
@@ -121,7 +126,7 @@ class TorchFunction:
         is_in_place = self.last_name.endswith("_") and not self.last_name.endswith("__")
         if is_in_place or self.last_name == "__setitem__":
             names.add("input")
-        if "norm" in self.last_name:
+        if "batch_norm" in self.last_name or self.last_name == "instance_norm":
             names.update(_RUNNING_STATISTICS)
         return tuple(sorted(names))
 
@@ -151,8 +156,11 @@ class TorchFunction:
         if self.namespace != "Tensor":
             path = "F" if self.namespace == "F" else NAMESPACES[self.namespace]
             call = f"{path}.{self.last_name}({', '.join(texts)})"
+            is_cut = _NATIVE_NORMS.fullmatch(self.last_name)
+            call += "[0]" if is_cut else ""
             if statistics := self._statistics_among(arguments):
-                star = "*" if len(schemas_of(self.aten_name)[0].returns) > 1 else ""
+                is_tuple = len(schemas_of(self.aten_name)[0].returns) > 1
+                star = "*" if is_tuple and not is_cut else ""
                 return f"({star}{call}, {', '.join(statistics)})"
             return call
         call = f"{texts[0]}.{self.last_name}({', '.join(texts[1:])})"

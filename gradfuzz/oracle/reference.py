@@ -1,7 +1,9 @@
 """Running steps on an op's reference, which gives each result with its bound."""
 
 import re
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import product
 from math import prod
@@ -204,11 +206,11 @@ class Reference:
         run.offers = list(self._offers)
         branches_token, mode_token = branches.current.set(run), mode.current.set(self._mode)
         try:
-            with np.errstate(all="ignore"), torch.enable_grad():
+            with np.errstate(all="ignore"), torch.enable_grad(), self._quietly():
                 try:
                     return self._follow_steps()
                 except MadeFromNothingError:
-                    run.offers = list(self._offers)
+                    run.offers, run.draw = list(self._offers), None
                     with TrackingAll():  # type: ignore[no-untyped-call]
                         return self._follow_steps()
         except (UntrackableError, RuntimeError) as error:
@@ -216,6 +218,17 @@ class Reference:
         finally:
             branches.current.reset(branches_token)
             mode.current.reset(mode_token)
+
+    @contextmanager
+    def _quietly(self) -> Iterator[None]:
+        """PyTorch would warn anew at each case, as that a function is deprecated. Only declared ops
+        run in other threads, where the filters cannot be changed safely."""
+        if self._op.is_declared:
+            yield
+            return
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
 
     def _explained(self, error: Exception) -> Exception:
         name = f"op {self._op.name!r}"

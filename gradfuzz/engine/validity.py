@@ -18,6 +18,8 @@ from gradfuzz.model.pytorch import torch
 from gradfuzz.model.steps import BoundCall, Place
 
 _UNINITIALISED = ("empty_like", "new_empty", "new_empty_strided", "new", "resize_", "resize_as_")
+# Their CPU kernels read past the end of an expanded tensor, which could end this process.
+_OVERRUN_EXPANDED_AXES = ("median", "nanmedian", "masked_median")
 
 
 def why_not_checkable(case: Case, references: References) -> Excuse | None:
@@ -41,6 +43,8 @@ def refusal_of_the_cpu(case: Case) -> str | None:
     """What one forward and one backward pass raise there, if anything."""
     op = find_op(case.op)
     tensors = tensors_on("cpu", case)
+    if case.op in _OVERRUN_EXPANDED_AXES:
+        tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
     bound = BoundCall(
         lambda given: call(op.reference, given, case.options),
         {name: tensors[name] for name in case.input_names},

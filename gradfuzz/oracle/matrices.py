@@ -31,7 +31,7 @@ def _cholesky_solve(b: Tensor, factor: Tensor, upper: bool = False) -> Any:
 
 
 def _cholesky_inverse(factor: Tensor, upper: bool = False) -> Any:
-    identity = torch.eye(factor.shape[-1], dtype=factor.dtype)
+    identity = torch.ones(factor.shape[:-1], dtype=factor.dtype).diag_embed()
     inverse = torch.linalg.solve_triangular(factor.mT if upper else factor, identity, upper=False)
     return inverse.mT @ inverse
 

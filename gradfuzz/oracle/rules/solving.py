@@ -23,6 +23,11 @@ def _transposed(x: Approx) -> Approx:
     return x.moved(lambda array: np.swapaxes(array, -1, -2))
 
 
+def _identity_like(a: Approx) -> Array:
+    """An empty batch may have matrices of any size, so none is made for it."""
+    return np.broadcast_to(np.eye(a.shape[-1]), a.shape) if a.value.size else a.value
+
+
 def _solved(a: Approx, inverse: Array, b: Approx, *, left: bool = True) -> Approx:
     """X in AX = B, or in XA = B. The error of `a` includes what the kernel adds to it."""
     if not left:
@@ -43,12 +48,12 @@ def _solved(a: Approx, inverse: Array, b: Approx, *, left: bool = True) -> Appro
 def _solve_triangular(
     a: Approx, b: Approx, *, upper: bool, left: bool = True, unitriangular: bool = False
 ) -> Approx:
-    size = a.shape[-1]
-    skipped = int(unitriangular)
-    a = a.moved(lambda array: np.triu(array, skipped) if upper else np.tril(array, -skipped))
-    value = a.value + skipped * np.eye(size)
-    inverse = on_arrays(torch.linalg.solve_triangular, value, np.eye(size), upper=upper)
-    error = a.errors + (size + 1) * STEP * np.abs(value)
+    identity, skipped = _identity_like(a), int(unitriangular)
+    triangle, diagonal = (torch.triu, skipped) if upper else (torch.tril, -skipped)
+    a = a.moved(lambda array: on_arrays(triangle, array, diagonal))
+    value = a.value + skipped * identity
+    inverse = on_arrays(torch.linalg.solve_triangular, value, identity, upper=upper)
+    error = a.errors + (a.shape[-1] + 1) * STEP * np.abs(value)
     return _solved(Approx(value, error), inverse, b, left=left)
 
 
@@ -58,7 +63,10 @@ def _multiplied_out(factors: Approx, pivots: Array) -> Approx:
     order, lower, upper = (
         each.numpy() for each in torch.lu_unpack(torch.tensor(factors.value), torch.tensor(pivots))
     )
-    lower_error, upper_error = np.tril(factors.errors, -1), np.triu(factors.errors)
+    lower_error, upper_error = (
+        on_arrays(torch.tril, factors.errors, -1),
+        on_arrays(torch.triu, factors.errors),
+    )
     carried = lower_error @ (np.abs(upper) + upper_error) + np.abs(lower) @ upper_error
     # Where rounding decides a pivot, a kernel's factors have their zeros in other places.
     largest = np.abs(upper).max(_MATRIX_AXES, keepdims=True, initial=0)
@@ -107,7 +115,7 @@ def _saved_factors(
     # The formula tells by the strides whether they are the factors of the transpose.
     results = kernel(matrix if like.is_contiguous else matrix.mT.contiguous().mT)
     factors, pivots = (each.numpy() for each in results[place : place + 2])
-    if a.error is None:
+    if a.error is None or not a.value.size:
         return Approx(factors), pivots
     worst = a.error.max(_MATRIX_AXES, keepdims=True, initial=0)
     diagonal = np.abs(np.diagonal(factors, 0, -2, -1))[..., None, :]
@@ -133,7 +141,7 @@ def _solve(
 
 @rule("linalg_inv_ex")
 def _inverse(a: Approx, *, check_errors: bool = False) -> tuple[Approx, Array]:
-    return _solved_by_elimination(a, Approx(np.eye(a.shape[-1]))), _no_errors(a)
+    return _solved_by_elimination(a, Approx(_identity_like(a))), _no_errors(a)
 
 
 def _singular_values(a: Approx) -> tuple[Array, Array]:

@@ -11,6 +11,7 @@ import pytest
 
 from gradfuzz.emulator.errors import NotEmulated
 from gradfuzz.emulator.packages import compiler, stand_ins
+from gradfuzz.emulator.packages.package import loading_problems
 
 SOURCES = Path(__file__).parent / "toy_package"
 LINES = (SOURCES / "scale.cpp").read_text().splitlines()
@@ -161,6 +162,16 @@ def test_a_slow_compiler_makes_no_hang(installed):
     slow.chmod(0o755)
     done = replayed_with(installed, slow, "--timeout 3")
     assert (done.new, done.op("careful")["outcomes"]) == ([], {"not-emulated": 1})
+
+
+def test_a_library_that_needs_more_of_cann_is_named_with_what_it_lacks(tmp_path, monkeypatch):
+    library = put(tmp_path / "newer/op_api/lib/libcust_opapi.so", "")
+    source = put(tmp_path / "api.c", "int NnopbaseNew(void); int f(void) { return NnopbaseNew(); }")
+    subprocess.run(["gcc", "-shared", "-fPIC", "-Wl,-z,now", "-o", library, source], check=True)
+    monkeypatch.setenv("ASCEND_CUSTOM_OPP_PATH", f"{tmp_path / 'newer'}:{tmp_path / 'absent'}:")
+    assert list(loading_problems()) == [
+        "the aclnn library of vendor newer does not load: undefined symbol: NnopbaseNew"
+    ]
 
 
 @pytest.fixture

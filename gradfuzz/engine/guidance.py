@@ -30,7 +30,7 @@ _ALL_CORES = 40
 # After this many edits in a row that give no case, a drawn one takes the turn.
 _FUTILE_EDITS = 6
 # After this many edited cases that reach nothing new, they come half as often, then a third.
-_PATIENCE = 50
+_PATIENCE = 20
 # It gives a fused kernel's first case a tail.
 _ODD_ELEMENTS = 3
 

@@ -10,6 +10,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from gradfuzz.emulator.packages.package import loading_problems
 from gradfuzz.model import formats
 from gradfuzz.model.device_settings import DeviceSettings
 from gradfuzz.model.dtypes import FLOATS
@@ -250,6 +251,8 @@ class AscendAdapter(Adapter):
                 "the aclop route, which private formats need, is switched off: "
                 "unset ACL_OP_INIT_MODE, or set it to 0 or 1"
             )
+        if said.is_missing_function:
+            reply.notes += loading_problems()
         self._leaked_entries += said.leaked_entries
         reply.faulted |= said.is_device_fault
         reply.failed_in_queue |= said.is_late and self.spec.task_queue > 0

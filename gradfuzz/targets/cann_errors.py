@@ -50,6 +50,10 @@ class CannError:
         return "ACL_OP_INIT_MODE" in self.text
 
     @property
+    def is_missing_function(self) -> bool:
+        return "not in libopapi.so" in self.text
+
+    @property
     def is_device_fault(self) -> bool:
         return any(str(code).startswith(_FAULT_FAMILIES) for code in self._codes)
 

@@ -1,6 +1,8 @@
 """An installed custom-op package: one vendor's folder, and what it says of each kernel."""
 
+import ctypes
 import json
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -128,6 +130,18 @@ class Package:
 def package_of(library: str) -> Package:
     """`library` is its op_api/lib/libcust_opapi.so."""
     return Package(Path(library).absolute().parents[2])
+
+
+def loading_problems() -> Iterator[str]:
+    """Why aclnn libraries do not load. A package's own error says only that an op is missing."""
+    for folder in filter(None, os.environ.get("ASCEND_CUSTOM_OPP_PATH", "").split(os.pathsep)):
+        library = Path(folder, "op_api", "lib", "libcust_opapi.so")
+        try:
+            if library.is_file():
+                ctypes.CDLL(str(library))
+        except OSError as error:
+            cause = str(error).removeprefix(f"{library}: ")
+            yield f"the aclnn library of {Package(Path(folder)).label} does not load: {cause}"
 
 
 def _parameters(description: dict[str, Any], role: str) -> Iterator[Parameter]:

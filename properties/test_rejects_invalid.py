@@ -19,6 +19,7 @@ from gradfuzz.properties.mistakes import (
 )
 from gradfuzz.properties.spoiling import forward_with
 from gradfuzz.strategies import cases
+from gradfuzz.targets.cann_errors import KERNEL_FAULT
 
 # The CPU stumbled, or lacks a kernel. Neither says that the call is invalid.
 _NO_REFUSAL = re.compile(r"INTERNAL ASSERT|NotImplementedError|out of memory")
@@ -53,6 +54,10 @@ def test_rejects_invalid(case: Case, device: Device, mistake: str) -> None:
     error = device.attempt(invalid, forward_with, **spoiling).error
     if error is None:
         message = f"{mistake}: the call returned, where the CPU raises {refusal}"
+        raise Falsified(Failure("accepts-invalid", made.spoils, message))
+    if error.message.startswith(KERNEL_FAULT):
+        # The error is the emulator's own. On a card nothing would have stopped the kernel.
+        message = f"{mistake}: the kernel ran, where the CPU raises {refusal}; {error.message}"
         raise Falsified(Failure("accepts-invalid", made.spoils, message))
     if gave_up := _EMULATOR_GAVE_UP.search(error.message):
         raise Skipped(Excuse("not-emulated", f"argument checks for the {gave_up[1]}"))

@@ -210,6 +210,12 @@ def test_an_emulated_kernel_that_gives_up_is_no_evidence_of_a_check():
     assert "aclnnLayerNorm" in verdict.detail
 
 
+def test_a_kernel_that_faults_on_an_invalid_call_has_not_rejected_it():
+    message = "kernel fault: reads_past_tensor at norm.cpp:9"
+    verdict = verdict_of(NORM, "weight shorter", checker_on(Card({"layer_norm": raising(message)})))
+    assert [(f.kind, message in f.message) for f in verdict.failures] == [("accepts-invalid", True)]
+
+
 def test_a_mistake_that_an_edited_case_no_longer_allows_does_not_apply():
     assert verdict_of(NORM, "bias shorter", checker_on()).outcome == "not-applicable"
 

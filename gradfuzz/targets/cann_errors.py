@@ -5,6 +5,9 @@ from typing import Literal
 
 from gradfuzz.targets.error_text import says_unsupported
 
+# How a failure begins if the emulator has stopped a package's Ascend C kernel.
+KERNEL_FAULT = "kernel fault: "
+
 _CODE = re.compile(
     r"(?:error code is|error code:|errorcode[:=]|result =|failed,)\s*(\d{6})\b", re.IGNORECASE
 )
@@ -82,7 +85,7 @@ class CannError:
     @property
     def kernel_fault(self) -> str | None:
         """What the emulator saw a package's Ascend C kernel do wrong."""
-        fault = re.search(r"gradfuzz-emulator: (kernel fault: .*)", self.text)
+        fault = re.search(f"gradfuzz-emulator: ({KERNEL_FAULT}.*)", self.text)
         return fault[1] if fault else None
 
     @property

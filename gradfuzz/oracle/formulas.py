@@ -91,7 +91,13 @@ def _attention_without_sink(
     return attention(query, key, value, pse=pse, atten_mask=atten_mask, **options)
 
 
+def _conv1d_without_bias(input: Tensor, weight: Tensor, bias: Tensor, **options: Any) -> Tensor:
+    """Only its output means anything."""
+    return F.conv1d(input, weight, bias * 0, **options)
+
+
 FORMULAS = {
+    "conv1d-without-bias": Formula(_conv1d_without_bias, ("conv1d",)),
     "attention-without-sink": Formula(_attention_without_sink, ("npu_fusion_attention",)),
     "rrelu-passes-zero": Formula(_rrelu_passes_zero, ("rrelu",)),
     "l1-nan-is-below": Formula(_l1_nan_is_below, ("l1_loss", "smooth_l1_loss")),

@@ -9,6 +9,8 @@ from gradfuzz.model.case import Case
 from gradfuzz.model.dtypes import FLOAT_INFO
 from gradfuzz.model.values import Arrays
 
+_WIDE_PATCH = 64
+
 
 class Condition(NamedTuple):
     # The values come on demand, since those of a large case take long to make.
@@ -38,7 +40,14 @@ def _has_base_beyond_fp16(case: Case, arrays: Callable[[], Arrays]) -> bool:
     return isinstance(base, int | float) and abs(base) > FLOAT_INFO["float16"].largest
 
 
+def _cuts_one_channel_into_patches(case: Case, arrays: Callable[[], Arrays]) -> bool:
+    channels, width = case.inputs[1].shape[1], case.inputs[1].shape[-1]
+    stride = np.ravel(np.asarray(case.options.get("stride", 1)))[-1]
+    return bool(channels == 1 and stride == width >= _WIDE_PATCH)
+
+
 CONDITIONS = {
+    "wide-patches": Condition(_cuts_one_channel_into_patches, ("conv1d",)),
     "base-beyond-fp16": Condition(_has_base_beyond_fp16, ("__rpow__", "pow")),
     "antialiased-column": Condition(
         _is_antialiased_column, ("interpolate", "_upsample_bilinear2d_aa")

@@ -14,6 +14,7 @@ _UNSUPPORTED = re.compile(
             r"\bonly support",
             r"does not have a deterministic implementation",
             r"unsafe to autocast",
+            r"expected \w+ to be on cpu",
         ]
     ),
     re.IGNORECASE,

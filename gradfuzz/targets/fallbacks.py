@@ -134,4 +134,18 @@ def _is_on_npu(keys: Any) -> bool:
 
 def _pass_on(overload: Any, keys: Any, args: Any, kwargs: Any) -> Any:
     below = keys.remove(getattr(torch._C.DispatchKey, _WATCHED_KEY))
+    if any(isinstance(each, Tensor) for each in args):
+        first = next(each for each in args if isinstance(each, Tensor))
+        pairs = zip(args, overload._schema.arguments, strict=False)
+        args = [_as_declared(each, str(declared.type), first) for each, declared in pairs]
     return overload.redispatch(below, *args, **kwargs)
+
+
+def _as_declared(argument: Any, declared: str, beside: Tensor) -> Any:
+    """The 2.5 of `copysign(x, 2.5)` reaches a kernel as a tensor, but one in Python as a number."""
+    if declared != "Tensor" or not isinstance(argument, int | float):
+        return argument
+    dtype = torch.result_type(beside, argument)
+    # Beside a float tensor with axes, one without them does not widen the result.
+    keeps_every_digit = beside.ndim > 0 and beside.is_floating_point()
+    return torch.tensor(argument, dtype=torch.float64 if keeps_every_digit else dtype)

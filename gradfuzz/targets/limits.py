@@ -209,10 +209,15 @@ def _grouped_matmul(case: Case, info: TargetInfo) -> str | None:
     return _from_a2_on(case, info)
 
 
+def _tensor_split(case: Case, info: TargetInfo) -> str | None:
+    return "PyTorch takes a tensor of sections only on the CPU" if len(case.inputs) > 1 else None
+
+
 _RULES: dict[tuple[str, str], Callable[[Case, TargetInfo], str | None]] = {
     ("max_unpool1d", "forward"): _unpool,
     ("max_unpool2d", "forward"): _unpool,
     ("max_unpool3d", "forward"): _unpool,
+    ("tensor_split", "forward"): _tensor_split,
     ("mse_loss", "backward"): _mse_backward,
     ("binary_cross_entropy", "forward"): _bce_weight,
     ("npu_swiglu", "forward"): _swiglu,

@@ -27,7 +27,8 @@ from gradfuzz.engine.known import KnownIssues
 from gradfuzz.engine.reproducer import Reproducer
 from gradfuzz.engine.schedule import Clock, StoppedError
 from gradfuzz.engine.search import Search
-from gradfuzz.engine.sources import Source, support_of
+from gradfuzz.engine.seeds import source_for
+from gradfuzz.engine.sources import support_of
 from gradfuzz.engine.workers import Workers
 from gradfuzz.model.pytorch import torch
 from gradfuzz.reports.text import describe
@@ -75,7 +76,7 @@ def pursue(quest: Quest, workers: Workers, issues: list[KnownIssue], seed: int, 
     wanted = [issue for issue in issues if issue.id in wanted_ids]
     checker = Checker(workers, [issue for issue in issues if issue.id not in wanted_ids])
     op = find_op(quest.op)
-    source = Source(op, support_of(op, workers.info), f"{seed}/0/{op.name}", MOST_ELEMENTS)
+    source = source_for(op, support_of(op, workers.info), f"{seed}/0/{op.name}", MOST_ELEMENTS)
     search = Search(checker, source, [find_property(quest.property_name)], [])
     workers.refresh()
     for _ in search.cases(cases):

@@ -58,6 +58,7 @@ def evidence_of(file: CaseFile, checker: Checker) -> Evidence:
         fallback=verdict.reply.fallback,
         first_seen_on=file.finding.target if file.finding else None,
         raises=errors[0] if errors and failure.kind != "error" else None,
+        launches=tuple(map(str, verdict.reply.launches)),
     )
 
 

@@ -55,6 +55,8 @@ class Evidence:
     first_seen_on: str | None
     # The stage of an error that the run met besides.
     raises: str | None = None
+    # The Ascend C kernels that the emulator ran, in words.
+    launches: tuple[str, ...] = ()
 
     def without_paths(self, text: str) -> str:
         return without_paths(text, (*self.spec.preload, *self.spec.op_files))
@@ -101,7 +103,12 @@ def _provenance(evidence: Evidence) -> str:
     kind = evidence.info.kind
     if kind == "npu":
         return "**Seen on NPU hardware.**"
-    if kind == "emulator":
+    if evidence.launches:
+        how = (
+            "The package's own tiling code ran on gradfuzz's CANN emulator, and its Ascend C "
+            "source was compiled for the CPU. NumPy code stands in for CANN's own kernels."
+        )
+    elif kind == "emulator":
         how = (
             "torch_npu ran on gradfuzz's CANN emulator, where NumPy code stands in for the "
             "kernels. That shows what the host layer does, and not what CANN does."
@@ -128,6 +135,7 @@ def _environment(evidence: Evidence) -> list[str]:
     if info.kind in ASCEND:
         lines.append(f"JIT compile mode: {'on' if info.jit else 'off'}")
     lines += [f"{option}: {value}" for option, value in info.options.items()]
+    lines += [f"Kernel: {launch}" for launch in evidence.launches]
     if evidence.fallback:
         lines.append(f"Fell back to the CPU: {evidence.fallback}")
     lines += [f"Run first, and not part of the test: {path.name}" for path in evidence.spec.preload]

@@ -179,6 +179,12 @@ def test_only_a_card_counts_as_hardware(target, first_seen_on, words):
     assert words in texts_of(made_up(target, first_seen_on=first_seen_on), "a")["a.md"]
 
 
+def test_an_issue_says_that_a_packages_own_kernel_ran():
+    text = texts_of(made_up("emulator", launches=("Scale of toy",)), "a")["a.md"]
+    assert "**Not seen on NPU hardware.** The package's own tiling code ran" in text
+    assert "Kernel: Scale of toy" in text
+
+
 OP_FILE = """
 import functools
 import torch

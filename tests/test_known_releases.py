@@ -1,9 +1,11 @@
 """On which releases a known issue holds. The engine runs in process, on a fake target."""
 
 import pytest
+import tomli
 from building import case_of
 from fake_target import Card, healthy, when, wrong
 
+from gradfuzz.store import known
 from gradfuzz.store.casefile import CaseFile
 
 ISSUE = """
@@ -62,6 +64,17 @@ def test_an_entry_about_mx_driving_holds_only_where_that_is_installed(tmp_path, 
     (tmp_path / "case.json").write_text(CaseFile.of(case).text())
     card = Card({"relu": wrong}, versions={"torch": "2.13.0", **installed})
     assert card.run(tmp_path / "out", "relu", cases=8, known=[tmp_path / "known.toml"])[0] == status
+
+
+def test_shipped_entries_lose_only_the_ops_that_an_older_torch_lacks(monkeypatch):
+    path = known.SHIPPED / known.KNOWN_FILE
+    written = [entry["ops"] for entry in tomli.loads(path.read_text(encoding="utf-8"))["issue"]]
+    assert [issue.ops for issue in known.read_known([path])] == written
+    op_named = known.op_named
+    monkeypatch.setattr(known, "op_named", lambda op: None if op == "glu" else op_named(op))
+    left = [[op for op in ops if op != "glu"] for ops in written]
+    monkeypatch.setattr(known, "_check_names", lambda place, issue: None)
+    assert [issue.ops for issue in known.read_known([path])] == list(filter(None, left))
 
 
 def test_a_case_that_is_right_once_by_chance_does_not_end_its_entry(run):

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from gradfuzz.model.errors import UsageError
 from gradfuzz.store.known import KNOWN_FILE
+from gradfuzz.store.known import SHIPPED as SHIPPED
 from gradfuzz.store.summary import RUNS_FOLDER, SUMMARY_FILE
 
-SHIPPED = (Path(__file__).parent.parent / "corpus").resolve()
 # The bugs that only older releases of torch_npu have.
 OLDER_RELEASES = SHIPPED / "releases"
 # Where `gradfuzz keep` puts cases. The known-issue file marks the folder as a corpus.

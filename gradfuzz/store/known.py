@@ -32,6 +32,7 @@ from gradfuzz.store.needs import Needs
 from gradfuzz.targets.spec import TargetInfo
 
 KNOWN_FILE = "known.toml"
+SHIPPED = (Path(__file__).parent.parent / "corpus").resolve()
 _TARGETS = ("npu", "emulator", "cpu", "decomp", "inductor", "cuda")
 _STAGES = ("cast", "forward", "backward", "reading inputs", "call")
 # Among an entry's ops, for a bug in code that they all share, such as that of views and copies.
@@ -206,6 +207,8 @@ def read_known(paths: Iterable[Path]) -> list[KnownIssue]:
             )
         if not isinstance(entries, list) or not all(isinstance(e, dict) for e in entries):
             raise UsageError(f"{path}: each entry starts with [[issue]], in double brackets")
+        if path.resolve() == SHIPPED / KNOWN_FILE:
+            entries = _about_this_torch(entries)
         for number, entry in enumerate(entries, 1):
             place = f"{path}: issue {entry.get('id', number)!r}"
             _check_entry(place, entry)
@@ -216,6 +219,19 @@ def read_known(paths: Iterable[Path]) -> list[KnownIssue]:
                 issue.case = path.parent / issue.case
             issues[issue.id] = issue
     return list(issues.values())
+
+
+def _about_this_torch(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Our own entries may name functions that only a newer PyTorch has."""
+    kept = []
+    for entry in entries:
+        named = entry.get("ops")
+        # In a checkout, `keep --known` adds a user's entries to the same file.
+        if entry.get("own_op") or not isinstance(named, list):
+            kept.append(entry)
+        elif ops := [op for op in named if op == _UNDECLARED_OPS or op_named(op)]:
+            kept.append({**entry, "ops": ops})
+    return kept
 
 
 def _check_entry(place: str, entry: dict[str, Any]) -> None:

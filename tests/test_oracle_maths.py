@@ -135,3 +135,23 @@ def test_the_bound_of_an_inverse_grows_with_the_condition():
 def test_a_matrix_that_rounding_decides_about_has_no_bound(function, matrix, cause):
     with pytest.raises(UsageError, match=cause):
         assert_gradients_match(function, torch.tensor(matrix))
+
+
+def test_a_histogram_must_be_exact_unless_a_value_is_at_an_edge():
+    def counted(x):
+        return x.detach().histc(3, 0, 1) * x.sum()
+
+    check = Check.of(counted, [0.0, 0.1, 0.5, 1.0])
+    assert check.verdicts() == {}
+    assert check.verdicts(changed(check.results(), "output", np.flip)) == {"output": "wrong-value"}
+    with pytest.raises(UsageError, match="next bin"):
+        assert_gradients_match(counted, torch.tensor([1 / 3]))
+
+
+@pytest.mark.parametrize(
+    "function", [torch.maximum, lambda x, n: torch.cat([x, n]), lambda x, n: (x * 0 + 1000) - n]
+)
+def test_a_promoted_integer_may_be_rounded_and_no_more(function):
+    check = Check.of(lambda x: function(x, torch.tensor([1001])), [0.5], dtype="bfloat16")
+    assert check.verdicts() == {}
+    assert "output" in check.verdicts(changed(check.results(), "output", lambda a: a + 32))

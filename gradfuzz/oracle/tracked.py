@@ -26,6 +26,7 @@ _FILLS = {"zeros": 0.0, "empty": 0.0, "empty_strided": 0.0, "ones": 1.0, "full":
 # These round nothing, but jump with their operands. PyTorch's own kernel serves for exact ones.
 _JUMPING = frozenset(
     {"_local_scalar_dense", "equal", "isin", "searchsorted", "bucketize", "frexp", "nextafter"}
+    | {"allclose", "_unique2", "unique_dim", "unique_consecutive"}
 )
 _META = torch.device("meta")
 # A view of this has no memory, and tells where PyTorch would put the elements of a real one.
@@ -117,6 +118,8 @@ def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if RULES[name].roundings == EXACT:
             # No rounding of the result covers that of a whole number, such as a fill of -10000.
             args = _scalars_as_floats(func, args)
+        if _is_pointwise(func):
+            args = _integers_as_floats(args, dtype)
         results = _apply_rule(name, args, kwargs, dtype)
         position = RULES[name].dtype_of
         if position is not None and args[position].dtype != dtype:
@@ -178,6 +181,8 @@ def _viewed(func: Any, args: Any, kwargs: dict[str, Any], *, in_place: bool) -> 
 def _moved(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     # Only the ops that join a list promote. The others cast to their first operand's dtype.
     dtype = args[0].dtype if isinstance(args[0], Tensor) else _promoted(args)
+    if name in ("cat", "stack"):
+        args = [_integers_as_floats(args[0], dtype), *args[1:]]
     if "index_put" in name:
         name, args = "index_put", args[:4]
     operands = [_unwrap(arg, dtype) for arg in args]
@@ -253,6 +258,23 @@ def _scalars_as_floats(func: Any, args: Any) -> list[Any]:
     for place in _scalar_positions(func):
         if place < len(args) and type(args[place]) is int:
             converted[place] = float(args[place])
+    return converted
+
+
+@cache
+def _is_pointwise(func: Any) -> bool:
+    return torch.Tag.pointwise in func.tags
+
+
+def _integers_as_floats(args: Any, dtype: torch.dtype) -> list[Any]:
+    """An integer tensor that is promoted may be rounded to `dtype` before it is used."""
+    converted = list(args)
+    for place, arg in enumerate(args):
+        if type(arg) is Tensor and arg.dtype in (torch.int16, torch.int32, torch.int64):
+            value = arg.numpy().astype(np.float64)
+            error = np.asarray(np.abs(rounded(value, storage_name(dtype)) - value))
+            x = Approx(value, error if error.any() else None)
+            converted[place] = track(Contents(x, x), dtype)
     return converted
 
 

@@ -1,4 +1,4 @@
-"""Running totals, products of many factors, and reductions that scatter."""
+"""Running totals, products of many factors, reductions that scatter, and counts."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -103,3 +103,21 @@ def _scatter_reduce(
     inherited = carry(lambda a: a.errors, "sum")
     error = inherited + running_total_error(magnitude, inherited, terms, like.dtype)
     return one_more_step(Approx(value, error / terms if reduce == "mean" else error))
+
+
+@rule("histc", exact_options=True)
+def _histc(x: Approx, bins: int = 100, min: float = 0, max: float = 0) -> Approx:
+    """Models count the tokens of each expert with it."""
+    if x.errors.any() or not np.isfinite(x.value).all():
+        raise NotImplementedError("of Inf, NaN or values that have been rounded")
+    if min == max and x.value.size:
+        min, max = float(x.value.min()), float(x.value.max())
+    if min < max:
+        places = (x.value - min) * bins / (max - min)
+        edges = np.rint(places)
+        reach = 4 * STEP * bins * (np.abs(x.value) + abs(min)) / (max - min)
+        # On an edge, the place is exact if the width of a bin is a power of two.
+        is_exact = (places == edges) & (np.frexp((max - min) / bins)[0] == 0.5)
+        if ((np.abs(places - edges) <= reach) & (edges > 0) & (edges < bins) & ~is_exact).any():
+            raise NotImplementedError("of a value that rounding may move to the next bin")
+    return Approx(on_arrays(torch.histc, x.value, bins, min, max))

@@ -154,9 +154,10 @@ class _GroupNormSwish(torch.autograd.Function):
         ctx.sizes = len(input), input.shape[1], prod(input.shape[2:]), groups
         ctx.scale = scale
         input = input.contiguous()
-        normal, mean, rstd = torch.native_group_norm(input, weight, bias, *ctx.sizes, eps)
+        normal, mean, rstd = torch.ops.aten.native_group_norm(input, weight, bias, *ctx.sizes, eps)
         ctx.save_for_backward(input, weight, bias, mean.to(weight.dtype), rstd.to(weight.dtype))
-        return normal * torch.sigmoid(scale * normal)
+        output: Tensor = normal * torch.sigmoid(scale * normal)
+        return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

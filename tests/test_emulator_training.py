@@ -91,6 +91,13 @@ class Watching(TorchDispatchMode):
 x = npu([1.0])
 with Watching(), torch.device("npu"):
     x.sin()
+
+from gradfuzz.targets.fallbacks import Fallbacks
+
+fallbacks = Fallbacks()
+fallbacks.after_case("copysign", "'aten::copysign.Tensor' will fall back to run on the CPU.")
+signed = torch.copysign(x.half(), -2.5)
+seen["fallback"] = [signed.tolist(), str(signed.dtype), fallbacks.after_case("copysign", "")]
 """
 
 
@@ -123,3 +130,7 @@ def test_dropout_passes_gradients_through_the_mask_that_it_drew(seen):
 
 def test_a_dispatch_mode_does_not_see_the_steps_of_a_kernel(seen):
     assert seen["watched"] == ["aten.sin.default"]
+
+
+def test_a_watched_fallback_still_takes_a_scalar(seen):
+    assert seen["fallback"] == [[-1.0], "torch.float16", "aten::copysign.Tensor"]

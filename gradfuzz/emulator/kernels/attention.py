@@ -176,7 +176,9 @@ def _spans(ends: Sequence[int], total: int) -> list[slice]:
     bounds = [0, *ends]
     while len(bounds) > 1 and bounds[-1] == 0:
         bounds.pop()
-    require(sorted(bounds) == bounds and bounds[-1] <= total, f"{ends} do not fit {total} steps")
+    leaves_some_out = len(bounds) <= len(ends)
+    fits = bounds[-1] <= total if leaves_some_out else bounds[-1] == total
+    require(fits and sorted(bounds) == bounds, f"the lengths {ends} do not fit {total} steps")
     bounds += bounds[-1:] * (len(ends) + 1 - len(bounds))
     return [slice(start, end) for start, end in pairwise(bounds)]
 

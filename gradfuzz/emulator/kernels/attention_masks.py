@@ -57,4 +57,5 @@ def hidden_scores(
     if mode == _BAND:
         return (ahead_of_last > after) | (-ahead_of_last > before)
     require(len(prefix) == batch, "there is not one prefix for each sequence")
+    require(max(prefix, default=0) <= keys, "a prefix is longer than the keys")
     return (ahead_of_last > 0) & (np.arange(keys) >= np.reshape(prefix, (batch, 1, 1, 1)))

@@ -190,6 +190,20 @@ def test_attention_with_dropout_is_left_out_and_its_kernel_is_still_tested(run):
     assert (status, summary.model.compared) == (1, 0)
 
 
+def test_an_optimizers_step_over_lists_is_compared_tensor_by_tensor(run):
+    parameters = [values(2, 3).requires_grad_(), values(5).requires_grad_()]
+    for parameter in parameters:
+        parameter.grad = parameter.detach() + 1
+
+    def step():
+        torch.nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
+        torch.optim.AdamW(parameters, amsgrad=True, foreach=True).step()
+
+    status, summary = run(step)
+    assert (status, summary.model.left_out) == (0, [])
+    assert run(None, Card({"_foreach_addcdiv_": wrong_in("output1")}))[0] == 1
+
+
 def experts():
     ends = torch.tensor([3, 3, 8], dtype=torch.int32)
     return torch._grouped_mm(values(8, 8).requires_grad_(), values(3, 8, 16).requires_grad_(), ends)

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from gradfuzz.catalog import load_op_files
@@ -43,6 +44,9 @@ def record(command: list[str], out: Path, target: TargetSpec) -> int:
         if not journal.exists():
             return status
         recording = recording_of(Journal(journal).events())
+    if status:
+        cut_short = f"the script ended with status {status}, so its later calls are not recorded"
+        recording = replace(recording, notes=(*recording.notes, cut_short))
     note = f"Recorded {_where(target)}, from {Path(command[0]).name}"
     # An earlier recording may have taken hours, so only a whole new one takes its place.
     is_whole = status == 0 and bool(recording.cases)

@@ -12,7 +12,7 @@ import numpy as np
 from gradfuzz.model.dtypes import FLOAT_INFO, Array, rounded
 from gradfuzz.model.errors import UsageError
 from gradfuzz.model.pytorch import Tensor, torch
-from gradfuzz.oracle import choices, mode
+from gradfuzz.oracle import choices, foreach, mode
 from gradfuzz.oracle.approx import Approx, RoundedOption
 from gradfuzz.oracle.composites import COMPOSITES
 from gradfuzz.oracle.contents import Contents, Layout, View, held, storage_name
@@ -111,6 +111,8 @@ def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise UntrackableError(f"the bound cannot follow {name}(out=...). Use the result instead")
     if name in ("detach", "alias"):
         return track(args[0].contents, args[0].dtype)
+    if name.startswith(foreach.PREFIX):
+        return foreach.for_each(name.removeprefix(foreach.PREFIX), args, kwargs, in_place=in_place)
     if name in VIEWS:
         return _viewed(func, args, kwargs, in_place=in_place)
     if name in RULES:

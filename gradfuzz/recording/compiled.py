@@ -19,7 +19,7 @@ def counting_compiled_code(observer: Observer) -> Iterator[None]:
             yield
     finally:
         if calls := _calls_compiled() - compiled_before:
-            why = "compiled code is not seen; record with TORCHDYNAMO_DISABLE=1"
+            why = "compiled code is not seen; record without torch.compile"
             observer.leave_out("torch.compile", why, calls)
 
 
@@ -34,5 +34,5 @@ def _count_script_module(observer: Observer, module: torch.nn.Module, args: Any)
         # Each of its parts makes one call at least.
         parts = sum(1 for _ in module.modules())
         observer.leave_out(
-            "TorchScript", "compiled code is not seen; record with PYTORCH_JIT=0", parts
+            "TorchScript", "compiled code is not seen; record without TorchScript", parts
         )

@@ -35,6 +35,7 @@ _GROWTH_PER_STEP = 4
 _LONGEST_SHARED_BY_THREE = 513
 _MOST_TAPS = 2**22
 _WIDER = 4
+_NARROWER = 8
 _MOST_ELEMENTS_TO_WIDEN = 2**16
 _MOST_TURNS = 2**16
 
@@ -143,6 +144,18 @@ def _with_wider_values(draft: Draft, support: Support, rng: Random) -> Draft | N
     return widened if bool(torch.isfinite(output).all()) else None
 
 
+def _with_narrower_values(draft: Draft, support: Support, rng: Random) -> Draft | None:
+    """OpInfo's values reach 9, where a softmax or a sigmoid is flat and so hides errors."""
+    for name, spec in draft.call.specs.items():
+        low, high = (spec.low or 0.0) / _NARROWER, (spec.high or 0.0) / _NARROWER
+        if spec.is_float and name in draft.call.arguments and low < -0.5 and high > 0.5:
+            call = draft.call
+            narrower = Call(call.op, {**call.arguments, name: replace(spec, low=low, high=high)})
+            values = ValueStyle("uniform", rng.randrange(_MOST_TURNS), scale=high - low)
+            draft = draft.with_call(narrower).changing([name], values=values)
+    return draft
+
+
 def _with_fewer_gradients(draft: Draft, support: Support, rng: Random) -> Draft | None:
     wanted = [operand.name for operand in draft.case.inputs if operand.requires_grad]
     return draft.changing([rng.choice(wanted)], requires_grad=False) if len(wanted) > 1 else None
@@ -165,6 +178,7 @@ _CHANCES: list[tuple[Mutation, float]] = [
     (_resized, 0.35),
     (_with_other_values, 0.3),
     (_with_wider_values, 0.12),
+    (_with_narrower_values, 0.2),
     (_with_ties, 0.15),
     (_with_fewer_gradients, 0.15),
     (any_dtype, 0.5),

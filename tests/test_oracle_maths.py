@@ -155,3 +155,11 @@ def test_a_promoted_integer_may_be_rounded_and_no_more(function):
     check = Check.of(lambda x: function(x, torch.tensor([1001])), [0.5], dtype="bfloat16")
     assert check.verdicts() == {}
     assert "output" in check.verdicts(changed(check.results(), "output", lambda a: a + 32))
+
+
+@pytest.mark.filterwarnings("ignore:var")
+def test_a_variance_without_degrees_of_freedom_is_not_finite():
+    check = Check.of(lambda x: x.var(correction=2.5), [1.0, 2.0])
+    assert check.verdicts() == {}
+    negative = changed(check.results(), "output", lambda a: -1.0)
+    assert check.verdicts(negative) == {"output": "wrong-value"}

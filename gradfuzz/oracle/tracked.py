@@ -76,9 +76,11 @@ class TrackingAll(torch.utils._python_dispatch.TorchDispatchMode):  # type: igno
 
 def track(contents: Contents | View, dtype: torch.dtype, *, requires_grad: bool = False) -> Tracked:
     """A view has its real strides, which decide whether `reshape` and `contiguous` copy it."""
-    layout = contents.layout if isinstance(contents, View) else (contents.result.shape,)
+    shape, strides, offset = (
+        contents.layout if isinstance(contents, View) else (contents.result.shape, None, None)
+    )
     tensor = Tensor._make_wrapper_subclass(
-        Tracked, *layout, dtype=dtype, requires_grad=requires_grad
+        Tracked, shape, strides, offset, dtype=dtype, requires_grad=requires_grad
     )
     tensor.contents = contents
     return tensor
@@ -283,14 +285,12 @@ def _integers_as_floats(args: Any, dtype: torch.dtype) -> list[Any]:
 def _apply_rule(name: str, args: Any, kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
     rule = RULES[name]
     working = None if rule.exact_options else dtype
+    options = {key: _unwrap(arg, working) for key, arg in kwargs.items()}
     if rule.wants_tensor:
         is_contiguous = not isinstance(args[0], Tensor) or args[0].is_contiguous()
-        kwargs = {**kwargs, "like": Like(storage_name(dtype), is_contiguous)}
+        options["like"] = Like(storage_name(dtype), is_contiguous)
     try:
-        results = rule.apply(
-            *(_unwrap(arg, working) for arg in args),
-            **{key: _unwrap(arg, working) for key, arg in kwargs.items()},
-        )
+        results = rule.apply(*(_unwrap(arg, working) for arg in args), **options)
     except NotImplementedError as error:
         raise UntrackableError(f"the bound cannot follow {name} {error}. {_WAY_OUT}") from None
     how = mode.current.get()
@@ -353,7 +353,7 @@ def _floats(args: Any) -> list[Tensor]:
 
 def _unwrap(arg: Any, dtype: torch.dtype | None) -> Any:
     """An argument as a rule wants it, for a kernel that works in `dtype`."""
-    if arg is None or type(arg) in (int, bool, Like):
+    if arg is None or type(arg) in (int, bool):
         return arg
     if type(arg) is Tracked:
         x = arg.contents.onward

@@ -67,8 +67,7 @@ def _as_stored(x: Approx, dtype: str) -> Approx:
 
 
 def _scaled(x: Number, alpha: Number, like: Like) -> Approx:
-    is_unit = isinstance(alpha, int | float) and abs(alpha) == 1
-    return lift(x) * alpha if is_unit else _as_stored(lift(x) * alpha, like.dtype)
+    return lift(x) * alpha if alpha in (1, -1) else _as_stored(lift(x) * alpha, like.dtype)
 
 
 @rule("add", roundings=PLAIN, wants_tensor=True)
@@ -328,7 +327,7 @@ def _var_mean(
     count = lift(x.value.size // max(mean.value.size, 1)) - (
         1 if correction is None else correction
     )
-    return squares / count, mean.reshape(squares.shape)
+    return squares / maximum(count, 0), mean.reshape(squares.shape)
 
 
 rule("var")(lambda *args, **kwargs: _var_mean(*args, **kwargs)[0])

@@ -38,7 +38,7 @@ class Special(NamedTuple):
     # At most the distance to the nearest pole.
     pole_distance: Callable[[Array], Array] = _nowhere
 
-    def __call__(self, x: Approx) -> Approx:
+    def apply(self, x: Approx) -> Approx:
         value = on_arrays(self.function, x.value)
         finite = np.isfinite(value)
         shift = x.errors + np.where(finite & np.isfinite(x.value), np.abs(x.value), 0) * (
@@ -81,14 +81,14 @@ _SPECIAL = {
     "digamma": Special(torch.digamma, 4, 1, 3, _from_gammas_poles),
 }
 for _name, _special in _SPECIAL.items():
-    rule(_name)(_special)
+    rule(_name)(_special.apply)
 
 
 @rule("polygamma")
 def _polygamma(n: int, x: Approx) -> Approx:
     if n == 0:
-        return _SPECIAL["digamma"](x)
+        return _SPECIAL["digamma"].apply(x)
     # A sum of powers of x + k, from either side of zero if x is negative. Its factor n! comes
     # from exp(lgamma(n + 1)), which magnifies a rounding by log(n!).
     steps = 8 + n * np.log(n + 1)
-    return Special(partial(torch.polygamma, n), steps, 2, 0, _from_gammas_poles)(x)
+    return Special(partial(torch.polygamma, n), steps, 2, 0, _from_gammas_poles).apply(x)

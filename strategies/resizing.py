@@ -59,7 +59,7 @@ def resized_axis(
     """With another length for one axis of the tensor `name`, and all that has to follow it."""
     old = call.specs[name].shape[axis]
     guesses = _shapes_to_try(call, name, axis, length)
-    affordable = [shapes for shapes in guesses if max(map(math.prod, shapes)) <= most_elements]
+    affordable = [shapes for shapes in guesses if max(map(_room_for, shapes)) <= most_elements]
     for options in islice(_options_to_try(call, name, axis, length), _GUESSES):
         for shapes in affordable:
             specs = {
@@ -69,6 +69,11 @@ def resized_axis(
             if candidate := _valid_call(call.op, specs, options):
                 return candidate
     return None
+
+
+def _room_for(shape: Shape) -> int:
+    """Even for an empty batch, a kernel may make a matrix of the full size, such as an identity."""
+    return math.prod(max(length, 1) for length in shape)
 
 
 def _shapes_to_try(call: Call, name: str, axis: int, length: int) -> list[tuple[Shape, ...]]:

@@ -82,7 +82,7 @@ def compare(
         for window, reference in pieces:
             shown = {n: r.array[window[: r.array.ndim]] for n, r in observed.items() if r}
             impossible_draws = impossible_draws or reference.impossible_draws(shown)
-            if reference.is_random and not comparison.informative:
+            if reference.is_noise:
                 zeros = {name: np.zeros_like(array) for name, array in shown.items()}
                 comparison.informative = bool(reference.impossible_draws(zeros))
             reference = reference.drawn_as(shown).following(indices)
@@ -98,7 +98,8 @@ def compare(
                     continue
                 got = result.array[window]
                 expected = reference.results.get(source) or Approx(np.zeros(got.shape))
-                _note_reach(comparison, name, expected, result.dtype)
+                if not reference.is_noise:
+                    _note_reach(comparison, name, expected, result.dtype)
                 worst = _worst_ratio(got, expected)
                 # A piece that passes is gone by the time a later one fails.
                 if window or not worst <= 1:

@@ -153,7 +153,12 @@ class Reference:
 
     @property
     def is_random(self) -> bool:
-        return self._run.draw is not None or self._run.noise is not None
+        return self._run.draw is not None or self.is_noise
+
+    @property
+    def is_noise(self) -> bool:
+        """Whether the output is a random fill, of which no one element has a right value."""
+        return self._run.noise is not None
 
     def drawn_as(self, results: Mapping[str, Array]) -> "Reference":
         """The results of a random op, with the mask that the target's `results` show. So too of a
@@ -167,7 +172,7 @@ class Reference:
             return self._again(self._mode, self._offers, self._recovery.mask_behind(results))
 
     def impossible_draws(self, results: Mapping[str, Array]) -> list[Failure]:
-        if self._run.noise is not None and OUTPUT in results:
+        if self.is_noise and OUTPUT in results:
             return list(self._run.noise.ruled_out(results[OUTPUT]))
         return self._recovery.ruled_out(results) if self._recovery else []
 

@@ -49,7 +49,8 @@ class Place:
     def writable(self, leaf: Tensor) -> Tensor:
         """What an in-place op gets in place of a leaf, which autograd would not let it change."""
         if leaf.requires_grad:
-            return Writable.apply(leaf)  # type: ignore[no-untyped-call]
+            writable: Tensor = Writable.apply(leaf)  # type: ignore[no-untyped-call]
+            return writable
         # Writing a tensor that needs a gradient into it would make the input need one too.
         return leaf.detach()
 

@@ -107,7 +107,7 @@ def uniform_(input: Tensor, from_: float = 0.0, to: float = 1.0) -> Tensor:
 
 def normal_(input: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
     def share_below(standard: Array) -> Array:
-        return torch.special.ndtr(torch.from_numpy(standard)).numpy()
+        return np.asarray(torch.special.ndtr(torch.from_numpy(standard)))
 
     noise = Noise(mean, std, share_below, dtype_name(input.dtype))
     return _filled(input, noise, reach=_MOST_DEVIATIONS)

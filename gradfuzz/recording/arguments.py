@@ -60,7 +60,7 @@ class Form:
             return type(value), *map(self._key_of, value)
         if isinstance(value, float) or (self._is_indexing and type(value) is int):
             self.numbers.append(repr(value))
-            return type(value)
+            return type(value).__name__
         if isinstance(value, slice):
             return self._key_of_slice(_described_slice(value))
         if isinstance(value, np.ndarray):

@@ -78,7 +78,7 @@ def _on_new_threads(mode: torch.overrides.TorchFunctionMode) -> Iterator[None]:
 
 class _Opened(threading.local):
     # The Python function whose own lines this thread is running.
-    function: FunctionType | None = None
+    function: object = None
 
 
 class _Mode(torch.overrides.TorchFunctionMode):
@@ -94,7 +94,7 @@ class _Mode(torch.overrides.TorchFunctionMode):
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
         # To read a tensor while it is traced would add to the trace.
-        if name in _INQUIRIES or self._observer.is_muted or torch.jit.is_tracing():
+        if name in _INQUIRIES or self._observer.is_muted or torch._C._is_tracing():
             return func(*args, **kwargs)
         if name == "__get__":
             return self._attribute(func, args)

@@ -156,7 +156,11 @@ def _valid_tensor(spec: TensorSpec, dtype: torch.dtype, device: str) -> Tensor:
     if spec.example and spec.is_float and device == "cpu":
         noise = torch.rand(spec.shape, generator=torch.Generator().manual_seed(0))
         return torch.lerp(torch.tensor(spec.low), torch.tensor(spec.high), noise).to(dtype)
-    return torch.full(spec.shape, _plain_value(spec), dtype=dtype, device=device)
+    value = _plain_value(spec)
+    if dtype.is_floating_point:
+        # A recorded range may be wider than the dtype that is tried.
+        value = min(max(value, torch.finfo(dtype).min), torch.finfo(dtype).max)
+    return torch.full(spec.shape, value, dtype=dtype, device=device)
 
 
 def _plain_value(spec: TensorSpec) -> float:

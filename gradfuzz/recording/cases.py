@@ -39,10 +39,13 @@ def case_of(op: Op, arguments: Arguments, call: SeenCall) -> Case:
             if total_elements(case) > MOST_ELEMENTS_IF_LARGE:
                 raise ValueError(f"it has more than {MOST_ELEMENTS_IF_LARGE:,} elements")
             check_case(op, case, most_computed=MOST_ELEMENTS_COMPUTED)
+            repeated = repeating(op, case)
+            # The meta device does not notice every mismatch of a giant call's shapes.
+            check_structure(repeated)
         except (ValueError, UsageError) as error:
             problems.append(str(error))
         else:
-            return repeating(op, case)
+            return repeated
     raise UnusableCallError(problems[0])
 
 

@@ -32,7 +32,9 @@ _MOST_ELEMENTS = {2**13: 6, 2**16: 3, 2**18: 1}
 # A result may grow with the square or the cube of a length, so a long one is reached in steps.
 _GROWTH_PER_STEP = 4
 # Where three tensors share an axis, as in attention, a kernel may hold its square in between.
-_LONGEST_SHARED_BY_THREE = 513
+_LONGEST_SQUARED = 513
+# So do these for any one axis, in their backward formulas if not before.
+_SQUARING = ("householder_product", "orgqr", "ormqr", "pinv", "pinverse", "lstsq")
 _MOST_TAPS = 2**22
 _WIDER = 4
 _NARROWER = 8
@@ -89,7 +91,8 @@ def _grown(call: Call, name: str, axis: int, length: int, limit: int) -> Call:
         if longer is None:
             continue
         sharing = sum(step in spec.shape for spec in longer.specs.values())
-        if longer.elements > limit or (sharing >= 3 and step > _LONGEST_SHARED_BY_THREE):
+        may_square = sharing >= 3 or call.op.name in _SQUARING
+        if longer.elements > limit or (may_square and step > _LONGEST_SQUARED):
             break
         if _taps(longer) > most_taps:
             break

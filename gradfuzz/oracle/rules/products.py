@@ -26,7 +26,7 @@ def _bilinear(product: Callable[[Array, Array], Array], a: Approx, b: Approx, te
         error = error + product(a.error, size_b + b.errors)
     if b.error is not None:
         error = error + product(size_a, b.error)
-    error = np.where(magnitude <= _FP32.largest, error, np.inf)
+    error = np.where(magnitude + error <= _FP32.largest, error, np.inf)
     return one_more_step(Approx(np.asarray(product(a.value, b.value)), error))
 
 

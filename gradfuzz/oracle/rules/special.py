@@ -12,6 +12,8 @@ from gradfuzz.oracle.approx import STEP, Approx, one_step
 from gradfuzz.oracle.movement import on_arrays
 from gradfuzz.oracle.rules.table import rule
 
+_EXP_OVERFLOWS = 88
+
 
 def _nowhere(x: Array) -> Array:
     return np.full(np.shape(x), np.inf)
@@ -37,6 +39,8 @@ class Special(NamedTuple):
     cancelling: float = 0
     # At most the distance to the nearest pole.
     pole_distance: Callable[[Array], Array] = _nowhere
+    # Past this, a step overflows fp32 though the result may not.
+    largest_argument: float = np.inf
 
     def apply(self, x: Approx) -> Approx:
         value = on_arrays(self.function, x.value)
@@ -51,6 +55,8 @@ class Special(NamedTuple):
             moved = np.maximum(np.abs(above - value), np.abs(below - value)) + 0 * shift
             moved = np.where(shift < self.pole_distance(x.value), moved, np.inf)
             carried = carried + np.where(shift == 0, 0, moved)
+        overflows = np.isfinite(x.value) & (np.abs(x.value) > self.largest_argument)
+        carried = np.where(overflows, np.inf, carried)
         return one_step(value, carried, lambda: x.errors == 0, steps=self.steps)
 
 
@@ -62,8 +68,8 @@ _SPECIAL = {
     "acosh": Special(torch.acosh, 3),
     "asinh": Special(torch.asinh, 3),
     "atanh": Special(torch.atanh, 3),
-    "cosh": Special(torch.cosh, 3),
-    "sinh": Special(torch.sinh, 3),
+    "cosh": Special(torch.cosh, 3, largest_argument=_EXP_OVERFLOWS),
+    "sinh": Special(torch.sinh, 3, largest_argument=_EXP_OVERFLOWS),
     "exp2": Special(torch.exp2, 1.5),
     "log2": Special(torch.log2, 1.5),
     "log10": Special(torch.log10, 2),
@@ -72,9 +78,9 @@ _SPECIAL = {
     "special_erfcx": Special(torch.special.erfcx, 4, steps_before=1),
     "special_ndtri": Special(torch.special.ndtri, 4, steps_before=1),
     # Chebyshev series of up to 30 terms, which alternate.
-    "i0": Special(torch.i0, 8),
+    "i0": Special(torch.i0, 8, largest_argument=_EXP_OVERFLOWS),
     "special_i0e": Special(torch.special.i0e, 8),
-    "special_i1": Special(torch.special.i1, 16),
+    "special_i1": Special(torch.special.i1, 16, largest_argument=_EXP_OVERFLOWS),
     "special_i1e": Special(torch.special.i1e, 16),
     # A recurrence leads up to an asymptotic series at 10, where the logarithms are 2 to 3.
     "lgamma": Special(torch.lgamma, 4, 1, 3, _from_gammas_poles),

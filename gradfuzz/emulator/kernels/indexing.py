@@ -219,12 +219,9 @@ def _one_hot(labels: Tensor, classes: int, on: Tensor, off: Tensor, axis: int) -
 
 
 def _repeat_interleave_backward(grad: Tensor, repeats: Tensor, dim: int) -> Tensor:
-    """A single count stands for all of them."""
-    if repeats.numel() == 1:
-        return grad.unflatten(dim, (-1, int(repeats))).sum(axis_of(dim, grad.ndim) + 1)
     shape = list(grad.shape)
     shape[dim] = len(repeats)
-    return grad.new_zeros(shape).index_add(dim, repeats.repeat_interleave(), grad)
+    return grad.new_zeros(shape).index_add(dim, torch.repeat_interleave(repeats), grad)
 
 
 row("IndexSelect", "tensor int tensor out", _select, Kind.MOVE)

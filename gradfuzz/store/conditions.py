@@ -46,7 +46,12 @@ def _cuts_one_channel_into_patches(case: Case, arrays: Callable[[], Arrays]) -> 
     return bool(channels == 1 and stride == width >= _WIDE_PATCH)
 
 
+def _has_no_running_statistics(case: Case, arrays: Callable[[], Arrays]) -> bool:
+    return "running_mean" not in case.input_names
+
+
 CONDITIONS = {
+    "no-running-statistics": Condition(_has_no_running_statistics, ("_native_batch_norm_legit",)),
     "wide-patches": Condition(_cuts_one_channel_into_patches, ("conv1d",)),
     "base-beyond-fp16": Condition(_has_base_beyond_fp16, ("__rpow__", "pow")),
     "antialiased-column": Condition(

@@ -33,7 +33,7 @@ def attention(
     batch = torch.broadcast_shapes(query.shape[:-2], key.shape[:-2], value.shape[:-2])  # type: ignore[no-untyped-call]
     scores = query.shape[-2] * key.shape[-2]
     count = max(_SCORES_AT_ONCE // max(scores, 1), 1)
-    operands = (_by_head(x, batch).split(count) for x in (query, key, value))
+    operands = (torch.split(_by_head(x, batch), count) for x in (query, key, value))
     parts = [
         _Kernel.apply(*part, is_causal, _scale(query, scale))  # type: ignore[no-untyped-call]
         for part in zip(*operands, _masks(attn_mask, batch, count), strict=True)
@@ -128,16 +128,16 @@ def _by_head(x: Tensor, batch: torch.Size) -> Tensor:
 def _masks(mask: Tensor | None, batch: torch.Size, count: int) -> Iterator[Tensor | None]:
     """What is added to the scores of each `count` heads."""
     if mask is None:
-        return (None for _ in torch.arange(batch.numel()).split(count))
+        return (None for _ in torch.split(torch.arange(batch.numel()), count))
     if mask.dtype == torch.bool:
         mask = torch.zeros(mask.shape).masked_fill(~mask, -torch.inf)
     mask = mask.reshape((1,) * (2 - mask.dim()) + mask.shape)
     if mask.requires_grad:
-        return iter(_by_head(mask, batch).split(count))
+        return iter(torch.split(_by_head(mask, batch), count))
     # Repeated for all heads at once, a mask would be as large as all the scores.
     distinct = mask.reshape(mask.shape[:-2].numel(), *mask.shape[-2:])
     owners = torch.arange(len(distinct)).reshape(mask.shape[:-2]).expand(batch).flatten()
-    return (distinct.index_select(0, part) for part in owners.split(count))
+    return (distinct.index_select(0, part) for part in torch.split(owners, count))
 
 
 def as_if_scaled(x: Tensor) -> Tensor:

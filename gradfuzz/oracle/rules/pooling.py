@@ -56,7 +56,7 @@ def _fractional(size: int, kernel: int, count: int, samples: Array) -> Array:
         if may_be_stored_so and not np.array_equal(starts_in(dtype), starts):
             raise NotImplementedError("with windows that rounding moves")
     last = np.full((len(samples), 1), size - kernel)
-    return np.concatenate([starts, last], 1)[..., None] + np.arange(kernel)
+    return np.asarray(np.concatenate([starts, last], 1)[..., None] + np.arange(kernel))
 
 
 def _largest_in_windows(x: Approx, axes: list[Array]) -> tuple[Approx, Array]:

@@ -163,3 +163,10 @@ def test_a_variance_without_degrees_of_freedom_is_not_finite():
     assert check.verdicts() == {}
     negative = changed(check.results(), "output", lambda a: -1.0)
     assert check.verdicts(negative) == {"output": "wrong-value"}
+
+
+def test_the_columns_past_a_matrixs_rank_are_open():
+    a = torch.ones(1025, 3) * torch.tensor([1.0, 0.3, 0.7])
+    assert_gradients_match(torch.linalg.qr, a)
+    with pytest.raises(AssertionError, match="wrong-value in output"):
+        assert_gradients_match(lambda a: torch.linalg.qr(a * 1.1), a, reference=torch.linalg.qr)

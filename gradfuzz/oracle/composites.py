@@ -49,6 +49,14 @@ def _as_strided_scatter(x: Tensor, source: Tensor, *layout: Any) -> Tensor:
     return result
 
 
+def _index_fill(x: Tensor, dim: int, index: Tensor, value: Tensor | float) -> Tensor:
+    """By a mask, since the decomposition would write each repeat of an index."""
+    shape = [size if axis == dim % x.dim() else 1 for axis, size in enumerate(x.shape)]
+    mask = torch.zeros(shape, dtype=torch.bool)
+    mask.view(-1)[index] = True
+    return x.masked_fill(mask, value)
+
+
 def _index_reduce(
     x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
@@ -104,6 +112,7 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "convert_element_type": Tensor.to,
     "copy": _copy,
     "as_strided_scatter": _as_strided_scatter,
+    "index_fill": _index_fill,
     "index_reduce": _index_reduce,
     "scatter.value": _scatter_number,
     "scatter.value_reduce": _scatter_number,

@@ -29,6 +29,8 @@ class _Vectors(NamedTuple):
 
     columns: int
     rows: int | None = None
+    # Whether each vector depends on those before it.
+    in_turn: bool = False
 
     def leading(self, results: list[Array]) -> Array:
         """One of the two, to tell the signs by, with the vectors as its columns."""
@@ -45,10 +47,19 @@ class _Vectors(NamedTuple):
             vectors[..., :count] *= signs[..., None, :count]
         return turned
 
-    def open_the_rest(self, errors: list[Array], count: int) -> None:
-        """Any vectors will do that complete the first `count` to a basis."""
+    def open_the_arbitrary(self, values: list[Array], errors: list[Array], count: int) -> None:
+        """Any vectors will do that complete the first `count` to a basis. Nor is one settled that
+        the probes turn far, though they move no single element of it much."""
+        norms = [
+            np.linalg.norm(self.leading(each)[..., :count], axis=-2) for each in (values, errors)
+        ]
+        turns_far = norms[1] > norms[0] / 2
+        if self.in_turn:
+            turns_far = np.logical_or.accumulate(turns_far, -1)
         for vectors in self._of(errors):
-            vectors[..., count:] = np.where(vectors[..., count:] == 0, 0, np.inf)
+            is_open = np.ones((*vectors.shape[:-2], 1, vectors.shape[-1]), bool)
+            is_open[..., 0, :count] = turns_far
+            vectors[is_open & (vectors != 0)] = np.inf
 
     def _of(self, results: list[Array]) -> list[Array]:
         rows = [] if self.rows is None else [results[self.rows]]
@@ -83,7 +94,7 @@ def _probed(kernel: Callable[..., Any], *operands: Approx, vectors: _Vectors | N
             total += np.square(other - value)
     errors = [np.asarray(_MARGIN * np.sqrt(total / _PROBES)) for total in squares]
     if vectors:
-        vectors.open_the_rest(errors, min(operands[0].shape[-2:]))
+        vectors.open_the_arbitrary(values, errors, min(operands[0].shape[-2:]))
     results = tuple(map(_bounded, values, errors))
     return results if len(results) > 1 else results[0]
 
@@ -129,7 +140,7 @@ def _lu_factor(a: Approx, *, pivot: bool = True, check_errors: bool = False) -> 
 
 @rule("linalg_qr")
 def _qr(a: Approx, mode: str = "reduced") -> Any:
-    return _probed(partial(torch.linalg.qr, mode=mode), a, vectors=_Vectors(0, 1))
+    return _probed(partial(torch.linalg.qr, mode=mode), a, vectors=_Vectors(0, 1, in_turn=True))
 
 
 @rule("_linalg_svd")

@@ -89,7 +89,8 @@ def pursue(quest: Quest, workers: Workers, issues: list[KnownIssue], seed: int, 
             elif recurs and len(firsts) == 1 and firsts <= matches:
                 (found,) = firsts
                 quest.found.setdefault(found, quest.cases)
-                checker.known.issues += [issue for issue in wanted if issue.id in rows[found]]
+                its_issues = [issue for issue in wanted if issue.id in rows[found]]
+                checker.known.use([*checker.known.issues, *its_issues])
         checker.findings.new.clear()
         if not quest.missing:
             return

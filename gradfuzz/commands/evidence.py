@@ -42,7 +42,7 @@ def evidence_of(file: CaseFile, checker: Checker) -> Evidence:
     issue = verdict.issues.get(failure)
     # The experiments must see this failure, and no other known one.
     while excusing := checker.known.issue_for(verdict, failure):
-        checker.known.issues.remove(excusing)
+        checker.known.use(other for other in checker.known.issues if other is not excusing)
     needs, tries = _needs_and_tries(checker, verdict, failure)
     errors = [other.result for other in verdict.reply.failures if other.kind == "error"]
     return Evidence(

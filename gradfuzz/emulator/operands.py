@@ -3,7 +3,6 @@
 import ctypes
 import math
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 
@@ -42,7 +41,7 @@ class Operand:
         self._strides = strides
         self._offset = offset
 
-    @cached_property
+    @property
     def dtype(self) -> dtypes.Dtype:
         return dtypes.from_code(self.dtype_code)
 

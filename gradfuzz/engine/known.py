@@ -1,7 +1,7 @@
 """Matching failures against the known issues."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from gradfuzz.model.dtypes import FLOAT_INFO
 from gradfuzz.model.errors import UsageError
 from gradfuzz.model.failure import FATAL, NUMERIC, Failure
 from gradfuzz.model.steps import Steps, forward_and_backward
+from gradfuzz.oracle.expectation import Expectation
 from gradfuzz.oracle.formulas import FORMULAS
 from gradfuzz.oracle.reference import NoReferenceError
 from gradfuzz.store.casefile import CaseFile
@@ -44,16 +45,24 @@ class KnownIssues:
         self._info = workers.info
         self._references = references
         self._say = say
-        self.issues = [issue for issue in issues if issue.applies_to(self._info)]
+        self.use(issue for issue in issues if issue.applies_to(self._info))
         # By id: why an issue that was seen on another release does not hold here, or None.
         self._doubts: dict[str, str | None] = {}
         # The latest verdict of another target, since each failure of a case asks for the same one.
         self._second_opinion: tuple[str, Verdict] | None = None
+        # Likewise the latest formula, a verdict's own failures, and those against that formula.
+        self._formula_tried: tuple[str, tuple[Failure, ...], list[Failure]] | None = None
+
+    def use(self, issues: Iterable[KnownIssue]) -> None:
+        """These take the place of the issues that it has."""
+        self.issues = tuple(issues)
+        # Filled as ops come up, since every case asks which issues are about its op.
+        self._by_op: dict[str, list[KnownIssue]] = {}
 
     def issue_for(self, verdict: Verdict, failure: Failure) -> KnownIssue | None:
         """A match excuses this one failure, and no other of the same case."""
         doubted = []
-        for issue in self.issues:
+        for issue in self._about(verdict.case.op):
             if self._matches(issue, verdict, failure):
                 if self.holds(issue):
                     return issue
@@ -67,8 +76,8 @@ class KnownIssues:
     def cases_of(self, op: str, wanted: Callable[[Case], bool]) -> list[Path]:
         """The files of the issues' own cases. One that cannot be read is only remarked on."""
         paths = []
-        for issue in self.issues:
-            if issue.case is None or not _is_about(issue, op):
+        for issue in self._about(op):
+            if issue.case is None:
                 continue
             try:
                 case = CaseFile.read(issue.case).case
@@ -81,7 +90,7 @@ class KnownIssues:
 
     def why_avoided(self, case: Case) -> Excuse | None:
         """What is avoided cannot be retested by the way, so it holds on newer releases too."""
-        for issue in self.issues:
+        for issue in self._about(case.op):
             if issue.avoid and case.property_name in issue.properties and self.covers(issue, case):
                 return Excuse("avoided", issue.id)
         return None
@@ -104,7 +113,7 @@ class KnownIssues:
         properties = {GRADIENTS, case.property_name}
         leeways = [
             issue.leeway
-            for issue in self.issues
+            for issue in self._about(case.op)
             if issue.leeway and properties.intersection(issue.properties)
             if not _lacks_its_suspect(issue, verdict)
             if self.covers(issue, case) and self.holds(issue)
@@ -131,6 +140,11 @@ class KnownIssues:
         if issue.id not in self._doubts:
             self._doubts[issue.id] = self._doubt(issue)
         return self._doubts[issue.id] is None
+
+    def _about(self, op: str) -> list[KnownIssue]:
+        if op not in self._by_op:
+            self._by_op[op] = [issue for issue in self.issues if _is_about(issue, op)]
+        return self._by_op[op]
 
     def _doubt(self, issue: KnownIssue) -> str | None:
         """Where its case says nothing, an entry is believed up to its last release."""
@@ -182,15 +196,29 @@ class KnownIssues:
         results = verdict.reply.results
         if verdict.request is None or results.get(failure.result) is None:
             return False
-        steps = _steps_of(verdict.request)
         try:
-            expected = self._references.by_formula(verdict.case, steps, FORMULAS[formula].function)
+            if failure.kind == "biased":
+                leans = self._by_formula(formula, verdict).leans(results)
+                return all(lean.result != failure.result for lean in leans or ())
+            theirs = self._failures_against(formula, verdict)
         except NoReferenceError:
             return False
-        if failure.kind == "biased":
-            return all(lean.result != failure.result for lean in expected.leans(results) or ())
-        theirs = expected.compare(results, saturates=self._info.saturates).failures
         return not any(_overlap(failure, other) for other in theirs)
+
+    def _failures_against(self, formula: str, verdict: Verdict) -> list[Failure]:
+        if self._formula_tried is not None:
+            tried, ours, theirs = self._formula_tried
+            if tried == formula and ours is verdict.failures:
+                return theirs
+        expected = self._by_formula(formula, verdict)
+        theirs = expected.compare(verdict.reply.results, saturates=self._info.saturates).failures
+        self._formula_tried = formula, verdict.failures, theirs
+        return theirs
+
+    def _by_formula(self, formula: str, verdict: Verdict) -> Expectation:
+        assert verdict.request is not None
+        steps = _steps_of(verdict.request)
+        return self._references.by_formula(verdict.case, steps, FORMULAS[formula].function)
 
     def _is_right_with(
         self, options: dict[str, Option], verdict: Verdict, failure: Failure

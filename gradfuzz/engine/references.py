@@ -22,6 +22,8 @@ class References:
         self._pulse = pulse
         self._current: Expectation | None = None
         self._ahead: deque[Expectation] = deque(maxlen=MOST_AHEAD)
+        # The same cases are offered at every wait until their turn, and to find a key is slow.
+        self._anticipated: deque[Case] = deque(maxlen=MOST_AHEAD)
         self._idle_work: Meanwhile | None = None
 
     def of(self, case: Case) -> Expectation:
@@ -57,6 +59,9 @@ class References:
 
     def anticipate(self, case: Case) -> None:
         """Works out a coming case's reference, unless that has been done."""
+        if any(case is earlier for earlier in self._anticipated):
+            return
+        self._anticipated.append(case)
         key = Expectation.key_of(case)
         is_current = self._current is not None and self._current.key == key
         if not is_current and not self._found(key):

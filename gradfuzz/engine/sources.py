@@ -159,7 +159,10 @@ class Source:
     def under(self, property: Property, draft: Draft) -> Draft:
         """With whatever else the property draws."""
         extras = {name: self._draw_from(strategy) for name, strategy in property.extras.items()}
-        return draft.under(property.name, extras)
+        if property.name == draft.property_name and not extras:
+            return draft
+        # The plain call is passed on, so that it is not built a second time.
+        return replace(draft, unedited=draft.case.plain).under(property.name, extras)
 
     def _draw_from(self, strategy: st.SearchStrategy[Any]) -> Any:
         return draw_with(self._rng, lambda draw: draw(strategy), f"op {self.op.name!r}")

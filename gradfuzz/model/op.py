@@ -105,7 +105,8 @@ _BUILT_IN_OP_FILES = "gradfuzz.strategies.ops"
 
 
 def all_ops() -> dict[str, Op]:
-    importlib.import_module(_BUILT_IN_OP_FILES)
+    if _BUILT_IN_OP_FILES not in sys.modules:
+        importlib.import_module(_BUILT_IN_OP_FILES)
     return DECLARED
 
 

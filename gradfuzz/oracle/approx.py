@@ -359,4 +359,8 @@ def with_underflow(error: Array, floor: float) -> Array:
     """Raises every error to `floor`, except that an exact zero stays exact."""
     if np.minimum.reduce(error, None, initial=np.inf) >= floor * _FAR_ABOVE:
         return error
-    return np.asarray(error + np.minimum(error / _FP32.roundoff, floor))
+    # In place, since a new array for each step would take longer than its arithmetic.
+    raised = np.asarray(error * (1 / _FP32.roundoff))
+    np.minimum(raised, floor, out=raised)
+    raised += error
+    return raised

@@ -44,15 +44,17 @@ class Measurement:
     def add(self, got: Array, reference: Array, dtype: str) -> None:
         limits = LIMITS.get(dtype, _EXACT)
         errors = _errors(got, reference, dtype)
-        size = np.where(np.isfinite(reference), np.abs(reference), 0)
-        largest = float(errors.max(initial=0))
         self.elements += errors.size
-        self.matched += int((errors <= limits.atol + limits.rtol * size).sum())
-        self.max_error = max(self.max_error, largest)
-        if largest > limits.cap:
-            # The standard gives the cap as a number "or 32 ULP". We allow the larger.
-            caps = np.maximum(limits.cap, _CAP_IN_ULPS * _ulp(size, dtype))
-            self.is_past_cap |= bool((errors > caps).any())
+        self.matched += errors.size
+        self.max_error = max(self.max_error, float(errors.max(initial=0)))
+        # Most elements match by `atol` alone, and need no closer look.
+        doubtful = errors > limits.atol
+        errors, reference = errors[doubtful], np.asarray(reference)[doubtful]
+        size = np.where(np.isfinite(reference), np.abs(reference), 0)
+        self.matched -= int((errors > limits.atol + limits.rtol * size).sum())
+        # The standard gives the cap as a number "or 32 ULP". We allow the larger.
+        past = errors > limits.cap
+        self.is_past_cap |= bool((errors[past] > _CAP_IN_ULPS * _ulp(size[past], dtype)).any())
 
     def outcome(self) -> CannStandard:
         matched = self.matched / self.elements if self.elements else 1.0

@@ -101,15 +101,15 @@ def compare(
                 if not reference.is_noise:
                     _note_reach(comparison, name, expected, result.dtype)
                 worst = _worst_ratio(got, expected)
-                # A piece that passes is gone by the time a later one fails.
-                if window or not worst <= 1:
-                    measured[name].add(got, expected.value, result.dtype)
                 if not worst <= 1:
                     found = mismatches.setdefault(
                         name, _Mismatches(np.zeros_like(result.array, bool))
                     )
                     piece = _Piece(window, got, result.dtype, saturates, family, reference, source)
                     worst = _record(found, piece, expected)
+                # A piece that passes is gone by the time a later one fails.
+                if window or (name in mismatches and mismatches[name].elements):
+                    measured[name].add(got, expected.value, result.dtype)
                 comparison.worst = max(comparison.worst, worst)
     for name in {**observed, **failures}:
         if name in failures:
@@ -198,9 +198,9 @@ def _record(found: _Mismatches, piece: _Piece, expected: Approx) -> float:
     """Notes the elements that are off; returns the worst ratio of those that are not."""
     window, got, options = piece.window, piece.got, [expected]
     wrong = ~piece.matches(options)
-    if wrong.any():
-        options += _other_branches(piece.reference, piece.source)
-        wrong = ~piece.matches(options)
+    if wrong.any() and (others := _other_branches(piece.reference, piece.source)):
+        options += others
+        wrong = wrong & ~piece.matches(others)
     if piece.family and (wrong & np.isnan(got)).any():
         wrong = wrong & ~_explained_by_masks(piece)
     ratios = np.asarray(np.abs(got * 1.0 - expected.value) / expected.errors)

@@ -123,7 +123,8 @@ def _sample(source: str, trials: Trials) -> _Sample | None:
     usable = (size >= _SMALLEST_NORMAL[dtype]) & (size < FLOAT_INFO[dtype].largest)
     usable &= np.isfinite(expected.errors.flat[positions])
     # No rounding changes a representable value, and a tie may be rounded away from zero.
-    usable &= np.fmod(size, ulp / 2) != 0
+    halves = size / (ulp / 2)
+    usable &= halves != np.floor(halves)
     if usable.sum() < _FEWEST_ELEMENTS:
         return None
     trial = next(trials.of(source))

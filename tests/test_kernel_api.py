@@ -152,6 +152,13 @@ def test_a_sound_kernel_writes_its_result_and_no_more(run, name, start):
     assert out.tolist() == [*start, *[UNTOUCHED] * (len(out) - len(start))]
 
 
+def test_a_member_that_is_never_set_poisons_the_output(run):
+    out, problems = run("add_to_unset_member")
+    (suspicion,) = problems.suspicions
+    assert (suspicion.kind, suspicion.place) == ("reads_unwritten", "faults.h:0")
+    assert np.isnan(out[0])
+
+
 def test_doubtful_bytes_that_reach_no_output_are_warnings(run):
     kinds = {warning.kind for warning in run("drop_what_is_doubtful")[1].warnings}
     assert kinds == {"reads_past_tensor", "reads_unwritten", "overflows_local"}

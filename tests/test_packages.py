@@ -140,6 +140,35 @@ def test_a_fault_is_a_shrunk_finding_that_a_known_issue_can_name(installed):
     assert (again.status, again.summary["findings"][0]["issue"]) == (0, "tail")
 
 
+def test_a_result_from_unwritten_memory_names_its_line_unless_it_is_dropped(installed):
+    ops = """
+        import gradfuzz
+        from hypothesis.strategies import just
+
+        def zeros(x):
+            import toy
+
+            return toy.call("Scale", x.contiguous(), factor=0.0)
+
+        x = just({"x": gradfuzz.strategies.tensor([3], finite=True, differentiable=False)})
+        for name, kernel in {"zeros": zeros, "drops": lambda x: zeros(x).fill_(0)}.items():
+            gradfuzz.define(
+                name,
+                reference=lambda x: x * 0,
+                implementation=kernel,
+                arguments=x,
+                dtypes=["float32"],
+                formats=[],
+            )
+    """
+    options = f"--op-file {installed.write('zeros.py', ops)} --properties gradients --cases 3"
+    (finding,) = installed.gradfuzz(f"run --target emulator {options}").new
+    line = 1 + [*("Muls" in line for line in LINES)].index(True)
+    suspect = rf"is nan, .* suspect: reads_unwritten at scale.cpp:{line}: .* \[core 0 of 1; tiling"
+    assert finding["op"] == "zeros"
+    assert re.search(suspect, finding["report"])
+
+
 def replayed_with(installed, compiler, options=""):
     operands = [{"name": n, "shape": [1], "dtype": "float32", "values": [1]} for n in ("x", "grad")]
     operands[0]["requires_grad"] = True

@@ -108,3 +108,16 @@ void add_past_tensor(Memory &m) {
     SetAtomicAdd<float>();
     DataCopy(m.out[124], m.a, 8);  // blame: add_past_tensor
 }
+
+// As in real kernels, the object lies in the frame of the entry, which no call has used before.
+[[gnu::always_inline]] inline
+void add_to_unset_member(Memory &m) {
+    struct Kernel {
+        Kernel() {}
+        TBuf<> buffer;
+        float sum;
+    } kernel;
+    m.pipe.InitBuffer(kernel.buffer, 32);
+    kernel.sum += m.x.GetValue(1);
+    m.out.SetValue(0, kernel.sum);
+}

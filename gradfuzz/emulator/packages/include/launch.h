@@ -45,9 +45,20 @@ public:
             return false;
         }
         keep_results();
-        if (doubts.any_was_read && !settle_doubts()) return false;
+        doubt_variables();
+        if (!settle_doubts()) return false;
         hand_back_results();
         return true;
+    }
+
+    // Puts them into `problems` from place `count` on, and returns the new count.
+    int add_problems(Severity severity, Problem *problems, int count, int room) const {
+        for (int number = 0; number < warnings.count && count < room; number++) {
+            bool is_mere_precaution = number == unset_variables && severity == WARNING;
+            if (warnings.problems[number].severity == severity && !is_mere_precaution)
+                problems[count++] = warnings.problems[number];
+        }
+        return count;
     }
 
     Problem failure{};
@@ -57,6 +68,7 @@ private:
     void (*kernel)();
     int64_t steps = STEPS_FOR_ANY_LAUNCH;
     void *results[Regions::CAPACITY] = {};  // for each region, null if the kernel left it as it was
+    int unset_variables = Doubts::NONE;     // the number of the doubt about them
 
     bool give_up(const char *reason) {
         failure.severity = GAP;
@@ -85,7 +97,14 @@ private:
 
     void run_once() {
         for (Region &region : regions) region.reset();
-        run_blocks(launch, kernel, steps);
+        run_blocks(launch, kernel, steps, unset_variables == Doubts::NONE ? 0 : doubts.read(unset_variables, 0));
+    }
+
+    // We do not see a variable being read, so every kernel has this doubt, and it has no line.
+    void doubt_variables() {
+        now.core = now.site.line = 0;
+        unset_variables = warn(kinds::READS_UNWRITTEN, "the kernel reads a variable or a member that it has not set");
+        doubts.was_read[unset_variables] = true;
     }
 
     void keep_results() {
@@ -140,18 +159,18 @@ private:
         for (uint8_t poison : POISONS) {
             doubts.poison = poison;
             if (!poison_matters(Doubts::ALL)) continue;
-            int last = 0;
+            int first = Doubts::NONE;
             bool has_culprit = false;
             for (int number = 0; number < Warnings::CAPACITY; number++) {
                 if (!doubts.was_read[number]) continue;
-                last = number;
+                if (first == Doubts::NONE) first = number;
                 if (!poison_matters(number)) continue;
                 if (!accuse(warnings.problems[number])) return false;
                 has_culprit = true;
             }
-            poison_matters(Doubts::ALL);
-            // What takes several doubts together is put down to the last of them.
-            if ((run.has_stopped || !has_culprit) && !accuse(warnings.problems[last])) return false;
+            // What takes several doubts together is put down to the first of them.
+            bool is_unexplained = poison_matters(Doubts::ALL) && (run.has_stopped || !has_culprit);
+            if (is_unexplained && !accuse(warnings.problems[first])) return false;
             keep_results();
             break;
         }
@@ -178,10 +197,8 @@ int launch(void (*kernel)(Parameters...), const Launch &launch, Problem *problem
     Launcher launcher(launch, Entry<Parameters...>::call);
     int count = 0;
     if (!launcher.run_and_check(sizeof...(Parameters))) problems[count++] = launcher.failure;
-    for (Severity severity : {SUSPICION, WARNING})
-        for (int number = 0; number < warnings.count && count < room; number++)
-            if (warnings.problems[number].severity == severity) problems[count++] = warnings.problems[number];
-    return count;
+    count = launcher.add_problems(SUSPICION, problems, count, room);
+    return launcher.add_problems(WARNING, problems, count, room);
 }
 
 }  // namespace gradfuzz

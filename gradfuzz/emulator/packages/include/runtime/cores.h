@@ -60,6 +60,8 @@ struct Registers {
 
 struct Core {
     static constexpr uint32_t STACK_BYTES = 1 << 20;
+    // The top of the stack, where a kernel's variables lie. A card has less than this.
+    static constexpr uint32_t VARIABLE_BYTES = 1 << 16;
 
     Registers registers;
     bool has_ended;
@@ -74,6 +76,7 @@ struct Run {
     const Launch *launch;
     void (*kernel)();
     int64_t steps_left;
+    uint8_t unset_variables;  // the value of each of their bytes
     Core *cores[CORES];  // by block, modulo CORES; null once a block has ended
     int barriers_at_end[CORES];
     ucontext_t scheduler;
@@ -191,6 +194,7 @@ public:
         taken->registers = Registers();
         taken->has_ended = false;
         memset(taken->shadow, 0, UB_BYTES);
+        memset(taken->stack + Core::STACK_BYTES - Core::VARIABLE_BYTES, run.unset_variables, Core::VARIABLE_BYTES);
         getcontext(&taken->context);
         taken->context.uc_stack.ss_sp = taken->stack;
         taken->context.uc_stack.ss_size = Core::STACK_BYTES;
@@ -217,7 +221,6 @@ inline void run_together(int first, int end, CorePool &pool) {
             if (is_first_turn) seat = pool.take();
             if (!seat) continue;
             core = seat;
-            now = Position();
             now.core = block;
             swapcontext(&run.scheduler, &core->context);
             if (run.has_stopped) return;
@@ -230,8 +233,9 @@ inline void run_together(int first, int end, CorePool &pool) {
     }
 }
 
-inline void run_blocks(const Launch &launch, void (*kernel)(), int64_t steps) {
-    run = Run{&launch, kernel, steps};
+inline void run_blocks(const Launch &launch, void (*kernel)(), int64_t steps, uint8_t unset_variables) {
+    run = Run{&launch, kernel, steps, unset_variables};
+    now = Position();
     CorePool pool;
     CrashGuard guard;
     int blocks = launch.blocks;

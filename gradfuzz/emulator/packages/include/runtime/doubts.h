@@ -1,5 +1,5 @@
-// Bytes whose values a kernel cannot count on: unwritten memory, what lies beside a tensor, and
-// what one local buffer has spilled into the next.
+// Bytes whose values a kernel cannot count on: unwritten memory, variables that were never set, what
+// lies beside a tensor, and what one local buffer has spilled into the next.
 //
 // Correct kernels compute on such bytes all the time, and then drop the result. So to touch them is
 // only a warning, which we call a doubt. launch.h then runs the kernel again with poison in those
@@ -18,13 +18,12 @@ struct Doubts {
     static constexpr int ALL = -2;
 
     bool was_read[Warnings::CAPACITY] = {};
-    bool any_was_read = false;
     int poisoned = NONE;  // the number of a warning, NONE or ALL
     uint8_t poison = 0;
 
     // What the kernel gets when it reads a byte that is in doubt.
     uint8_t read(int warning, uint8_t harmless) {
-        was_read[warning] = any_was_read = true;
+        was_read[warning] = true;
         return poisoned == ALL || poisoned == warning ? poison : harmless;
     }
 };

@@ -4,6 +4,8 @@ The reference first runs as the CPU would decide them. If the device disagrees, 
 every doubtful comparison leaning one way, and each element may match any one of those runs.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -70,3 +72,14 @@ class Branches:
 
 
 current: ContextVar[Branches] = ContextVar("branches")
+
+
+@contextmanager
+def in_one_branch() -> Iterator[None]:
+    """For a sum whose terms all follow one comparison, so that no device can mix their branches."""
+    run = current.get()
+    earlier, run.earlier = run.earlier, None
+    try:
+        yield
+    finally:
+        run.earlier = earlier

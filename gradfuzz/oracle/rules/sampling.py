@@ -12,6 +12,7 @@ import numpy as np
 from gradfuzz.model.dtypes import Array
 from gradfuzz.model.pytorch import torch
 from gradfuzz.oracle.approx import STEP, Approx, lift
+from gradfuzz.oracle.branches import in_one_branch
 from gradfuzz.oracle.elementary import where
 from gradfuzz.oracle.movement import move
 from gradfuzz.oracle.rules.primitives import clamp, floor
@@ -100,7 +101,9 @@ def _on_a_sound_grid(result: Approx, grid: Approx, *others: Approx) -> Approx:
     return Approx(result.value, np.full(result.shape, np.inf))
 
 
+# A point on a pixel may count to either cell. That moves weight between terms, and keeps their sum.
 @rule("grid_sampler_2d", "grid_sampler_3d")
+@in_one_branch()
 def _grid_sample(x: Approx, grid: Approx, *how: Any) -> Approx:
     terms = [
         reduce(mul, (tap.weight for tap in taps), _pixels(x, place, inside))

@@ -140,7 +140,12 @@ def select_properties(selection: str | None) -> list[Property]:
 
 def properties_for(op: Op, chosen: list[Property], selection: str | None) -> list[Property]:
     """Unless they are asked for by name, an undeclared op gets only those that suit any op."""
-    if op.is_declared or selection is not None:
+    if selection is not None:
+        return chosen
+    if op.package:
+        # What its reference refuses is our own choice, and no promise that the package has made.
+        return [each for each in chosen if each.name != "rejects_invalid"]
+    if op.is_declared:
         return chosen
     return [each for each in chosen if not each.built_in or each.name in _FOR_UNDECLARED_OPS]
 

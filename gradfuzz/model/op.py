@@ -27,6 +27,8 @@ Constraint = Callable[[dict[str, Array], Arguments], Mapping[str, Array]]
 
 # The family of PyTorch's own functions, which need no declaration.
 TORCH_FAMILY = "torch"
+# The family of mx_driving's ops, which only an Ascend target with that package has.
+DRIVING_FAMILY = "driving"
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +70,11 @@ class Op:
     def is_torch_npus(self) -> bool:
         """Whether it is a built-in op that torch_npu adds to PyTorch, as `torch.ops.npu.NAME`."""
         return self.built_in and self.name.startswith("npu_")
+
+    @property
+    def package(self) -> str | None:
+        """The custom-op package that a built-in op comes from."""
+        return "mx_driving" if self.built_in and self.family == DRIVING_FAMILY else None
 
     @property
     def kernel(self) -> str:

@@ -8,10 +8,11 @@ import numpy as np
 from gradfuzz.model.case import Case
 from gradfuzz.model.dtypes import Array
 from gradfuzz.model.failure import NUMERIC, Failure
+from gradfuzz.model.op import find_op
 from gradfuzz.reports.local_paths import without_paths
 from gradfuzz.reports.markdown import escaped, fenced
 from gradfuzz.reports.text import describe_call, title
-from gradfuzz.targets.messages import Request
+from gradfuzz.targets.messages import SUSPECT, Request
 from gradfuzz.targets.spec import ASCEND, TargetInfo, TargetSpec
 
 # A longer test is attached, and not pasted.
@@ -27,6 +28,8 @@ _RIGHT = {
     "accepts-invalid": "The call raises an error, as it does on the CPU.",
     "violation": "The property above holds.",
 }
+# A bug in one of these packages is not for torch_npu.
+_TRACKERS = {"mx_driving": "https://gitcode.com/Ascend/DrivingSDK/issues"}
 _SOFTWARE = {
     "decomp": "PyTorch's decompositions, run eagerly on the CPU",
     "inductor": "torch.compile with inductor, on the CPU",
@@ -93,6 +96,11 @@ def issue_text(evidence: Evidence, test_name: str, test: str) -> str:
         ],
     }
     parts = [f"# {prose(f'{case.op}: {title(failure)}')}"]
+    parts += [
+        f"For {package}, whose issues are at {address}"
+        for package, address in _TRACKERS.items()
+        if package == find_op(case.op).package or any(package in k for k in evidence.launches)
+    ]
     for heading, paragraphs in sections.items():
         if any(paragraphs):
             parts += [f"## {heading}", *filter(None, paragraphs)]
@@ -150,6 +158,16 @@ def _legend(evidence: Evidence) -> str:
 
 
 def _caveat(failure: Failure) -> str:
+    if SUSPECT in failure.message:
+        return (
+            "The emulator put poison into the bytes that it names. On a card they hold whatever "
+            "was there before, so the test may pass there by chance."
+        )
+    if failure.message.startswith("kernel fault:"):
+        return (
+            "This is a check of the emulator's. A card makes no such check, so there the test may "
+            "fail in another way, or pass while the kernel spoils other memory."
+        )
     if "gradfuzz-emulator:" not in failure.message:
         return ""
     return (

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradfuzz.model.case import Case
+from gradfuzz.model.case import UPSTREAM, Case
 from gradfuzz.model.dtypes import FLOAT_INFO
 from gradfuzz.model.values import Arrays
 
@@ -50,7 +50,54 @@ def _has_no_running_statistics(case: Case, arrays: Callable[[], Arrays]) -> bool
     return "running_mean" not in case.input_names
 
 
+def _products_leave_fp32(case: Case, arrays: Callable[[], Arrays]) -> bool:
+    """The longer side of a triangle squared, or either side times the upstream gradient."""
+    x, y, grad = (np.abs(arrays()[name], dtype=np.float64) for name in ("x", "y", UPSTREAM))
+    limits = np.finfo(np.float32)
+    # Half the largest, since two squares are added.
+    return any(
+        np.any((product > limits.max / 2) | ((product > 0) & (product < limits.tiny)))
+        for product in (np.fmax(x, y) ** 2, x * grad, y * grad)
+    )
+
+
+def _has_negative_box(case: Case, arrays: Callable[[], Arrays]) -> bool:
+    return bool(np.any(arrays()["boxes"] < 0))
+
+
+def _has_wide_heads(case: Case, arrays: Callable[[], Arrays]) -> bool:
+    """Wider than the floats of one repeat of a vector instruction."""
+    return any(operand.name == "value" and operand.shape[-1] > 64 for operand in case.inputs)
+
+
+def _has_tasks_left_over(case: Case, arrays: Callable[[], Arrays]) -> bool:
+    """Batch times queries times heads is no multiple of 8."""
+    return bool(np.prod(case.inputs[0].shape[:3]) % 8)
+
+
+def _most_points_in_a_voxel(arrays: Callable[[], Arrays]) -> int:
+    coors = arrays()["coors"]
+    voxels = np.ravel_multi_index(tuple(coors.T), tuple(coors.max(0) + 1))
+    return int(np.unique(voxels, return_counts=True)[1].max())
+
+
+def _has_long_voxel(case: Case, arrays: Callable[[], Arrays]) -> bool:
+    return _most_points_in_a_voxel(arrays) > 1000
+
+
+def _has_crowded_voxel(case: Case, arrays: Callable[[], Arrays]) -> bool:
+    """Its points' features, padded to multiples of 8, about fill a core's buffer."""
+    padded_width = -(-case.inputs[0].shape[1] // 8) * 8
+    return _most_points_in_a_voxel(arrays) * padded_width > 40_000
+
+
 CONDITIONS = {
+    "crowded-voxel": Condition(_has_crowded_voxel, ("driving_dynamic_scatter",)),
+    "long-voxel": Condition(_has_long_voxel, ("driving_dynamic_scatter",)),
+    "tasks-left-over": Condition(_has_tasks_left_over, ("driving_geometric_kernel_attention",)),
+    "negative-box": Condition(_has_negative_box, ("driving_border_align",)),
+    "products-leave-fp32": Condition(_products_leave_fp32, ("driving_hypot",)),
+    "wide-heads": Condition(_has_wide_heads, ("driving_geometric_kernel_attention",)),
     "no-running-statistics": Condition(_has_no_running_statistics, ("_native_batch_norm_legit",)),
     "wide-patches": Condition(_cuts_one_channel_into_patches, ("conv1d",)),
     "base-beyond-fp16": Condition(_has_base_beyond_fp16, ("__rpow__", "pow")),

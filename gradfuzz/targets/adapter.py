@@ -108,7 +108,14 @@ class Adapter(Place):
         return tuple(name for name, op in all_ops().items() if self._lacks(op))
 
     def _lacks(self, op: Op) -> bool:
-        return op.is_torch_npus and not self.spec.reference and not self.has_npu_op(op.name)
+        if self.spec.reference:
+            return False
+        if op.package:
+            return not self.has_package(op.package)
+        return op.is_torch_npus and not self.has_npu_op(op.name)
+
+    def has_package(self, name: str) -> bool:
+        return False
 
     def has_npu_op(self, name: str) -> bool:
         return False

@@ -211,6 +211,9 @@ class AscendAdapter(Adapter):
         """One for all cases, since the allocator keeps a pool of memory for each stream."""
         return self._npu.Stream()
 
+    def has_package(self, name: str) -> bool:
+        return importlib.util.find_spec(name) is not None
+
     def has_npu_op(self, name: str) -> bool:
         return hasattr(torch.ops.npu, name)
 

@@ -3,10 +3,10 @@
 from gradfuzz.model.op import declaring_built_ins
 
 with declaring_built_ins():
-    from gradfuzz.strategies.ops import ctc, glu, loss, norm, relu, smooth, softmax, unpool
+    from gradfuzz.strategies.ops import ctc, driving, glu, loss, norm, relu, smooth, softmax, unpool
 
     # isort: split
     from gradfuzz.strategies.ops import compound, fused_attention, fused_experts, fused_layers
 
-__all__ = ["ctc", "glu", "loss", "norm", "relu", "smooth", "softmax", "unpool"]
+__all__ = ["ctc", "driving", "glu", "loss", "norm", "relu", "smooth", "softmax", "unpool"]
 __all__ += ["compound", "fused_attention", "fused_experts", "fused_layers"]

@@ -170,3 +170,13 @@ def test_the_columns_past_a_matrixs_rank_are_open():
     assert_gradients_match(torch.linalg.qr, a)
     with pytest.raises(AssertionError, match="wrong-value in output"):
         assert_gradients_match(lambda a: torch.linalg.qr(a * 1.1), a, reference=torch.linalg.qr)
+
+
+def test_a_product_may_be_added_term_by_term_to_its_bias():
+    def term_by_term(bias, a, b):
+        return sum((a[:, [k]] * b[[k]] for k in range(len(b))), bias)
+
+    check = Check.of(torch.addmm, np.ones((1, 1)), np.ones((1, 40)), np.full((40, 1), 0.9 * 2**-24))
+    results = check.results(term_by_term)
+    assert check.verdicts(results) == {}
+    assert "output" in check.verdicts(changed(results, "output", lambda a: a * 1.00001))

@@ -14,6 +14,10 @@ from gradfuzz.oracle.matrices import MATRICES
 def _addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     """For some strides, `linear` stores the product before it adds the bias."""
     product = a @ b if alpha == 1 else a @ b * alpha
+    if beta and product.dtype == torch.float32:
+        # The running total may start from the bias, which is then rounded with every term. So it
+        # gets the error of a mean of that many ones: of an odd number, which is never exact.
+        bias = bias * product.new_ones(a.shape[-1] | 1).mean()
     return product.add(bias, alpha=beta) if beta else product
 
 
@@ -105,6 +109,7 @@ def _glu_backward_jvp(
 COMPOSITES: dict[str, Callable[..., Any]] = {
     **{name: _on_truths(name) for name in ("any", "all", "nonzero", "count_nonzero")},
     "addmm": _addmm,
+    "baddbmm": _addmm,
     "addr": _addr,
     "addmv": _addmv,
     "addbmm": _addbmm,

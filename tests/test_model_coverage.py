@@ -9,6 +9,7 @@ from fake_target import Card, checker_on, raising, scaled, when, wrong, wrong_in
 from test_record import recorded, values
 
 from gradfuzz import UsageError
+from gradfuzz.catalog import find_op
 from gradfuzz.engine.purposes import EVIDENCE
 from gradfuzz.model.pytorch import F, torch
 from gradfuzz.recording.folder import write_recording
@@ -18,6 +19,7 @@ from gradfuzz.run.seats import Seat
 from gradfuzz.run.settings import Settings
 from gradfuzz.store.exit_status import exit_status_of
 from gradfuzz.store.merging import merge_summaries
+from gradfuzz.store.validation import check_case
 
 
 @pytest.fixture
@@ -202,6 +204,15 @@ def test_an_optimizers_step_over_lists_is_compared_tensor_by_tensor(run):
     status, summary = run(step)
     assert (status, summary.model.left_out) == (0, [])
     assert run(None, Card({"_foreach_addcdiv_": wrong_in("output1")}))[0] == 1
+
+
+@pytest.mark.parametrize("layer", [torch.nn.GRU(3, 4, bidirectional=True), torch.nn.LSTM(3, 4, 2)])
+def test_a_recurrent_layer_is_never_called_with_weights_that_do_not_fit(layer):
+    """oneDNN would write past their end, in the fuzzer's own process."""
+    x = values(2, 1, 3)
+    (case,) = recorded(lambda: layer(x))[0].cases
+    with pytest.raises(UsageError, match="params do not fit"):
+        check_case(find_op(case.op), case.with_operand("params[1]", shape=(2, 2), values=(1.0,)))
 
 
 def experts():

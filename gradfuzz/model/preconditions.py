@@ -12,6 +12,7 @@ from typing import Any, TypeGuard
 from gradfuzz.model.pytorch import Tensor
 
 _BY_CHANNEL = ("weight", "bias", "running_mean", "running_var")
+_GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 _MAX_POOL = re.compile(r"max_pool([123])d")
 
 
@@ -35,6 +36,8 @@ def check_preconditions(last_name: str, arguments: Mapping[str, Any]) -> None:
     elif last_name.startswith("as_strided"):
         is_whole = input.is_contiguous() and not input.storage_offset()
         _require(is_whole, "on a view, its result depends on the memory around that")
+    elif last_name in _GATES:
+        _check_recurrent(_GATES[last_name], input, arguments)
     elif pool := _MAX_POOL.search(last_name):
         _check_max_pool(input.shape[-int(pool[1]) :], arguments)
 
@@ -54,6 +57,27 @@ def _check_pivots(factors: Any, pivots: Any) -> None:
     if isinstance(factors, Tensor) and isinstance(pivots, Tensor) and factors.dim() > 1:
         expected = (*factors.shape[:-2], min(factors.shape[-2:]))
         _require(pivots.shape == expected, "each matrix needs a pivot for each step")
+
+
+def _check_recurrent(gates: int, input: Tensor, arguments: Mapping[str, Any]) -> None:
+    """The modules check these shapes, and the functions that they call do not."""
+    states = [arguments["hx"]] if isinstance(arguments["hx"], Tensor) else arguments["hx"]
+    _require(all(each.dim() == 3 for each in (input, *states)), "input and hx need three axes")
+    layers = arguments["num_layers"]
+    directions = 2 if arguments["bidirectional"] else 1
+    batch = input.shape[0 if arguments["batch_first"] else 1]
+    fit = all(state.shape[:2] == (layers * directions, batch) for state in states)
+    _require(fit, "hx needs a row for each layer, direction and sequence")
+    # An LSTM may project its cell's state to a narrower output.
+    width, hidden = states[0].shape[2], states[-1].shape[2]
+    shapes: list[tuple[int, ...]] = []
+    for layer in range(layers):
+        incoming = width * directions if layer else input.shape[2]
+        weights = [(gates * hidden, incoming), (gates * hidden, width)]
+        biases = [(gates * hidden,)] * 2 if arguments["has_biases"] else []
+        projection = [(width, hidden)] if width != hidden else []
+        shapes += [*weights, *biases, *projection] * directions
+    _require([each.shape for each in arguments["params"]] == shapes, "its params do not fit")
 
 
 def _is_readable(tensor: Any) -> TypeGuard[Tensor]:

@@ -83,6 +83,9 @@ dropped = F.dropout(ones, 0.2)
 dropped.sum().backward()
 seen["dropout"] = [dropped.tolist(), ones.grad.tolist()]
 
+rows = npu([[[[0.0, 0.0], [1.0, 1.0], [2.0, 2.0]]]])
+seen["narrow"] = F.interpolate(rows, (2, 1), mode="bilinear", antialias=True).flatten().tolist()
+
 class Watching(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         seen.setdefault("watched", []).append(str(function))
@@ -134,3 +137,7 @@ def test_a_dispatch_mode_does_not_see_the_steps_of_a_kernel(seen):
 
 def test_a_watched_fallback_still_takes_a_scalar(seen):
     assert seen["fallback"] == [[-1.0], "torch.float16", "aten::copysign.Tensor"]
+
+
+def test_antialiasing_to_one_column_keeps_the_rows_apart(seen):
+    assert seen["narrow"] == pytest.approx([0.375, 1.625])

@@ -17,9 +17,20 @@ def _upsample(name: str, options: str, function: Any) -> None:
     """`options` follow the output's size: the input's size, align_corners and the scales."""
 
     def kernel(*arguments: Any) -> Any:
-        return function.default(*map(_scale_or_none, arguments))
+        return function(*map(_scale_or_none, arguments))
 
     row(f"Upsample{name}", f"tensor ints {options} out", kernel)
+
+
+def _by_axis(function: Any) -> Any:
+    """Resizes the last axis twice, as PyTorch's antialiasing is wrong for a result of width 1."""
+
+    def resize(x: Tensor, size: list[int], align_corners: bool, *scales: float | None) -> Tensor:
+        for length, scale in zip(reversed(size), reversed(scales), strict=True):
+            x = function(x.contiguous(), [x.shape[-2], length], align_corners, None, scale).mT
+        return x
+
+    return resize
 
 
 _1D, _2D, _3D = "double", "double double", "double double double"
@@ -34,9 +45,9 @@ _upsample("NearestExact2d", _2D, aten._upsample_nearest_exact2d)
 _upsample("NearestExact3d", _3D, aten._upsample_nearest_exact3d)
 _upsample("Linear1d", f"bool {_1D}", aten.upsample_linear1d)
 _upsample("Bilinear2d", f"bool {_2D}", aten.upsample_bilinear2d)
-_upsample("Bilinear2dAA", f"bool {_2D}", aten._upsample_bilinear2d_aa)
+_upsample("Bilinear2dAA", f"bool {_2D}", _by_axis(aten._upsample_bilinear2d_aa))
 _upsample("Bicubic2d", f"bool {_2D}", aten.upsample_bicubic2d)
-_upsample("Bicubic2dAA", f"bool {_2D}", aten._upsample_bicubic2d_aa)
+_upsample("Bicubic2dAA", f"bool {_2D}", _by_axis(aten._upsample_bicubic2d_aa))
 _upsample("Trilinear3d", f"bool {_3D}", aten.upsample_trilinear3d)
 
 _upsample("Nearest1dBackward", f"ints {_1D}", aten.upsample_nearest1d_backward)

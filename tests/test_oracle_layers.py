@@ -95,6 +95,18 @@ def test_the_bound_is_sound_and_tight(name):
     assert_sound_and_tight(check_of(*LAYERS[name]))
 
 
+def test_rounding_a_scale_factor_may_change_the_nearest_pixel_at_a_border_alone():
+    def by(factor):
+        return partial(F.interpolate, scale_factor=factor)
+
+    # Result 17 lies on the border between pixels 9 and 10.
+    check = check_of(by(1.7), (1, 1, 11))
+    below, above = (check.results(by(factor)) for factor in (1.6999996, 1.7000004))
+    assert (below["output"][1] != above["output"][1]).sum() == 1
+    assert check.verdicts(below) == check.verdicts(above) == {}
+    assert set(check.verdicts(check.results(by(1.64)))) == {"output", "x0.grad"}
+
+
 def test_a_lost_repeated_index_fails():
     check = check_of(partial(F.embedding, WORDS), (5, 3))
     last_write_wins = np.zeros((5, 3))

@@ -1,7 +1,8 @@
 """Max, average and adaptive pooling, and interpolation: ops over the last one to three axes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import product
 from math import ceil, prod
 from typing import Any
 
@@ -167,6 +168,22 @@ def copied(name: str, x: Approx, *options: Any) -> Approx:
     return x.moved(lambda array: by_kernel(name, array, options))
 
 
+def _nearest(resize: Callable[..., Approx], x: Approx, *options: Any) -> Approx:
+    """A kernel may round a scale factor such as 1.7, and then take the other pixel at a border."""
+
+    def readings(option: Any) -> list[Any]:
+        if not isinstance(option, float) or float(np.float32(option)) == option:
+            return [option]
+        return [option, option * (1 - 4 * STEP), option * (1 + 4 * STEP)]
+
+    result, *others = (resize(x, *each) for each in product(*map(readings, options)))
+    for other in others:
+        same = (other.value == result.value) | (np.isnan(other.value) & np.isnan(result.value))
+        reach = np.where(same, 0, np.abs(other.value - result.value) + other.errors)
+        result = Approx(result.value, np.maximum(result.errors, reach))
+    return result
+
+
 def _blurred(array: Array, rank: int, radius: int) -> Array:
     """Each element plus its neighbours."""
     for axis in range(-rank, 0):
@@ -208,9 +225,9 @@ for _rank in (2, 3):
         rule(f"{_name}_backward")(partial(_averaged, f"{_name}_backward", _rank))
 for _rank in (1, 2, 3):
     for _name in (f"upsample_nearest{_rank}d", f"_upsample_nearest_exact{_rank}d"):
-        rule(_name, roundings=EXACT, exact_options=True)(partial(copied, _name))
+        rule(_name, roundings=EXACT, exact_options=True)(partial(_nearest, partial(copied, _name)))
         _back = f"{_name}_backward"
-        rule(_back, exact_options=True)(partial(_averaged, _back, _rank))
+        rule(_back, exact_options=True)(partial(_nearest, partial(_averaged, _back, _rank)))
 for _kind, _rank in {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}.items():
     for _name in (f"upsample_{_kind}{_rank}d", f"upsample_{_kind}{_rank}d_backward"):
         rule(_name, exact_options=True)(partial(_interpolated, _name, _rank))

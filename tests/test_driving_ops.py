@@ -111,3 +111,16 @@ def test_a_sample_right_on_a_pixel_has_a_tight_bound(result):
     expectation.prepare()
     assert not expectation.compare({result: ("float32", right[result])}).failures
     assert expectation.compare({result: ("float32", right[result] * 1.01)}).failures
+
+
+def test_a_sample_that_rounding_takes_past_a_pixel_may_have_some_of_the_next():
+    operands = (
+        Operand("input", (1, 4, 1, 3), "float32", (0.0, 1.0, 1e6), requires_grad=True),
+        Operand("grid", (1, 1, 1, 2), "float32", (-1e-8, 0.0)),
+        Operand("grad", (1, 4, 1, 1), "float32", (1.0,)),
+    )
+    options = {"padding_mode": "zeros", "align_corners": True}
+    case = Case("driving_grid_sampler2d_v2", operands, options)
+    expectation = Expectation(find_op(case.op), case, lambda: None)
+    expectation.prepare()
+    assert not expectation.compare({"output": ("float32", np.full((1, 4, 1, 1), 1.1))}).failures

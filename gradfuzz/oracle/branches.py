@@ -38,6 +38,8 @@ class Branches:
     # The terms that each earlier run added up, in order. None when nothing is being recorded.
     earlier: list[list[Array]] | None = None
     terms: list[Array] = field(default_factory=list)
+    # Whether a device may take each term of a sum from another branch. See `in_one_branch`.
+    mixes_branches: bool = True
     compared: bool = False
     doubtful: bool = False
     # Whether a mask of -Inf has been applied.
@@ -59,7 +61,7 @@ class Branches:
 
         A device may take each term from a different branch, so no single run need match its sum.
         """
-        if self.earlier is None:
+        if self.earlier is None or not self.mixes_branches:
             return None
         position = len(self.terms)
         self.terms.append(terms)
@@ -78,8 +80,8 @@ current: ContextVar[Branches] = ContextVar("branches")
 def in_one_branch() -> Iterator[None]:
     """For a sum whose terms all follow one comparison, so that no device can mix their branches."""
     run = current.get()
-    earlier, run.earlier = run.earlier, None
+    before, run.mixes_branches = run.mixes_branches, False
     try:
         yield
     finally:
-        run.earlier = earlier
+        run.mixes_branches = before

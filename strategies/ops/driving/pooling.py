@@ -135,7 +135,7 @@ def driving_bev_pool_v2(
 ) -> object:
     import mx_driving
 
-    lengths = ranks_bev.cpu().unique_consecutive(return_counts=True)[1]
+    lengths = torch.unique_consecutive(ranks_bev.cpu(), return_counts=True)[1]
     starts = lengths.cumsum(0) - lengths
     runs = [each.int().to(feat.device) for each in (starts, lengths)]
     shape = [*view, feat.shape[-1]]

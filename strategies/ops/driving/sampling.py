@@ -161,10 +161,13 @@ def _deformable_aggregation(
     terms = []
     for level, size in enumerate(zip(heights, widths, strict=True)):
         camera, scale = divmod(level, scales)
-        pixels = features[:, starts[level] : starts[level + 1]].transpose(1, 2).unflatten(2, size)
+        pixels = torch.unflatten(
+            features[:, starts[level] : starts[level + 1]].transpose(1, 2), 2, size
+        )
         at = locations[:, :, :, camera]
         samples = F.grid_sample(pixels, 2 * at - 1, align_corners=False).movedim(1, -1)
-        weighed = samples.unflatten(-1, (groups, -1)) * weights[:, :, :, camera, scale, :, None]
+        by_group = torch.unflatten(samples, -1, (groups, -1))
+        weighed = by_group * weights[:, :, :, camera, scale, :, None]
         is_inside = ((at > 0) & (at < 1)).all(-1, keepdim=True)
         terms.append(torch.where(is_inside, weighed.flatten(-2), 0.0))
     return torch.cat(terms, 2).sum(2)
@@ -221,7 +224,7 @@ def _interpolated(maps: Tensor, x: Tensor, y: Tensor) -> Tensor:
 
 
 def _coordinates(shape: Shape, low: float, high: float) -> TensorSpec:
-    """Whole quarters of a pixel, so that many lie right on a pixel or on the limit of a map."""
+    """In steps of whole quarters of a pixel, from `low` on."""
     step = max(1, (high - low) // 8) / 4
     quarters = (low + step * count for count in range(int((high - low) / step) + 1))
     return tensor(shape, choices=quarters, finite=True, differentiable=False)
@@ -229,6 +232,10 @@ def _coordinates(shape: Shape, low: float, high: float) -> TensorSpec:
 
 # Samples, channels, rows and columns.
 _MOST_BORDERED = (128, 8192, 256, 256)
+# It keeps every sample off the limit of the map. There, rounding decides between its value and 0,
+# and so which of a border's samples is the largest and gets the gradient.
+_OFF_LIMIT = 1 / 64
+_MOST_BORDER_SAMPLES = 2**16
 _POOLED_SIZES = weighted({2: 4, 3: 2, 4: 3, 7: 1, 8: 2, 10: 2, 20: 1})
 
 
@@ -268,13 +275,14 @@ def driving_border_align(features: Tensor, boxes: Tensor, pooled_size: int) -> o
 @st.composite
 def _border_arguments(draw: st.DrawFn) -> Arguments:
     batch, channels, height, width = draw_sizes(draw, *_MOST_BORDERED, scale=512)
+    shape = (batch, multiple_of(4, channels), height, width)
     # Among many boxes, some would otherwise always stick out on every side.
     inside, beyond = min(height, width), max(height, width) + 2
     low, high = draw(one_of(((0, inside), (0, inside), (0, beyond), (-1, inside), (-1.5, beyond))))
     return {
-        "features": tensor((batch, multiple_of(4, channels), height, width)),
-        "boxes": _coordinates((batch, height * width, 4), low, high),
-        "pooled_size": draw(_POOLED_SIZES),
+        "features": tensor(shape),
+        "boxes": _coordinates((batch, height * width, 4), low + _OFF_LIMIT, high - _OFF_LIMIT),
+        "pooled_size": max(2, halved(draw(_POOLED_SIZES), 1 + _MOST_BORDER_SAMPLES // prod(shape))),
     }
 
 
@@ -316,7 +324,8 @@ def _roi_align_rotated(
     y = dy * angle.cos() - dx * angle.sin() + centre_y
     samples = _interpolated(features[rois[:, 0].long() % len(features)], x, y)
     is_sample = has_y.flatten(1)[:, None, :, None] & has_x.flatten(1)[:, None, None, :]
-    bins = torch.where(is_sample, samples, 0.0).unflatten(3, (columns, -1)).unflatten(2, (rows, -1))
+    bins = torch.where(is_sample, samples, 0.0)
+    bins = bins.reshape(*bins.shape[:2], rows, has_y.shape[2], columns, -1)
     return bins.sum((3, 5)) / (count_y * count_x).clamp(min=1)[:, None]
 
 

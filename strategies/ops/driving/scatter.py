@@ -129,7 +129,7 @@ declare(driving_scatter_max, _scatter_max, _scatter_max_arguments(), constrain=_
 def _graph_softmax(src: Tensor, index: Tensor) -> Tensor:
     require(src.shape == (*index.shape, _GRAPH_FEATURES), f"{_GRAPH_FEATURES} features per edge")
     require(1 <= len(index) <= _MOST_EDGES, f"1 to {_MOST_EDGES} edges")
-    node = _expanded(index.unique(return_inverse=True)[1], src)
+    node = _expanded(torch.unique(index, return_inverse=True)[1], src)
     by_node = torch.zeros_like(src)
     largest = by_node.scatter_reduce(0, node, src.detach(), "amax", include_self=False)
     powers = (src - largest.gather(0, node)).exp()
@@ -163,7 +163,7 @@ def _dynamic_scatter(
     require(voxels <= len(feats), "a point in every voxel")
     # One number for each point, since `unique` takes seconds for many rows.
     steps = torch.tensor([_VOXEL_GRID[0] ** 2, _VOXEL_GRID[0], 1])
-    numbers, voxel = (coors * steps).sum(1).unique(return_inverse=True)
+    numbers, voxel = torch.unique((coors * steps).sum(1), return_inverse=True)
     places = numbers[:, None] // steps % _VOXEL_GRID[0]
     if reduce_type == "max":
         reduced = _largest_rows(feats, voxel, voxels)

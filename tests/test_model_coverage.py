@@ -215,6 +215,11 @@ def test_a_recurrent_layer_is_never_called_with_weights_that_do_not_fit(layer):
         check_case(find_op(case.op), case.with_operand("params[1]", shape=(2, 2), values=(1.0,)))
 
 
+def test_an_input_that_is_overwritten_keeps_its_tangent():
+    (case,) = recorded(lambda: F.silu(X.clone(), inplace=True))[0].cases[-1:]
+    assert checker_on().check(replace(case, property_name="forward_mode"), EVIDENCE).passed
+
+
 def experts():
     ends = torch.tensor([3, 3, 8], dtype=torch.int32)
     return torch._grouped_mm(values(8, 8).requires_grad_(), values(3, 8, 16).requires_grad_(), ends)

@@ -23,13 +23,20 @@ def _batch_norm(
     return running_mean, running_variance, result, mean, rstd
 
 
+def _batch_norm_backward(grad: Tensor, x: Tensor, *others: Any) -> Any:
+    if not x.shape[1]:
+        # There is nothing to write, and PyTorch's function would divide by the number of channels.
+        return None, None, None
+    return aten.native_batch_norm_backward(grad, x, *others)
+
+
 batch_norm = row(
     "BatchNorm", "tensor tensor tensor inout? inout? bool double double out out? out?", _batch_norm
 )
 batch_norm_backward = row(
     "BatchNormBackward",
     "tensor tensor tensor tensor tensor tensor tensor bool double bools out? out? out?",
-    aten.native_batch_norm_backward,
+    _batch_norm_backward,
 )
 
 

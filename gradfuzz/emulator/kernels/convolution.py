@@ -6,6 +6,7 @@ from gradfuzz.emulator.errors import NotEmulated
 from gradfuzz.emulator.rows import aclop_row, aten, row
 from gradfuzz.model.pytorch import F, Tensor, torch
 
+_GRADIENTS: Any = torch.nn.grad  # type: ignore[attr-defined]
 # The stride, padding and dilation, whether it is transposed, the output's padding, and the groups.
 _GEOMETRY = "ints ints ints bool ints int"
 
@@ -18,7 +19,7 @@ row(
 row(
     "ConvDepthwise2d",
     "tensor tensor _ints tensor ints ints ints out _byte",
-    lambda x, *arguments: F.conv2d(x, *arguments, groups=x.shape[1]),
+    lambda x, *arguments: aten.conv2d(x, *arguments, x.shape[1]),
 )
 row("ConvTbc", "tensor tensor tensor int out _byte", aten.conv_tbc)
 row("ConvTbcBackward", "tensor tensor tensor tensor int _byte out out out", aten.conv_tbc_backward)
@@ -47,19 +48,18 @@ def _conv2d(x: Tensor, weight: Tensor, bias: Tensor | None = None, **attributes:
 
 
 def _conv2d_transposed(
-    _shape: Tensor, *operands: Tensor, output_padding: list[int], **attributes: Any
+    _shape: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None, **attributes: Any
 ) -> Tensor:
-    return F.conv_transpose2d(
-        *operands, output_padding=output_padding[2:], **_geometry(**attributes)
-    )
+    extra = attributes.pop("output_padding")[2:]
+    return F.conv_transpose2d(x, weight, bias, output_padding=extra, **_geometry(**attributes))
 
 
 def _conv2d_input_gradient(shape: Tensor, weight: Tensor, grad: Tensor, **attributes: Any) -> Any:
-    return torch.nn.grad.conv2d_input(shape.tolist(), weight, grad, **_geometry(**attributes))
+    return _GRADIENTS.conv2d_input(shape.tolist(), weight, grad, **_geometry(**attributes))
 
 
 def _conv2d_weight_gradient(x: Tensor, shape: Tensor, grad: Tensor, **attributes: Any) -> Any:
-    return torch.nn.grad.conv2d_weight(x, shape.tolist(), grad, **_geometry(**attributes))
+    return _GRADIENTS.conv2d_weight(x, shape.tolist(), grad, **_geometry(**attributes))
 
 
 aclop_row("Conv2D", _conv2d)

@@ -195,7 +195,7 @@ def put_aclop(
 
 def _select(x: Tensor, dim: int, index: Tensor) -> Tensor:
     """The index may have any rank."""
-    x = torch.atleast_1d(x)
+    x = x if x.ndim else x.reshape(1)
     axis = axis_of(dim, x.ndim)
     chosen = x.index_select(axis, index.flatten())
     return chosen.reshape(x.shape[:axis] + index.shape + x.shape[axis + 1 :])

@@ -51,6 +51,11 @@ def normal_fill(mean: float, deviation: float, seed: int, offset: int, out: Oper
     out.write(normal_around(np.full(out.shape, mean), deviation, seed, offset))
 
 
+@aclnn("SimThreadExponential", "inout _int double int int", Kind.MOVE)
+def exponential(x: Values, rate: float, seed: int, offset: int) -> Values:
+    return generator(seed, offset).exponential(1 / rate, x.shape)
+
+
 @aclnn("Randperm", "int int int out", Kind.MOVE)
 def permutation(count: int, seed: int, offset: int) -> Values:
     return generator(seed, offset).permutation(count)
@@ -95,6 +100,11 @@ def apply_dropout_mask(x: Values, mask: Values, probability: float) -> Values:
     require(0 <= probability <= 1, f"{probability} is not a probability")
     scale = 1 / (1 - probability) if probability < 1 else 0.0
     return wide(x) * (kept_by(mask, x.shape) * scale)
+
+
+@aclnn("DropoutV3Grad", "tensor tensor double out")
+def dropout_backward(grad: Values, mask: Values, scale: float) -> Values:
+    return np.where(kept_by(mask, grad.shape), wide(grad) * scale, 0.0)
 
 
 @aclnn("DropoutV3", "tensor _tensor double int int out out")

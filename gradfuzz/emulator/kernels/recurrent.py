@@ -38,10 +38,11 @@ def _gru_cell(from_input: Tensor, from_hidden: Tensor, state: Tensors) -> tuple[
 
 
 def _scan(
-    cell: Cell, x: Tensor, weights: Sequence[Any], state: Tensors, reverse: bool = False
+    cell: Cell, x: Tensor, weights: Tensors, state: Tensors, reverse: bool = False
 ) -> tuple[Tensor, Tensors, Tensors]:
     """One layer in one direction: its output, its last state, and what is saved at each step."""
-    input_weight, hidden_weight, input_bias, hidden_bias = (*weights, None, None)[:4]
+    input_weight, hidden_weight, *biases = weights
+    input_bias, hidden_bias = [*biases, None, None][:2]
     steps = []
     for element in x.flip(0) if reverse else x:
         from_input = F.linear(element, input_weight, input_bias)

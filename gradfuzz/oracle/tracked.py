@@ -33,7 +33,7 @@ _META = torch.device("meta")
 _ROOM = torch.empty(2**60, dtype=torch.uint8, device=_META)
 _WAY_OUT = (
     "Rewrite that step with elementwise arithmetic, comparisons, torch.where, sums or indexing "
-    "(docs/own-ops.md lists what is supported)"
+    "(docs/extending.md lists what is supported)"
 )
 
 

@@ -76,3 +76,10 @@ def test_only_what_passes_on_the_base_is_new(here):
     no_worse = here.gradfuzz("report head --base same --out report")
     assert no_worse.status == 0
     assert "Nothing new, 2 findings that the base has too" in no_worse.output
+
+
+def test_a_case_that_the_change_makes_much_worse_is_new(here):
+    slight = here.plant("if func is aten.silu_backward.default:\n    return run() * 1.01", "old.py")
+    here.gradfuzz(f"{RUN} --ops silu --preload {doubling(here, 'silu_backward')} --out head")
+    assert here.gradfuzz(f"replay head --target cpu --preload {slight} --out base").status == 1
+    assert here.gradfuzz("report head --base base").status == 1

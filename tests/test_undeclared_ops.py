@@ -14,6 +14,8 @@ from gradfuzz.recording.arguments import seen_call
 from gradfuzz.recording.cases import case_of
 from gradfuzz.reports.text import describe_call
 from gradfuzz.store.casefile import CaseFile
+from gradfuzz.store.exit_status import is_unaccounted_for
+from gradfuzz.store.summary import OpSummary
 from gradfuzz.strategies.cases import support_for
 from gradfuzz.strategies.draft import Draft
 from gradfuzz.strategies.mutations import mutated
@@ -44,7 +46,9 @@ def test_an_op_has_one_name(given, own):
     assert find_op(given).name == own
 
 
-@pytest.mark.parametrize("name", ["save", "load", "torch_save", "from_file", "aten_save", "hub"])
+@pytest.mark.parametrize(
+    "name", ["save", "load", "torch_save", "from_file", "set_", "share_memory_"]
+)
 def test_a_case_file_cannot_name_a_function_that_touches_files(name):
     with pytest.raises(UsageError, match="unknown op"):
         find_op(name)
@@ -153,3 +157,27 @@ def test_a_stored_call_that_the_cpu_refuses_is_the_files_mistake(here):
     done = here.gradfuzz("replay case.json --target cpu")
     assert done.status == 2
     assert "Dimension out of range" in done.output
+
+
+def test_one_case_without_a_bound_excuses_no_others():
+    assert not is_unaccounted_for(OpSummary(op="inv", outcomes={"no-bound": 9}))
+    assert is_unaccounted_for(OpSummary(op="inv", outcomes={"no-bound": 1, "uninformative": 9}))
+
+
+def test_a_models_numbers_among_the_options_stay_out_of_the_summary(here):
+    here.write("call.json", CaseFile.of(case_for("Torch.mul", X, 0.48713)).text())
+    fault = here.plant("if func is aten.mul.Tensor:\n    return run() + 1")
+    done = here.gradfuzz(f"run --target cpu --like call.json --cases 2 --preload {fault}")
+    assert done.status == 1
+    assert "0.48713" in done.output
+    assert "48713" not in json.dumps(done.summary)
+
+
+def test_a_fault_is_a_finding_even_in_a_dtype_that_the_cpu_lacks(here):
+    fault = here.plant("""
+        if "cdist" in func.name() and args[0].dtype == torch.float16:
+            raise RuntimeError("the core has faulted")
+    """)
+    run = "run --target cpu --ops cdist --cases 20 --max-elements 500 --properties gradients"
+    done = here.gradfuzz(f"{run} --preload {fault}")
+    assert [finding["kind"] for finding in done.new] == ["error"]

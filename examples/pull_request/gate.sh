@@ -14,6 +14,14 @@
 set -euo pipefail
 
 : "${BASE:?name the commit to compare with}" "${OPS:?name the ops to fuzz}"
+# Without these two checks, the base could run the change's kernels, and so excuse all their bugs.
+: "${INSTALL:?give the command that installs the kernels of a checkout}"
+for word in "$@"; do
+    if [[ ${word#--*=} == /* || ${word#--*=} == ../* ]]; then
+        echo "gate.sh: give $word relative to the checkout, so that the base has its own" >&2
+        exit 2
+    fi
+done
 mkdir -p "${OUT:=gate}"
 out=$(cd "$OUT" && pwd)
 rm -rf "${out:?}"/{corpus,fuzz,base,report}
@@ -30,7 +38,7 @@ check() {
     esac
 }
 
-bash -c "${INSTALL:-}"
+bash -c "$INSTALL"
 check replay --out "$out/corpus" "$@"
 check run --ops "$OPS" --time "${TIME:-3m}" --out "$out/fuzz" "$@"
 
@@ -48,7 +56,7 @@ git worktree add --quiet --detach "$base" "$BASE"
 trap 'git worktree remove --force "$base"' EXIT
 (
     cd "$base"
-    bash -c "${INSTALL:-}"
+    bash -c "$INSTALL"
     # Whatever cannot run on the base counts as new.
     gradfuzz replay --out "$out/base" "$@" || true
     gradfuzz replay "${cases[@]}" --out "$out/base/findings" "$@" || true

@@ -78,7 +78,9 @@ class Excuses:
         error = verdict.error
         if error is None or find_op(verdict.case.op).is_declared:
             return verdict
-        if not refusal_of_the_cpu(verdict.case.plain):
+        theirs = refusal_of_the_cpu(verdict.case.plain)
+        # A fault of the device is no refusal, whatever the CPU lacks.
+        if theirs is None or (verdict.reply.refusal is None and theirs not in error.message):
             return verdict
         return verdict.excusing({error: Excuse("unsupported", error.message)})
 

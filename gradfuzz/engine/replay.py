@@ -1,5 +1,6 @@
 """Checking a stored case, and saying how that compares with what its file records."""
 
+import math
 from dataclasses import replace
 
 from gradfuzz.engine.check import Checker
@@ -13,6 +14,8 @@ from gradfuzz.model.failure import FLAKY_TRIES, NUMERIC, Failure
 from gradfuzz.store.casefile import CaseFile, Recorded
 from gradfuzz.store.summary import Replayed
 from gradfuzz.targets.spec import ASCEND
+
+_MUCH_FURTHER_OFF = 1.5
 
 
 def replay(
@@ -113,6 +116,8 @@ def _describe_failure(
         entry.status = "still fails"
     else:
         entry.status = "fails differently"
+    if recorded is not None and recorded.kind in NUMERIC:
+        entry.milder = _is_milder(shown, recorded) or None
     first = shown[0]
     if verdict.unexcused:
         entry.detail = f"{first.kind} in {first.result}: {first.message}"
@@ -120,6 +125,15 @@ def _describe_failure(
     else:
         entry.detail = f"known issue {verdict.issues[first].id}"
         entry.known = True
+
+
+def _is_milder(failures: list[Failure], recorded: Recorded) -> bool:
+    if recorded.kind == "wrong-value" and all(each.kind != "wrong-value" for each in failures):
+        return True
+    # A file has no figure for an error without a limit, such as a NaN.
+    then = math.inf if recorded.off_by is None else recorded.off_by
+    now = max(failure.off_by for failure in failures)
+    return now > 0 and _MUCH_FURTHER_OFF * now < then
 
 
 def _take_over_needs(checker: Checker, verdict: Verdict, recorded: Recorded | None) -> None:

@@ -51,7 +51,8 @@ class Place:
         if leaf.requires_grad:
             writable: Tensor = Writable.apply(leaf)  # type: ignore[no-untyped-call]
             return writable
-        if torch.autograd.forward_ad.unpack_dual(leaf).tangent is not None:
+        dual = torch.autograd.forward_ad.unpack_dual(leaf)  # type: ignore[no-untyped-call]
+        if dual.tangent is not None:
             # To detach it would drop its tangent.
             return leaf
         # Writing a tensor that needs a gradient into it would make the input need one too.

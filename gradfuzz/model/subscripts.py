@@ -6,6 +6,7 @@ in it is one of the case's operands. The text is parsed, and never evaluated.
 
 import ast
 import math
+import re
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
@@ -76,3 +77,16 @@ def _value(node: ast.expr | None, names: Mapping[str, Any]) -> Any:
         items = [_value(item, names) for item in node.elts]
         return tuple(items) if isinstance(node, ast.Tuple) else items
     raise ValueError(f"{ast.unparse(node)!r:.80} is neither plain data nor an operand")
+
+
+def may_be_data(name: str, option: object) -> bool:
+    """Whether an undeclared op's option may hold a model's values, as in `x * loss.item()`."""
+    if isinstance(option, float):
+        return option % 1 != 0 and math.isfinite(option)
+    # A list within a subscript holds indices, and `new_tensor` takes its values as `data`.
+    has_a_list = is_subscript(option) and re.search(r"[(\[]-?\d|\d\.", str(option)[1:]) is not None
+    return has_a_list or name == "data"
+
+
+def without_data(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: "#" if may_be_data(name, value) else value for name, value in options.items()}

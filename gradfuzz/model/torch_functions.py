@@ -44,6 +44,11 @@ _RUNNING_STATISTICS = ("running_mean", "running_var")
 _NATIVE_NORMS = re.compile(r"_?native_\w+_norm(_legit(_no_training)?)?|_batch_norm_\w+_update")
 _RANDOM_FILLS = ("uniform_", "normal_", "rand_like", "randn_like")
 _RENORMALISING = ("embedding", "embedding_bag")
+# These reach into autograd, memory or pickling, and some check nothing that they are given.
+_NO_COMPUTATION = re.compile(
+    r"backward|register_\w+|retain_grad|share_memory_|set_?|set_data|record_stream|_reshape_alias\w*"
+    r"|_?sparse_\w+|__(setstate|reduce_ex|deepcopy|dlpack\w*|array\w*|format|repr)__"
+)
 # For an argument that no signature names: "arg2" is the third.
 _BY_PLACE = re.compile(r"arg(\d{1,2})")
 _CONSTANTS = {
@@ -199,7 +204,7 @@ def _computes_on_tensors(candidate: TorchFunction) -> bool:
     namespace, last_name = candidate.namespace, candidate.last_name
     if candidate.is_attribute:
         return True
-    if last_name == "backward" or (namespace == "F" and last_name in _DEPRECATED_IN_F):
+    if _NO_COMPUTATION.fullmatch(last_name) or (namespace == "F" and last_name in _DEPRECATED_IN_F):
         return False
     function = candidate.function
     if not callable(function) or isinstance(function, type):

@@ -73,8 +73,8 @@ _NPU_PARAMETERS: dict[str, tuple[tuple[str, ...], Arguments]] = {
     **FUSED_PARAMETERS,
 }
 # These say how to call, warn or store, and change no value.
-_WITHOUT_EFFECT = ("_stacklevel", "cudnn_enable", "input_dtype", "out")
-_WITHOUT_EFFECT += ("gen_mask_parallel", "sync", "restore_shape", "tuning_config")
+_WITHOUT_EFFECT = {"_stacklevel", "cudnn_enable", "input_dtype", "out"}
+_WITHOUT_EFFECT |= {"gen_mask_parallel", "sync", "restore_shape", "tuning_config"}
 # As aten numbers them.
 _REDUCTIONS = {0: "none", 1: "mean", 2: "sum"}
 

@@ -7,12 +7,14 @@ What is taken out of a finding goes into a private file beside the summary, from
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
+from gradfuzz.model.subscripts import without_data
 from gradfuzz.reports.local_paths import without_paths
 from gradfuzz.reports.wording import EXPLANATIONS, without_numbers
 from gradfuzz.store.files import write_atomically
@@ -95,6 +97,7 @@ def _take_out_own_values(finding: FindingSummary) -> None:
     if symptom := finding.symptom:
         needed = symptom.needs.min_magnitude if symptom.needs else None
         symptom.extremes = Extremes(symptom.extremes.non_finite, needed or 0.0)
+        symptom.outline = replace(symptom.outline, options=without_data(symptom.outline.options))
 
 
 def _older_report_without_values(report: str) -> str:

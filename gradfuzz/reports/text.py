@@ -16,7 +16,7 @@ from gradfuzz.model.failure import CannStandard, Failure
 from gradfuzz.model.op import Function
 from gradfuzz.model.operand import shortened
 from gradfuzz.model.recipes import Recipe
-from gradfuzz.model.subscripts import Name
+from gradfuzz.model.subscripts import Name, without_data
 from gradfuzz.model.torch_functions import TorchFunction
 from gradfuzz.model.values import array_of
 from gradfuzz.reports.wording import without_numbers
@@ -54,7 +54,8 @@ def describe_without_values(
     case: Case, failure: Failure, target: str, lines: dict[str, str]
 ) -> str:
     width = max(len(operand.name) for operand in case.operands)
-    body = [_call(case)]
+    options = case.options if find_op(case.op).is_declared else without_data(case.options)
+    body = [_call(replace(case, options=options))]
     body += [f"{operand.name:{width}}  {_layout(operand)}" for operand in case.operands]
     if case.property_name != GRADIENTS:
         body += _labelled({"property": case.property_name})

@@ -10,6 +10,7 @@ from gradfuzz.model.chips import family_of
 from gradfuzz.model.failure import CannStandard, Failure
 from gradfuzz.model.op import BUILT_IN
 from gradfuzz.model.recipes import Recipe
+from gradfuzz.model.subscripts import without_data
 from gradfuzz.reports.picture import picture_of
 from gradfuzz.reports.script import script_for
 from gradfuzz.reports.text import describe, describe_standard, describe_without_values
@@ -138,6 +139,8 @@ def _failure_alone(failure: Failure, info: TargetInfo) -> Recorded:
 
 def _has_only_plain_values(case: Case) -> bool:
     """Whether they are all small whole numbers, as shrinking leaves them wherever it can."""
+    if not find_op(case.op).is_declared and without_data(case.options) != case.options:
+        return False
     operands = [operand for call in (case, *case.companions) for operand in call.operands]
     return all(_are_plain(operand.values) for operand in operands)
 

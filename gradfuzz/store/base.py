@@ -1,5 +1,7 @@
 """Which of a pull request's findings its base has too."""
 
+from pathlib import Path
+
 from gradfuzz.store.summary import FindingSummary, Replayed, Summary
 
 
@@ -17,6 +19,8 @@ def mark_those_in_base(summary: Summary, base: list[Summary]) -> None:
         if _fails_the_run(entry) and (entry.digest, entry.platform) not in failing_on_base
     }
     for finding in summary.findings:
+        # An earlier report may have had another base.
+        finding.in_base = None
         if finding.fails_the_run and finding.op not in ops_with_a_regression:
             finding.in_base = any(_shows(entry, finding) for entry in on_base) or None
 
@@ -26,5 +30,7 @@ def _fails_the_run(entry: Replayed) -> bool:
 
 
 def _shows(entry: Replayed, finding: FindingSummary) -> bool:
+    """The entry must be of the finding's own file, which says how the case failed here."""
+    is_its_file = Path(entry.path).name == Path(finding.case).name
     is_its_case = (entry.digest, entry.platform) == (finding.digest, finding.platform)
-    return is_its_case and entry.detail.startswith(f"{finding.kind} in {finding.result}:")
+    return is_its_file and is_its_case and entry.status == "still fails" and not entry.milder

@@ -11,12 +11,7 @@ GREEN, FOUND, MISUSED, INCOMPLETE = range(4)
 # Why an op may go uncompared in a green run: the target or a known issue said so, no chosen
 # property applies, it cannot take --shape and was not asked for by name, or it has no bound.
 _EXCUSES: tuple[Outcome, ...] = ("unsupported", "fallback", "not-emulated", "garbage")
-_EXCUSES_FOR_ALL_DTYPES: tuple[Outcome, ...] = (
-    "absent",
-    "not-applicable",
-    "unfit-shape",
-    "no-bound",
-)
+_EXCUSES_FOR_ALL_DTYPES: tuple[Outcome, ...] = ("absent", "not-applicable", "unfit-shape")
 
 
 class ExitStatus(NamedTuple):
@@ -62,6 +57,9 @@ def unaccounted_ops(summary: Summary) -> list[str]:
 def is_unaccounted_for(op: OpSummary) -> bool:
     """Whether an op was not compared, though the target gave no reason for some dtype."""
     if op.compared or any(op.outcomes.get(outcome) for outcome in _EXCUSES_FOR_ALL_DTYPES):
+        return False
+    met = {outcome for outcome, count in op.outcomes.items() if count}
+    if "no-bound" in met and met <= {"no-bound", *_EXCUSES}:
         return False
     excused = {cell.dtype for cell in op.cells if any(map(cell.outcomes.get, _EXCUSES))}
     is_excused = bool(excused) and excused >= set(op.dtypes)

@@ -102,13 +102,14 @@ def merge_left_out(entries: Iterable[LeftOutCalls]) -> list[LeftOutCalls]:
 
 def _merge_models(models: list[ModelSummary]) -> ModelSummary | None:
     """Each run counts for itself, so a recording that two runs had counts twice."""
-    if not models:
-        return None
+    if len(models) < 2:
+        return next(iter(models), None)
     return ModelSummary(
         calls=sum(model.calls for model in models),
         compared=sum(model.compared for model in models),
         left_out=merge_left_out(entry for model in models for entry in model.left_out),
         min_coverage=max(model.min_coverage for model in models),
+        part_fell_short=any(model.falls_short for model in models) or None,
     )
 
 

@@ -312,6 +312,8 @@ class Replayed(BaseModel):
     known: bool = False
     # Whether every other one was lost precision, under --imprecise warn.
     warning: bool = False
+    # True if its wrong values are much less far off than when the case was saved.
+    milder: bool | None = None
     # Whether the case is the user's, so that `detail` may quote a model's values.
     own_values: bool = False
     # The case's `CaseFile.digest`, how many times it passed, and where it ran.
@@ -336,10 +338,12 @@ class ModelSummary(BaseModel):
     left_out: list[LeftOutCalls] = []
     # The percentage that the run had to compare.
     min_coverage: float = 0.0
+    # True in a merged summary if one of its runs compared less than it had to.
+    part_fell_short: bool | None = None
 
     @property
     def falls_short(self) -> bool:
-        return 100 * self.compared < self.min_coverage * self.calls
+        return bool(self.part_fell_short) or 100 * self.compared < self.min_coverage * self.calls
 
 
 class Summary(BaseModel):

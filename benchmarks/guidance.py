@@ -7,6 +7,7 @@ tiling keys and the lines that get a warning do not depend on what it takes for 
 """
 
 import argparse
+import sys
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -83,6 +84,7 @@ def main() -> None:
             cost = f"{reach.elements // reach.cases:,}", f"{reach.target_seconds:.0f}"
             counts = reach.cases, keys, len(reach.kinds), len(reach.warned_lines)
             rows.append([seed, name, *counts, *cost])
+            print(*rows[-1], file=sys.stderr, flush=True)
     header = ["Seed", "Search", "Cases", "Tiling keys", "Kinds of tiling", "Lines with a warning"]
     print(markdown_table([*header, "Mean elements", "Target's seconds"], rows))
 

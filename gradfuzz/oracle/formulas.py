@@ -5,6 +5,8 @@ Each takes the place of an op's reference, and so gets a bound in the same way.
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gradfuzz.model.op import Function, find_op
 from gradfuzz.model.pytorch import F, Tensor, torch
 from gradfuzz.oracle.reference import as_written
@@ -24,14 +26,17 @@ def _reduced(losses: Tensor, reduction: str) -> Tensor:
     return losses.mean() if reduction == "mean" else losses.sum()
 
 
-def _broadcast(*inputs: Tensor) -> list[Tensor]:
+def _expanded(input: Tensor, shape: tuple[int, ...]) -> Tensor:
     """The kernel rounds each element of a gradient, and autograd then sums the broadcast ones."""
-    shape = torch.broadcast_shapes(*(input.shape for input in inputs))  # type: ignore[no-untyped-call]
-    expanded = [input.expand(shape) for input in inputs]
-    for input, whole in zip(inputs, expanded, strict=True):
-        if input.requires_grad and input.shape != shape:
-            whole.register_hook(as_written)  # type: ignore[no-untyped-call]
-    return expanded
+    whole = input.expand(shape)
+    if input.requires_grad and input.shape != shape:
+        whole.register_hook(as_written)  # type: ignore[no-untyped-call]
+    return whole
+
+
+def _broadcast(*inputs: Tensor) -> list[Tensor]:
+    shape = np.broadcast_shapes(*(input.shape for input in inputs))
+    return [_expanded(input, shape) for input in inputs]
 
 
 def _rrelu_passes_zero(
@@ -96,7 +101,47 @@ def _conv1d_without_bias(input: Tensor, weight: Tensor, bias: Tensor, **options:
     return F.conv1d(input, weight, bias * 0, **options)
 
 
+def _stored(step: Tensor) -> Tensor:
+    """The result of a kernel of its own. Within a formula only a cast is rounded."""
+    return step.float().to(step.dtype)
+
+
+def _product_in_steps(
+    input: Tensor, left: Tensor, right: Tensor, /, beta: float = 1, alpha: float = 1
+) -> Tensor:
+    """The left factor is scaled before the product. Only its output means anything."""
+    product = _stored(_stored(left * alpha) @ right)
+    if product.dim() == 3:
+        product = _stored(product.sum(0))
+    return product + _stored(input * beta)
+
+
+def _matmul_batch_by_batch(left: Tensor, right: Tensor, /) -> Tensor:
+    if min(left.dim(), right.dim()) < 3:
+        return left @ right
+    batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    return _expanded(left, batch + left.shape[-2:]) @ _expanded(right, batch + right.shape[-2:])
+
+
+def _rmatmul_batch_by_batch(right: Tensor, left: Tensor, /) -> Tensor:
+    return _matmul_batch_by_batch(left, right)
+
+
+def _kthvalue_in_fp16(input: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+    values, indices = input.half().kthvalue(**options)
+    return values.to(input.dtype), indices
+
+
+def _dropout_without_mask(grad_output: Tensor, mask: Tensor, scale: float) -> Tensor:
+    return grad_output * scale
+
+
 FORMULAS = {
+    "product-in-steps": Formula(_product_in_steps, ("addmm", "addmv", "addbmm")),
+    "matmul-batch-by-batch": Formula(_matmul_batch_by_batch, ("matmul",)),
+    "rmatmul-batch-by-batch": Formula(_rmatmul_batch_by_batch, ("__rmatmul__",)),
+    "kthvalue-in-fp16": Formula(_kthvalue_in_fp16, ("kthvalue",)),
+    "dropout-without-mask": Formula(_dropout_without_mask, ("native_dropout_backward",)),
     "conv1d-without-bias": Formula(_conv1d_without_bias, ("conv1d",)),
     "attention-without-sink": Formula(_attention_without_sink, ("npu_fusion_attention",)),
     "rrelu-passes-zero": Formula(_rrelu_passes_zero, ("rrelu",)),

@@ -1,21 +1,27 @@
-"""Conditions on a case that are particular to one op, for the `condition` key of a known issue."""
+"""Conditions on a case that are particular to one bug, for the `condition` key of a known issue."""
 
 from collections.abc import Callable
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
+from gradfuzz.model import formats
 from gradfuzz.model.case import UPSTREAM, Case
 from gradfuzz.model.dtypes import FLOAT_INFO
+from gradfuzz.model.operand import Operand
 from gradfuzz.model.values import Arrays
 
 _WIDE_PATCH = 64
+_WIDE_STRIDE = 256
+_TILE = 16
 
 
 class Condition(NamedTuple):
     # The values come on demand, since those of a large case take long to make.
     holds: Callable[[Case, Callable[[], Arrays]], bool]
-    ops: tuple[str, ...]
+    # None for one that can be asked of any op.
+    ops: tuple[str, ...] | None = None
 
 
 def _no_target_has_labels(case: Case, arrays: Callable[[], Arrays]) -> bool:
@@ -48,6 +54,48 @@ def _cuts_one_channel_into_patches(case: Case, arrays: Callable[[], Arrays]) -> 
 
 def _has_no_running_statistics(case: Case, arrays: Callable[[], Arrays]) -> bool:
     return "running_mean" not in case.input_names
+
+
+def _has_one_row(case: Case, arrays: Callable[[], Arrays]) -> bool:
+    return case.upstream.shape == (1,)
+
+
+def _needs_wrapping(case: Case, arrays: Callable[[], Arrays]) -> bool:
+    """The input is a scalar, or the dim or an index counts from the end."""
+    dim = np.asarray(case.options.get("dim", 0))
+    return bool(case.inputs[0].shape == () or dim < 0 or np.any(arrays()["index"] < 0))
+
+
+def _has_long_index(case: Case, arrays: Callable[[], Arrays]) -> bool:
+    return any(operand.name == "index" and operand.elements > _TILE for operand in case.inputs)
+
+
+def _pads_by_a_stride(case: Case, arrays: Callable[[], Arrays]) -> bool:
+    padding = np.asarray(case.options.get("output_padding", 0))
+    return bool(np.any(padding >= np.asarray(case.options.get("stride", 1))))
+
+
+def _has_tiled_wide_stride(case: Case, arrays: Callable[[], Arrays]) -> bool:
+    tiled = [operand for operand in case.operands if operand.format in formats.PRIVATE]
+    return any(_last_stride(operand) >= _WIDE_STRIDE for operand in tiled)
+
+
+def _last_stride(operand: Operand) -> int:
+    if operand.strides is None or not operand.shape:
+        return 1
+    place = operand.strides.permutation[-1]
+    inner_axes = operand.strides.storage_shape(operand.shape)[place + 1 :]
+    return operand.strides.steps[-1] * prod(inner_axes)
+
+
+def _has_tiled_input_unlike_a_matrix(case: Case, arrays: Callable[[], Arrays]) -> bool:
+    """A product takes a matrix view of it, which then has another shape than its storage."""
+    tiled = [operand for operand in case.inputs if operand.format in formats.PRIVATE]
+    return any(not _is_whole_matrix(operand) for operand in tiled)
+
+
+def _is_whole_matrix(operand: Operand) -> bool:
+    return len(operand.shape) == 2 and set(operand.stride_kinds) <= {"permuted"}
 
 
 def _products_leave_fp32(case: Case, arrays: Callable[[], Arrays]) -> bool:
@@ -105,5 +153,11 @@ CONDITIONS = {
         _is_antialiased_column, ("interpolate", "_upsample_bilinear2d_aa")
     ),
     "no-target-has-labels": Condition(_no_target_has_labels, ("ctc_loss",)),
-    "single-row": Condition(_is_single_row, ("layer_norm",)),
+    "single-row": Condition(_is_single_row, ("layer_norm", "native_layer_norm")),
+    "one-row": Condition(_has_one_row, ("addmv",)),
+    "needs-wrapping": Condition(_needs_wrapping, ("index_fill", "index_copy", "index_copy_")),
+    "long-index": Condition(_has_long_index, ("index_fill", "index_copy", "index_copy_")),
+    "pads-by-a-stride": Condition(_pads_by_a_stride, ("conv_transpose1d", "conv_transpose2d")),
+    "tiled-wide-stride": Condition(_has_tiled_wide_stride),
+    "tiled-input-unlike-a-matrix": Condition(_has_tiled_input_unlike_a_matrix),
 }

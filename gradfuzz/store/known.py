@@ -266,7 +266,11 @@ def _check_choice(
 ) -> None:
     """A formula or a condition fits only the ops that it was written for."""
     chosen = getattr(issue, key)
-    fitting = [name for name, entry in table.items() if set(issue.ops) <= set(entry.ops)]
+    fitting = [
+        name
+        for name, entry in table.items()
+        if entry.ops is None or set(issue.ops) <= set(entry.ops)
+    ]
     if chosen is not None and chosen not in fitting:
         ops = ", ".join(issue.ops)
         raise UsageError(f"{place}: no {key} {chosen!r} for {ops}{_hint(chosen, fitting)}")

@@ -14,7 +14,7 @@ RUN := .venv/bin/python -m
 fuzz: setup
 	$(RUN) pytest --hypothesis-profile=npu $(ARGS)
 
-# Opt-in: it takes about 2 GB, in an environment of its own. See docs/kernels.md.
+# Opt-in: it takes about 2 GB, in an environment of its own. See docs/findings.md.
 kernels:
 	@"$(PYTHON)" scripts/kernels.py $(ARGS)
 

@@ -1,6 +1,6 @@
 """Runs the `npu` profile on the emulator with each of several torch_npu releases.
 
-Ends with a table of which bug stands in which. docs/releases.md says more.
+Ends with a table of which bug stands in which. docs/targets.md says more.
 """
 
 import argparse

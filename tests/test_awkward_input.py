@@ -23,7 +23,7 @@ OPS = """
         raise RuntimeError("bad byte \\udcff")
 
     define("only_large", lambda x: 3 * x, st.just((1024, 2049)))
-    define("misdeclared", lambda x: x, reference=torch.lgamma)
+    define("misdeclared", lambda x: x, reference=torch.special.airy_ai)
     define("undecodable", undecodable)
     gradfuzz.define(
         "whole", reference=lambda x, dim=None: x.sum(dim), implementation=torch.sum,
@@ -50,7 +50,7 @@ def findings_of(done, op):
 
 def test_a_misdeclared_op_leaves_the_others_to_run(mixed):
     (error,) = mixed.summary["errors"]
-    assert (mixed.status, "misdeclared" in error, "lgamma" in error) == (2, True, True)
+    assert (mixed.status, "misdeclared" in error, "airy_ai" in error) == (2, True, True)
 
 
 def test_an_op_with_only_a_large_shape_is_tested(mixed):

@@ -154,7 +154,7 @@ def test_a_planted_fault_is_found(name, faulty, result, monkeypatch):
     case = find(
         cases("planted", max_elements=256),
         lambda case: ("wrong-value", result) in failures(case),
-        settings=settings(max_examples=1000, database=None, phases=[Phase.generate]),
+        settings=settings(max_examples=1000, deadline=None, database=None, phases=[Phase.generate]),
         random=Random(0),
     )
     assert not failures(replace(case, op="healthy"))

@@ -15,7 +15,7 @@ def test_no_false_alarm_on_any_op(here, target):
     assert (done.status, done.new, done.summary["no_longer_failing"]) == (0, [], [])
     untested = [op["op"] for op in done.summary["ops"] if op["cases"] < 25]
     assert len(untested) == (0 if target == "emulator" else 8)
-    gaps = (here.folder / "findings/summary.md").read_text().partition("Gaps")[2]
+    gaps = (here.folder / "findings/report.html").read_text().partition("<h2>Gaps")[2]
     assert all(name.startswith("npu_") and name in gaps for name in untested)
     assert "fused kernel was not tested" in done.output
 

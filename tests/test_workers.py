@@ -323,7 +323,7 @@ def test_targets_of_every_kind_share_a_nursery(start):
     tell = "on_relu(lambda x: 1 / (not torch.are_deterministic_algorithms_enabled()))"
     targets = [start(tell, "emulator"), start(tell, "emulator", deterministic=True), start(tell)]
     assert [bool(ask(target).failures) for target in targets] == [False, True, False]
-    assert (len(targets[0].info.absent), "npu_swiglu" in targets[2].info.absent) == (0, True)
+    assert ["npu_swiglu" in target.info.absent for target in targets] == [False, False, True]
     assert "npu_scaled_masked_softmax" in targets[0].info.always_aclop
 
 

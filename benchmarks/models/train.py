@@ -1,6 +1,6 @@
 """Train a small model for a step or a few, and print each step's loss.
 
-    python benchmarks/models/train.py llama
+    TORCH_DEVICE_BACKEND_AUTOLOAD=0 python benchmarks/models/train.py llama
     gradfuzz record benchmarks/models/train.py bert --autocast
     gradfuzz emulate benchmarks/models/train.py vit --device npu
 

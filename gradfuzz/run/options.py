@@ -18,7 +18,7 @@ COMMON: OptionTable = {
     "timeout": ("SECONDS", False, "how long one case may take before it counts as a hang"),
     "out": ("DIR", False, "where findings and reports go (default: findings)"),
     "op-file": ("FILE", True, "a Python file that declares your own ops or properties"),
-    "corpus": ("DIR", True, "a corpus folder of your own, added to the shipped one"),
+    "corpus": ("DIR", True, "a corpus folder of your own"),
     "known": ("FILE", True, "a known-issue file of your own, added to the shipped one"),
     "imprecise": (
         "warn|fail",
@@ -29,7 +29,7 @@ COMMON: OptionTable = {
     "risky": (None, False, "on hardware, also run what could fault a card, such as bad labels"),
 }
 SEARCH: OptionTable = {
-    "ops": ("A,B", False, "op names, or family:loss, :softmax, :glu, :relu, :unpool, :norm"),
+    "ops": ("A,B", False, "op names, PyTorch's too, or family:NAME; `gradfuzz ops` lists both"),
     "properties": ("A,B", False, "the properties to check (default: all that apply)"),
     "dtypes": ("A,B", False, "generate only these, such as fp16,bf16"),
     "formats": ("0,29", False, "generate only these storage formats; 0 is the base formats"),

@@ -58,7 +58,10 @@ class Symptom(BaseModel):
 
     @field_serializer("outline", mode="wrap")
     def _write_outline(self, outline: Case, as_data: SerializerFunctionWrapHandler) -> Any:
-        return _renamed(as_data(outline), "property_name", _STORED_KEY)
+        data = as_data(outline)
+        # The finding names the modules.
+        data.pop("made_in", None)
+        return _renamed(data, "property_name", _STORED_KEY)
 
     @classmethod
     def of(cls, case: Case, failure: Failure, extremes: Extremes) -> "Symptom":

@@ -158,7 +158,7 @@ def _value_style(operand: Operand, seed: int) -> ValueStyle:
     middle = low / 2 + high / 2
     reach = high / 2 - low / 2
     if not isinstance(values, Recipe):
-        return ValueStyle("uniform", seed, reach or abs(middle) / 2, middle, exact=values)
+        return ValueStyle("uniform", seed, reach or abs(middle) / 2 or 0.5, middle, exact=values)
     if values.distribution in ("choice", "pooled"):
         return ValueStyle("uniform", values.seed, reach, middle, recipe=values)
     return ValueStyle(values.distribution, values.seed, values.scale, values.offset, recipe=values)

@@ -69,14 +69,14 @@ def _resized(draft: Draft, support: Support, rng: Random) -> Draft | None:
     else:
         length = _weighted(_LENGTHS, rng)
     limit = max(_weighted(_MOST_ELEMENTS, rng), 2 * draft.case.elements)
-    call = _grown(draft.call, name, axis, length, limit)
+    call = _grown(draft.call, name, axis, length, limit, alone=rng.random() < 0.3)
     if call is draft.call:
         return None
     # The seed's own values would only be repeated, and a misplaced element could look right.
     return _with_other_values(draft.with_call(call), support, rng)
 
 
-def _grown(call: Call, name: str, axis: int, length: int, limit: int) -> Call:
+def _grown(call: Call, name: str, axis: int, length: int, limit: int, *, alone: bool) -> Call:
     """With that axis as near to `length` as the CPU and the limit on elements allow."""
     old = max(call.specs[name].shape[axis], 1)
     most_taps = max(_MOST_TAPS, 2 * _taps(call))
@@ -87,7 +87,7 @@ def _grown(call: Call, name: str, axis: int, length: int, limit: int) -> Call:
     for step in reversed(steps):
         if step > _GROWTH_PER_STEP**2 * max(call.specs[name].shape[axis], 1):
             break
-        longer = resized_axis(call, name, axis, step, limit)
+        longer = resized_axis(call, name, axis, step, limit, alone=alone)
         if longer is None:
             continue
         sharing = sum(step in spec.shape for spec in longer.specs.values())
@@ -130,21 +130,36 @@ def _few_values(spec: TensorSpec, rng: Random) -> tuple[float, ...]:
 
 
 def _with_wider_values(draft: Draft, support: Support, rng: Random) -> Draft | None:
-    """One float operand over a larger range, of both signs, if the CPU's result stays finite."""
-    call = draft.call
-    name = rng.choice([name for name, spec in call.specs.items() if spec.is_float])
-    spec = call.specs[name]
-    if name not in call.arguments or draft.case.elements > _MOST_ELEMENTS_TO_WIDEN:
-        return None
+    """One float operand over a larger range."""
+    name = rng.choice([name for name, spec in draft.call.specs.items() if spec.is_float])
+    spec = draft.call.specs[name]
     low, high = spec.low or 0.0, spec.high or 0.0
     # Values of one sign may be so for a reason that gives no NaN, as class weights are.
     low = low * _WIDER if low < 0 else low
     high = high * _WIDER if high > 0 else high
-    wider = Call(call.op, {**call.arguments, name: replace(spec, low=low, high=high)})
+    return _over_range(draft, name, low, high, rng)
+
+
+def _with_constants_varied(draft: Draft, support: Support, rng: Random) -> Draft:
+    """A model starts with biases of 0 and scales of 1, which a kernel could ignore unseen."""
+    for name, spec in draft.call.specs.items():
+        is_constant = spec.is_float and spec.low == spec.high and math.prod(spec.shape) > 1
+        if is_constant and spec.low in (0, 1):
+            draft = _over_range(draft, name, spec.low or -0.5, spec.low + 0.5, rng) or draft
+    return draft
+
+
+def _over_range(draft: Draft, name: str, low: float, high: float, rng: Random) -> Draft | None:
+    """None unless the CPU's result stays finite, which shows that those values are valid."""
+    call = draft.call
+    if name not in call.arguments or draft.case.elements > _MOST_ELEMENTS_TO_WIDEN:
+        return None
+    spec = replace(call.specs[name], low=low, high=high)
     values = ValueStyle("uniform", rng.randrange(_MOST_TURNS), scale=high - low)
-    widened = draft.with_call(wider).changing([name], values=values)
-    output = output_on_cpu(call.op, widened.case, arrays_of(call.op, widened.case))
-    return widened if bool(torch.isfinite(output).all()) else None
+    wider = draft.with_call(Call(call.op, {**call.arguments, name: spec}))
+    wider = wider.changing([name], values=values)
+    output = output_on_cpu(call.op, wider.case, arrays_of(call.op, wider.case))
+    return wider if bool(torch.isfinite(output).all()) else None
 
 
 def _with_narrower_values(draft: Draft, support: Support, rng: Random) -> Draft | None:
@@ -179,6 +194,7 @@ _CHANCES: list[tuple[Mutation, float]] = [
     (_without_dropout, 1),
     (_resized, 0.7),
     (_resized, 0.35),
+    (_with_constants_varied, 0.8),
     (_with_other_values, 0.3),
     (_with_wider_values, 0.12),
     (_with_narrower_values, 0.2),

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import islice, product
@@ -54,12 +55,24 @@ def _valid_call(op: Op, specs: Specs, options: Mapping[str, Option]) -> Call | N
 
 
 def resized_axis(
-    call: Call, name: str, axis: int, length: int, most_elements: float = math.inf
+    call: Call,
+    name: str,
+    axis: int,
+    length: int,
+    most_elements: float = math.inf,
+    *,
+    alone: bool = False,
 ) -> Call | None:
-    """With another length for one axis of the tensor `name`, and all that has to follow it."""
+    """With another length for one axis of the tensor `name`, and the equal ones that go with it.
+
+    If it is to change `alone`, only those follow that must: attention's keys, but not its queries.
+    """
     old = call.specs[name].shape[axis]
     guesses = _shapes_to_try(call, name, axis, length)
     affordable = [shapes for shapes in guesses if max(map(_room_for, shapes)) <= most_elements]
+    if alone:
+        before = [spec.shape for spec in call.specs.values()]
+        affordable.sort(key=lambda shapes: sum(map(operator.ne, shapes, before)))
     for options in islice(_options_to_try(call, name, axis, length), _GUESSES):
         for shapes in affordable:
             specs = {

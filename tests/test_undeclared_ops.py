@@ -111,6 +111,16 @@ def test_edits_reach_long_sums_ragged_tails_strides_and_other_dtypes():
     assert {case.dtype for case in cases} == {"float32", "float16", "bfloat16"}
 
 
+def test_edits_part_lengths_that_are_equal_by_chance():
+    cases = edits_of(case_for("Functional.scaled_dot_product_attention", X, X + 1, X + 2), 80)
+    assert any(case.inputs[0].shape[1] != case.inputs[1].shape[1] for case in cases)
+
+
+def test_edits_vary_a_bias_of_zeros():
+    cases = edits_of(case_for("Functional.linear", X, X[0], torch.zeros(3)), 10)
+    assert any(case.tensors("cpu")["bias"].any() for case in cases)
+
+
 def test_sizes_among_the_options_follow_an_edit():
     cases = edits_of(case_for("Tensor.reshape", X, 6, 4), 40)
     assert len({case.options["shape"] for case in cases}) > 10

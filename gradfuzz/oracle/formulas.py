@@ -137,7 +137,9 @@ def _dropout_without_mask(grad_output: Tensor, mask: Tensor, scale: float) -> Te
 
 
 FORMULAS = {
-    "product-in-steps": Formula(_product_in_steps, ("addmm", "addmv", "addbmm")),
+    "product-in-steps": Formula(
+        _product_in_steps, ("addmm", "addmm_", "addmv", "addmv_", "addbmm", "addbmm_")
+    ),
     "matmul-batch-by-batch": Formula(_matmul_batch_by_batch, ("matmul",)),
     "rmatmul-batch-by-batch": Formula(_rmatmul_batch_by_batch, ("__rmatmul__",)),
     "kthvalue-in-fp16": Formula(_kthvalue_in_fp16, ("kthvalue",)),

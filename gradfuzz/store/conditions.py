@@ -15,6 +15,7 @@ from gradfuzz.model.values import Arrays
 _WIDE_PATCH = 64
 _WIDE_STRIDE = 256
 _TILE = 16
+_BY_INDEX = ("index_fill", "index_fill_", "index_copy", "index_copy_")
 
 
 class Condition(NamedTuple):
@@ -54,6 +55,13 @@ def _cuts_one_channel_into_patches(case: Case, arrays: Callable[[], Arrays]) -> 
 
 def _has_no_running_statistics(case: Case, arrays: Callable[[], Arrays]) -> bool:
     return "running_mean" not in case.input_names
+
+
+def _has_scalar(case: Case, arrays: Callable[[], Arrays]) -> bool:
+    """A number other than 1 among the options, or a tensor of no axes."""
+    numbers = [value for value in case.options.values() if isinstance(value, int | float)]
+    has_scalar_tensor = any(operand.shape == () for operand in case.inputs)
+    return has_scalar_tensor or any(number != 1 for number in numbers)
 
 
 def _has_one_row(case: Case, arrays: Callable[[], Arrays]) -> bool:
@@ -155,9 +163,10 @@ CONDITIONS = {
     "no-target-has-labels": Condition(_no_target_has_labels, ("ctc_loss",)),
     "single-row": Condition(_is_single_row, ("layer_norm", "native_layer_norm")),
     "one-row": Condition(_has_one_row, ("addmv",)),
-    "needs-wrapping": Condition(_needs_wrapping, ("index_fill", "index_copy", "index_copy_")),
-    "long-index": Condition(_has_long_index, ("index_fill", "index_copy", "index_copy_")),
+    "needs-wrapping": Condition(_needs_wrapping, _BY_INDEX),
+    "long-index": Condition(_has_long_index, _BY_INDEX),
     "pads-by-a-stride": Condition(_pads_by_a_stride, ("conv_transpose1d", "conv_transpose2d")),
+    "has-scalar": Condition(_has_scalar),
     "tiled-wide-stride": Condition(_has_tiled_wide_stride),
     "tiled-input-unlike-a-matrix": Condition(_has_tiled_input_unlike_a_matrix),
 }

@@ -17,6 +17,9 @@ from gradfuzz.recording.cases import case_of
 from gradfuzz.recording.seen import UnusableCallError
 from gradfuzz.recording.tensors import layout
 
+# As large as an edit makes a small seed. A few samples have millions, whose bounds take minutes.
+_MOST_ELEMENTS = 2**18
+
 
 def entries_for(op: Op) -> list[Any]:
     """The op's own, or else those of its last name: `torch.det` has `torch.linalg.det`'s."""
@@ -59,7 +62,10 @@ def _case_of_sample(op: Op, entry: Any, sample: Any) -> Case:
                 call.upstreams[index] = call.outputs[index]
     except (RuntimeError, TypeError) as error:
         raise UnusableCallError(f"its tensors could not be read ({type(error).__name__})") from None
-    return case_of(op, named_arguments(function, call.args, call.kwargs), call)
+    case = case_of(op, named_arguments(function, call.args, call.kwargs), call)
+    if case.elements > _MOST_ELEMENTS:
+        raise UnusableCallError(f"it has more than {_MOST_ELEMENTS:,} elements")
+    return case
 
 
 def _places_of_windows(pool: TorchFunction, input: Tensor) -> Tensor:

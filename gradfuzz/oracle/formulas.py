@@ -136,7 +136,22 @@ def _dropout_without_mask(grad_output: Tensor, mask: Tensor, scale: float) -> Te
     return grad_output * scale
 
 
+def _with_transposed_gradient(function: Function) -> Function:
+    def formula(matrix: Tensor, /) -> Any:
+        alias = matrix.view_as(matrix)
+        if alias.requires_grad:
+            alias.register_hook(lambda gradient: gradient.mT)  # type: ignore[no-untyped-call]
+        return function(alias)
+
+    return formula
+
+
 FORMULAS = {
+    "det-transposed": Formula(_with_transposed_gradient(torch.det), ("det", "linalg_det")),
+    "logdet-transposed": Formula(_with_transposed_gradient(torch.logdet), ("logdet",)),
+    "slogdet-transposed": Formula(
+        _with_transposed_gradient(torch.slogdet), ("slogdet", "linalg_slogdet")
+    ),
     "product-in-steps": Formula(
         _product_in_steps, ("addmm", "addmm_", "addmv", "addmv_", "addbmm", "addbmm_")
     ),

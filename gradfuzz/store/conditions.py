@@ -64,6 +64,13 @@ def _has_scalar(case: Case, arrays: Callable[[], Arrays]) -> bool:
     return has_scalar_tensor or any(number != 1 for number in numbers)
 
 
+def _product_underflows_fp16(case: Case, arrays: Callable[[], Arrays]) -> bool:
+    factors = np.atleast_1d(np.abs(arrays()["input"], dtype=np.float64))
+    dim = case.options.get("dim")
+    products = factors.prod(dim if isinstance(dim, int) else None)
+    return bool(np.any((products > 0) & (products < np.finfo(np.float16).tiny)))
+
+
 def _has_one_row(case: Case, arrays: Callable[[], Arrays]) -> bool:
     return case.upstream.shape == (1,)
 
@@ -162,6 +169,7 @@ CONDITIONS = {
     ),
     "no-target-has-labels": Condition(_no_target_has_labels, ("ctc_loss",)),
     "single-row": Condition(_is_single_row, ("layer_norm", "native_layer_norm")),
+    "product-underflows-fp16": Condition(_product_underflows_fp16, ("prod",)),
     "one-row": Condition(_has_one_row, ("addmv",)),
     "needs-wrapping": Condition(_needs_wrapping, _BY_INDEX),
     "long-index": Condition(_has_long_index, _BY_INDEX),

@@ -8,6 +8,7 @@
 | REHEARSAL_STEPS  | 1       | 1 for CANN's steps, 0 for the emulator's own formulas          |
 
 The times are assumptions. The steps were read in CANN's open sources, and serve both routes here.
+Some are the Ascend950's. Each step is correctly rounded, in fp32 unless it is `stored`.
 """
 
 import hashlib

@@ -2,6 +2,8 @@
 
 import pytest
 
+from gradfuzz.store.known import SHIPPED
+
 SMALL = "--seed 1 --max-elements 300"
 
 
@@ -18,6 +20,14 @@ def test_no_false_alarm_on_any_op(here, target):
     gaps = (here.folder / "findings/report.html").read_text().partition("<h2>Gaps")[2]
     assert all(name.startswith("npu_") and name in gaps for name in untested)
     assert "fused kernel was not tested" in done.output
+
+
+@pytest.mark.parametrize("target", ["decomp", "emulator"])
+def test_the_cpus_known_bugs_are_no_news_on_a_target_that_shares_its_code(here, target):
+    cases = map(str, sorted(SHIPPED.glob("known/torch-*.json")))
+    done = here.gradfuzz(f"replay --target {target}", *cases)
+    assert (done.status, done.new) == (0, [])
+    assert "torch-prod-16-bit-product" not in done.summary["no_longer_failing"]
 
 
 def test_decomp_never_pairs_a_16_bit_forward_with_a_backward_that_refuses_it(here):

@@ -9,10 +9,11 @@ from gradfuzz.engine.check import Checker
 from gradfuzz.engine.findings import Finding
 from gradfuzz.model.case import Case
 from gradfuzz.run.finding_files import summary_and_files
+from gradfuzz.store.casefile import CaseFile
 from gradfuzz.store.corpus import is_shipped
 from gradfuzz.store.summary import FindingSummary, OpSummary, Replayed, TargetSummary
 from gradfuzz.store.update import Update
-from gradfuzz.targets.spec import TargetSpec
+from gradfuzz.targets.spec import ASCEND, TargetSpec
 
 
 class Reporter:
@@ -70,7 +71,13 @@ class Reporter:
             for issue in known.issues
             if issue.case and issue.case.resolve() == path.resolve()
             if known.is_on_its_route(issue, case) and issue.is_expected_on(self._info)
+            if self._runs_the_kernels_of(path)
         ]
+
+    def _runs_the_kernels_of(self, path: Path) -> bool:
+        """A CPU bug may reach an NPU through a fallback that the CPU's own case does not take."""
+        recorded = CaseFile.read(path).finding
+        return recorded is None or (recorded.target in ASCEND) == (self._info.kind in ASCEND)
 
     def _summary_of(self, op: str) -> OpSummary:
         tally = self._checker.tallies[op]

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from gradfuzz import BoundCall, Case, Device, for_all
 from gradfuzz.model.failure import Failure
+from gradfuzz.model.op import find_op
 from gradfuzz.model.property import Falsified
 from gradfuzz.model.pytorch import Tensor, torch
 from gradfuzz.model.steps import Named
@@ -69,7 +70,7 @@ def trace(call: BoundCall, is_backward: bool) -> Iterator[Named]:
     yield {"launches": torch.frombuffer(bytearray(saved.getvalue()), dtype=torch.uint8)}
 
 
-def compute_again(call: BoundCall, launches: bytes) -> Iterator[Named]:
+def compute_again(call: BoundCall, launches: bytes, by_elimination: bool) -> Iterator[Named]:
     wrong, unknown = set(), set()
     for name, (args, kwargs), results in torch.load(io.BytesIO(launches), weights_only=False):
         try:
@@ -83,7 +84,9 @@ def compute_again(call: BoundCall, launches: bytes) -> Iterator[Named]:
         if place is not None:
             # A kernel's results are computed apart, so each may have a bug of its own.
             wrong.add(_without_overload(name) + (f", result {place}" if results[1:] else ""))
-    suspects = wrong or unknown
+    suspects = wrong
+    if by_elimination and not wrong:
+        suspects = unknown
     if len(suspects) == 1:
         call.complain("kernel", suspects.pop())
     yield {}
@@ -120,7 +123,10 @@ def kernel_at_fault(case: Case, device: Device, is_backward: bool) -> None:
     """Fails with the kernel's name, if exactly one kernel of that pass is to blame."""
     run = device.attempt(case, trace, is_backward=is_backward)
     if (launches := run.get("launches")) is not None:
-        run = device.on_cpu(case, compute_again, launches=launches.numpy().tobytes())
+        # In a user's op, the Python around a kernel is as likely to be wrong as the kernel is.
+        by_elimination = find_op(case.op).built_in
+        saved = launches.numpy().tobytes()
+        run = device.on_cpu(case, compute_again, launches=saved, by_elimination=by_elimination)
     for failure in run.reply.failures:
         if failure.result == "kernel":
             raise Falsified(Failure("violation", "kernel", failure.message))

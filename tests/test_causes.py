@@ -83,3 +83,28 @@ def test_a_case_that_the_change_makes_much_worse_is_new(here):
     here.gradfuzz(f"{RUN} --ops silu --preload {doubling(here, 'silu_backward')} --out head")
     assert here.gradfuzz(f"replay head --target cpu --preload {slight} --out base").status == 1
     assert here.gradfuzz("report head --base base").status == 1
+
+
+def test_two_mistakes_around_one_sound_kernel_stay_apart(here):
+    ops = """
+        import gradfuzz
+        from gradfuzz import strategies as gs
+
+        def thrice(x):
+            import torch_npu
+
+            return torch_npu.npu_format_cast(x, 0) * 3
+
+        def negated(x):
+            import torch_npu
+
+            return -torch_npu.npu_format_cast(x, 0)
+
+        rows = gs.shapes(min_rank=1, min_size=1).map(lambda shape: {"x": gs.tensor(shape)})
+        for op in (thrice, negated):
+            gradfuzz.define(op.__name__, reference=lambda x: x, implementation=op, arguments=rows)
+    """
+    run = RUN.replace("cpu", "emulator")
+    done = here.gradfuzz(f"{run} --formats 0 --op-file {here.write('ops.py', ops)}")
+    assert sorted(map(sorted, map(ops_of, done.new))) == [["negated"], ["thrice"]]
+    assert "at fault" not in done.output

@@ -9,6 +9,7 @@ from gradfuzz.reports.coverage import cell_state, property_state, wanted_cells
 from gradfuzz.reports.kernels import kernel_gaps
 from gradfuzz.reports.wording import (
     MARKS,
+    MOST_OPS_LISTED,
     SHORT_DTYPES,
     OpNames,
     counted,
@@ -21,6 +22,8 @@ from gradfuzz.store.summary import OpSummary, Summary, TargetSummary
 
 # In brief, more ops or properties than this are counted.
 _MOST_NAMED = 2
+# A longer list than this is not read, but skipped.
+_MOST_SKIMMED = 5
 # A corpus can hold thousands of cases. summary.json has them all.
 _MOST_UNREACHED_NAMED = 100
 
@@ -63,6 +66,14 @@ def gaps(summary: Summary, *, brief: bool = False) -> list[str]:
         named = listed(summary.unreached, brief=brief, most=_MOST_UNREACHED_NAMED)
         lines.append(f"not run ({counted(len(summary.unreached), 'case')}): {named}")
     return lines
+
+
+def gaps_to_skim(summary: Summary) -> list[str]:
+    """One entry for each reason, unless the whole list is short."""
+    whole = gaps(summary)
+    if len(whole) <= _MOST_SKIMMED and len(summary.ops) <= MOST_OPS_LISTED:
+        return whole
+    return gaps(summary, brief=True)
 
 
 def _garbage_gap(ops: list[OpSummary], names: OpNames) -> list[str]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from gradfuzz.reports import wording
 from gradfuzz.reports.changes import Changes
-from gradfuzz.reports.gaps import gaps
+from gradfuzz.reports.gaps import gaps_to_skim
 from gradfuzz.reports.html import HTML_FILE
 from gradfuzz.reports.model import calls_left_out, share_compared
 from gradfuzz.reports.sensitivity import loose_bounds
@@ -69,7 +69,7 @@ def _lists(summary: Summary, folder: Path, changes: Changes | None) -> dict[str,
         lists = {changes.tally: [changes.upgrade, *changes.entries]}
     left_out = [f"left out {line}" for line in calls_left_out(summary, brief=True)]
     brief = len(summary.ops) > wording.MOST_OPS_LISTED
-    lists["Gaps"] = [*left_out, *gaps(summary, brief=brief), *loose_bounds(summary, brief=brief)]
+    lists["Gaps"] = [*left_out, *gaps_to_skim(summary), *loose_bounds(summary, brief=brief)]
     lists["Notes"] = [
         *wording.in_base(summary),
         *(f"not retested: {line}" for line in wording.still_open(summary, folder)),

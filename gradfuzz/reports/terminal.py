@@ -7,7 +7,7 @@ from pathlib import Path
 from gradfuzz.reports import wording
 from gradfuzz.reports.changes import Changes
 from gradfuzz.reports.coverage import coverage_of
-from gradfuzz.reports.gaps import gaps
+from gradfuzz.reports.gaps import gaps, gaps_to_skim
 from gradfuzz.reports.grid import grids
 from gradfuzz.reports.html import HTML_FILE
 from gradfuzz.reports.model import calls_left_out, share_compared
@@ -30,7 +30,9 @@ def closing_lines(
     brief = not verbose and len(summary.ops) > wording.MOST_OPS_LISTED
     known = [known.line for known in wording.known_issues(summary)]
     notes = wording.notes(summary, brief=not verbose)
-    held_back = not verbose and (brief or known or notes != wording.notes(summary))
+    has_more_gaps = gaps_to_skim(summary) != gaps(summary)
+    has_more_notes = notes != wording.notes(summary)
+    held_back = not verbose and (brief or known or has_more_gaps or has_more_notes)
     place = [
         wording.seeds(summary),
         wording.busy(summary),
@@ -66,7 +68,8 @@ def closing_lines(
 
 def _gaps(summary: Summary, *, brief: bool, verbose: bool) -> list[str]:
     """A finding must not scroll off the last screen."""
-    entries = [*gaps(summary, brief=brief), *loose_bounds(summary, brief=brief)]
+    entries = gaps(summary) if verbose else gaps_to_skim(summary)
+    entries += loose_bounds(summary, brief=brief)
     if verbose or not summary.new_findings:
         return entries
     return wording.first_of(entries, _MOST_GAPS_BELOW_A_FINDING, HTML_FILE)

@@ -252,6 +252,27 @@ def test_users_text_stays_text(tmp_path):
     assert "```" not in prose
 
 
+def test_a_green_replay_and_a_green_search_are_green_together(tmp_path):
+    entry = Replayed(path="corpus/empty.json", op="celu", status="passes")
+    replay = run(seeds=[], replayed=[entry], ops=[op("celu", {0: {"uninformative": 1}})])
+    folders = [saved(tmp_path / "replay", replay), saved(tmp_path / "search", run())]
+    merged, lines = report(folders, None, tmp_path / "both")
+    assert exit_status_of(merged).status == 0
+    assert 'Replayed: 1 "passes"' in lines
+
+
+def test_a_long_list_of_gaps_has_one_line_for_each_reason():
+    dtypes = {"dtypes": DTYPES}
+    ops = [op(f"op{n}", formats=[0, format], **dtypes) for n, format in enumerate([3, 4, 29, 3])]
+    ops.append(op("relu", formats=[0, 4, 29], **dtypes))
+    ops.append(op("silu", formats=[0, 3, 29], **dtypes))
+    summary = run(ops=ops, findings=[finding()])
+    assert len(gaps(summary)) > 5
+    for text in (render_markdown(summary, OUT), terminal(summary, verbose=False)):
+        assert text.count("not compared") == 1
+        assert "not compared (not reached): 36 dtype and format pairs of 6 ops" in text
+
+
 def test_markdown_stays_small_enough_for_a_job_page():
     findings = [finding(f"op{n}", report="错" * 20_000) for n in range(100)]
     markdown = render_markdown(run(findings=findings, notes=["n" * 5000] * 500), OUT)

@@ -205,7 +205,7 @@ def test_what_is_left_out_is_counted_with_its_reason(read):
         "Distributed.all_reduce": (2, "no op has this name"),
         "elu": (1, "elu has no argument 'scale'"),
         "relu": (1, "it has a tensor of float64"),
-        "rrelu": (1, "its slopes are random"),
+        "rrelu": (1, "rrelu does not take this case: its slopes are random"),
         "nll_loss": (
             1,
             "nll_loss does not take this case: "

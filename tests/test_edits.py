@@ -114,3 +114,10 @@ def test_a_script_builds_one_odd_element_exactly(tmp_path, strides, usual, odd):
     assert built.numpy().tobytes() == input_of(case).tobytes()
     assert built.stride() == case.tensors("cpu")["input"].stride()
     assert built.dtype == torch.float32
+
+
+def test_a_finding_in_rrelus_training_is_never_edited_to_random_slopes(tmp_path):
+    card = Card({"rrelu": when(lambda case: case.options.get("training"), wrong)})
+    _, summary = card.run(tmp_path, "rrelu", cases=30, no_known=True)
+    assert summary.new_findings
+    assert not summary.errors

@@ -178,9 +178,13 @@ class Explainer:
         answer = Answer.FAILS
         if strided:
             answer = yield from self._ask(contiguous)
-        if answer is not Answer.PASSES:
+        if answer is Answer.FAILS:
             if self._support.strided and self._case.elements > 1:
                 self._say("any strides")
+            return
+        what = _listed(f"{o.name} {' and '.join(o.stride_kinds)}" for o in strided)
+        if answer is Answer.UNCLEAR:
+            self._say(f"{what} (contiguous could not be compared)")
             return
         names = [operand.name for operand in strided]
         others = sorted(set(self._draft.names) - set(names))
@@ -198,7 +202,6 @@ class Explainer:
                 drafts[kind] = draft
         passing, _ = yield from self._sort(drafts)
         self._need(strides=sorted(set(STRIDE_KINDS) - set(passing)))
-        what = _listed(f"{o.name} {' and '.join(o.stride_kinds)}" for o in strided)
         self._say(f"{what} (passes {_listed(['contiguous', *passing])})")
 
     def _dtypes(self) -> Work[None]:

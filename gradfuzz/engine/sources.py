@@ -19,7 +19,7 @@ from gradfuzz.model.dtypes import FLOAT_INFO
 from gradfuzz.model.errors import UsageError
 from gradfuzz.model.op import Op
 from gradfuzz.model.property import Property
-from gradfuzz.recording.cases import MOST_ELEMENTS_COMPUTED, is_random
+from gradfuzz.recording.cases import MOST_ELEMENTS_COMPUTED
 from gradfuzz.store.validation import check_case
 from gradfuzz.strategies.calls import Call
 from gradfuzz.strategies.cases import check_drawable, draw_call, support_for
@@ -189,7 +189,7 @@ class Source:
             check_case(self.op, draft.case, most_computed=MOST_ELEMENTS_COMPUTED)
         except UsageError:
             return False
-        return not is_random(self.op, draft.case.options)
+        return True
 
     @cached_property
     def _plain(self) -> list[Draft]:

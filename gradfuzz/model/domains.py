@@ -1,4 +1,4 @@
-"""Which labels, lengths and indices the built-in ops take.
+"""Which labels, lengths, indices and slopes the built-in ops take.
 
 Some CPU kernels read wherever such a value points, so it is checked before any kernel sees it.
 Each check raises ValueError. Shapes that do not fit are left for the kernel to refuse.
@@ -113,6 +113,14 @@ def _unpool(rank: int) -> Callable[[Case, Shapes, Integers], None]:
     return check
 
 
+def _one_slope(case: Case, shapes: Shapes, integers: Integers) -> None:
+    """A device draws its own slopes, which no reference can follow."""
+    lower = case.options.get("lower", 1 / 8)
+    upper = case.options.get("upper", 1 / 3)
+    if case.options.get("training") and lower != upper:
+        raise ValueError("its slopes are random")
+
+
 def _integer(name: str, integers: Integers) -> Array:
     if name not in integers:
         raise ValueError(f"it needs an operand {name!r} of an integer dtype")
@@ -126,6 +134,7 @@ _CHECKS: dict[str, Callable[[Case, Shapes, Integers], None]] = {
     "multi_margin_loss": _one_label_each,
     "multilabel_margin_loss": _label_lists,
     "ctc_loss": _ctc,
+    "rrelu": _one_slope,
     "max_unpool1d": _unpool(1),
     "max_unpool2d": _unpool(2),
     "max_unpool3d": _unpool(3),

@@ -49,17 +49,9 @@ def case_of(op: Op, arguments: Arguments, call: SeenCall) -> Case:
     raise UnusableCallError(problems[0])
 
 
-def is_random(op: Op, options: Mapping[str, Option]) -> bool:
-    """A device draws its own noise, which no reference can follow."""
-    is_drawing = op.kernel == "rrelu" and bool(options.get("training"))
-    return is_drawing and options.get("lower") != options.get("upper")
-
-
 def _readings(op: Op, arguments: Arguments, call: SeenCall) -> Iterator[Case]:
     """The cases that the call may have been, the likeliest first."""
     tensors, options = _tensors_and_options(arguments)
-    if is_random(op, options):
-        raise UnusableCallError("its slopes are random")
     inputs = tuple(_inputs(op, tensors, arguments))
     outputs = call.outputs or _outputs_of(op, inputs, options)
     first = outputs.get(0)

@@ -273,6 +273,12 @@ def test_a_long_list_of_gaps_has_one_line_for_each_reason():
         assert "not compared (not reached): 36 dtype and format pairs of 6 ops" in text
 
 
+def test_the_known_issue_that_most_cases_met_is_named_first():
+    rare = [finding(f"op{n}", status="known", issue=f"rare-{n}", hits=1) for n in range(8)]
+    common = finding("silu", status="known", issue="common", hits=50)
+    assert "Known issues met: common, rare-0" in terminal(run(findings=[*rare, common]))
+
+
 def test_markdown_stays_small_enough_for_a_job_page():
     findings = [finding(f"op{n}", report="错" * 20_000) for n in range(100)]
     markdown = render_markdown(run(findings=findings, notes=["n" * 5000] * 500), OUT)

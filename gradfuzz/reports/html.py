@@ -13,7 +13,7 @@ from gradfuzz.model.errors import UsageError
 from gradfuzz.reports import wording
 from gradfuzz.reports.changes import Changes
 from gradfuzz.reports.coverage import coverage_of
-from gradfuzz.reports.gaps import gaps
+from gradfuzz.reports.gaps import gaps, gaps_to_skim
 from gradfuzz.reports.model import calls_left_out, share_compared
 from gradfuzz.reports.sensitivity import loose_bounds
 from gradfuzz.store.files import file_within, read_text
@@ -62,7 +62,8 @@ def render_html(summary: Summary, folder: Path, changes: Changes | None = None) 
         coverage=coverage_of(summary),
         share_compared=share_compared(summary),
         calls_left_out=calls_left_out(summary),
-        gaps=gaps(summary),
+        gaps=gaps_to_skim(summary),
+        every_gap=gaps(summary),
         loose_bounds=loose_bounds(summary),
         started=_date(summary.started) if summary.started > 0 else "",
         script_of=_script,

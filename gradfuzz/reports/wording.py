@@ -207,6 +207,10 @@ class KnownHit:
         return ", ".join(dict.fromkeys(finding.op for finding in self.findings))
 
     @property
+    def cases(self) -> int:
+        return sum(finding.hits for finding in self.findings)
+
+    @property
     def reason(self) -> str:
         return next((finding.reason for finding in self.findings if finding.reason), "")
 
@@ -220,9 +224,11 @@ class KnownHit:
 
 
 def known_issues(summary: Summary) -> list[KnownHit]:
+    """The most often met come first. Many of the rest were met only by their own stored case."""
     known = grouped((f.issue or f.kind, f) for f in summary.findings if f.status == "known")
     on_hardware = summary.target.hardware
-    return [KnownHit(issue, findings, on_hardware) for issue, findings in known.items()]
+    met = [KnownHit(issue, findings, on_hardware) for issue, findings in known.items()]
+    return sorted(met, key=lambda each: each.cases, reverse=True)
 
 
 def known_in_one_line(summary: Summary, folder: Path) -> str:

@@ -9,6 +9,7 @@ are written. Their licence keeps them in your checkout, so none is stored here.
 import argparse
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from random import Random
 
@@ -17,6 +18,7 @@ from gradfuzz.recording.cann.files import add_case, case_lists_in, cases_in
 from gradfuzz.recording.cann.written import BadCase, WrittenCase
 from gradfuzz.recording.collector import Collector
 from gradfuzz.reports.model import calls_left_out
+from gradfuzz.run.model_calls import UNINFORMATIVE
 from gradfuzz.run.plan import Plan
 from gradfuzz.run.recorder import Recorder
 from gradfuzz.run.session import conduct
@@ -44,7 +46,7 @@ def _run(sample: list[Placed], given: dict[str, object]) -> Summary:
     for number, (path, case) in enumerate(sample):
         add_case(case, path, number, collector)
     plan = Plan.of(Settings.parse({**given, "like": sample[0][0], "cases": 1}))
-    plan.recording = collector.recording()
+    plan.recording = replace(collector.recording(), is_written=True)
     plan.search({op: [GRADIENTS] for op in plan.chosen_ops()})
     return conduct(plan, Recorder(plan), gateways=[], nursery=None, progress=sys.stderr)
 
@@ -75,6 +77,8 @@ def main() -> None:
     assert summary.model is not None
     print(f"{len(cases):,} cases in {len(files)} files, {len(exposed):,} of an op that is exposed.")
     print(f"Compared on {summary.target.label}: {summary.model.compared} of {len(sample)} sampled.")
+    weak = sum(left.calls for left in summary.model.left_out if left.reason == UNINFORMATIVE)
+    print(f"Another {weak} ran and passed, but are not counted, since zeros would pass too.")
     print("\n".join(f"Left out: {line}" for line in calls_left_out(summary)))
     print("\n".join(f"New finding: {finding.title}" for finding in summary.new_findings))
 

@@ -143,13 +143,33 @@ def test_ttks_spellings_of_inf_and_nan(read):
         (table(ODD_TAIL, SIGMA, delimiter="\t"), "utf-16"),
         (table(ODD_TAIL, SIGMA, lineterminator="\n", quoting=csv.QUOTE_ALL), "utf-8"),
         ("sep=;\r\nCases;;\r\n" + table(ODD_TAIL, [""] * 8, SIGMA, delimiter=";"), "utf-8"),
+        (table(["(name)"], ODD_TAIL, SIGMA, ["Total", *[""] * 5, "2"]), "utf-8"),
+        (table(ODD_TAIL, [SIGMA[0], "SmoothL1LossGradV2", *SIGMA[2:]]), "utf-8"),
         (table(ODD_TAIL, [cell.replace(",", "\N{FULLWIDTH COMMA}") for cell in SIGMA]), "utf-8"),
     ],
-    ids=["bom", "gb18030", "semicolons", "utf-16", "quoted", "title", "full-width"],
+    ids=[
+        "bom",
+        "gb18030",
+        "semicolons",
+        "utf-16",
+        "quoted",
+        "title",
+        "total",
+        "capitals",
+        "full-width",
+    ],
 )
 def test_a_table_from_a_spreadsheet_reads_the_same(read, text, encoding):
     saved = read(text, encoding=encoding)
     assert (saved.cases, saved.left_out) == (read(table(ODD_TAIL, SIGMA)).cases, ())
+
+
+def test_an_atk_file_that_was_typed_or_converted_reads_the_same(read):
+    wide = "".join(chr(ord(letter) + 0xFEE0) for letter in "attr")
+    input = {**tensor([3.0, "17"], ["-4", 9.0], " BF16"), "type": "Tensor "}
+    typed = atk(" Softplus", input, {**scalar("2"), "type": wide})
+    clean = atk("Softplus", tensor([3, 17], dtype="bf16"), scalar(2))
+    assert read([typed]).cases == read([clean]).cases != ()
 
 
 def test_a_bad_row_is_listed_and_loses_no_other(read, tmp_path):
@@ -251,3 +271,59 @@ def test_a_ctc_input_of_no_steps_spells_only_the_empty_target(read):
     loss = Reference(find_op(case.op), case, arrays(case)).results["output"].value
     assert loss[:2].tolist() == [0, inf]
     assert Check.of_case(case).verdicts() == {}
+
+
+def test_tensors_of_one_element_do_not_all_get_the_same_end_of_their_range(read):
+    (case,) = read([atk("L1Loss", tensor([1]), tensor([1]), scalar(0, "int"))]).cases
+    values = arrays(case)
+    assert -4 <= values["input"] != values["target"] <= 9
+
+
+def test_cases_that_pytorchs_functions_take_only_in_another_form(read):
+    statistics = tensor([2, 3], [-10, 10])
+    gather = [tensor([4, 3]), statistics, statistics, tensor([3]), tensor([3])]
+    gather += [scalar(0.1), scalar(1e-5), tensor([2], [-10, 10])]
+    sizes = [scalar(size, "int") for size in (1, 2, 1, 2)]
+    groups = tensor([2], "default", "int64")
+    gathered, single, swiglu = read(
+        [
+            atk("BatchNormGatherStatsWithCounts", *gather),
+            atk("GroupNorm", tensor([1, 2]), tensor([2]), tensor([2]), *sizes, scalar(1e-5)),
+            atk("ClippedSwiglu", tensor([40, 6]), groups),
+        ]
+    ).cases
+    assert arrays(gathered)["invstd"].min() > 0
+    assert arrays(gathered)["counts"].min() >= 1
+    assert (single.op, single.inputs[0].shape) == ("torch_group_norm", (1, 2))
+    assert 20 < arrays(swiglu)["group_index"].sum() <= 40
+
+
+def test_a_large_step_of_sync_batch_norm_repeats_its_channels(read):
+    statistics = [tensor([1024], [1, 2])] * 4
+    written = atk("BatchNormElemt", tensor([16, 1024, 32, 32]), *statistics, scalar(1e-5))
+    (case,) = read([written]).cases
+    assert [operand.repeat.axis for operand in case.operands] == [1, 0, 0, 0, 0, 1]
+
+
+def test_a_case_counts_only_if_its_own_kernel_could_have_failed(here, read):
+    either_sign = {"name": "nd", "mean": [-100, 100], "std": [1, 1]}
+    cases = [
+        # The first draw of the mean gives zeros everywhere, and a later one does not.
+        atk("Relu", tensor([9], either_sign), id=5),
+        # The backward pass is no part of this case.
+        atk("Sigmoid", tensor([9]), id=1),
+        # Only the forward pass gives anything but zeros.
+        atk("SiluBackward", tensor([9], 0), tensor([9]), id=2),
+        # Other values would make it another case.
+        atk("Tanh", tensor([9], 0), id=3),
+    ]
+    path = here.write("atk_cases.json", json.dumps(cases))
+    assert arrays(read(cases).cases[0])["input"].max() < 0
+    refusal = here.plant(
+        "if func is torch.ops.aten.sigmoid_backward.default:\n    raise NotImplementedError"
+    )
+    options = "--target=cpu", "--properties=gradients", "--cases=1", "--preload", refusal
+    done = here.gradfuzz("run", "--like", path, *options)
+    assert sorted(left["op"] for left in done.summary["model"]["left_out"]) == ["silu", "tanh"]
+    assert "Compared 50% of the written cases: 2 of 4 cases" in done.output
+    assert "model" not in done.output

@@ -95,7 +95,7 @@ FP32 = {"type": "torch.dtype", "value": "torch.float32"}
             "NPU.npu_cross_entropy_loss",
             entry([tensor([1]), X, tensor([0]), tensor([0])], X, LABELS),
             "npu_cross_entropy_loss",
-            {"reduction": "mean", "ignore_index": -100},
+            {"reduction": "mean", "ignore_index": -100, "label_smoothing": 0.0},
         ),
         (
             "Torch.layer_norm",

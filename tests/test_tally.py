@@ -21,7 +21,7 @@ def detectable(*cases, dtype="float32", value=1.0):
     tally = new_tally()
     for errors in cases:
         reply = Reply(results=dict.fromkeys(errors, (dtype, np.full(1, value))))
-        comparison = Comparison(informative=True, detectable=errors)
+        comparison = Comparison(informative={"output"}, detectable=errors)
         tally.count(Verdict(CASE, reply=reply, comparison=comparison), [])
     return tally.snapshot().detectable
 

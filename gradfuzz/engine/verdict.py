@@ -112,7 +112,7 @@ class Verdict:
     def informative(self) -> bool:
         if self.comparison is None or self.case.op in _FILLS:
             return True
-        return self.comparison.informative
+        return bool(self.comparison.informative)
 
     @property
     def out_of_memory(self) -> bool:

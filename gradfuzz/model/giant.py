@@ -35,7 +35,11 @@ _CLASS_LOSSES = {
     *LOSSES_WITH_IGNORED_LABELS,
     *("multi_margin_loss", "multilabel_margin_loss", "softmax_cross_entropy"),
 }
-_NORMS = {"layer_norm", "rms_norm", "add_rms_norm"}
+_NORMS = {
+    *("layer_norm", "rms_norm", "gemma_rms_norm"),
+    *("add_rms_norm", "add_rms_norm_cast", "add_rms_norm_quant"),
+}
+_BY_CHANNEL = {"batch_norm_elemt", "batch_norm_backward_elemt"}
 
 # By operand: its axis that repeats. An operand that is left out is shared by all the repeats.
 Axes = dict[str, int]
@@ -106,7 +110,8 @@ def repeat_in(case: Case, result: str, shape: tuple[int, ...]) -> Repeat | None:
 
 def can_repeat(op: Op) -> bool:
     """Whether any call of the op has an independent axis."""
-    kernels = {*_POINTWISE_LOSSES, *_CLASS_LOSSES, *_NORMS, "multilabel_soft_margin_loss"}
+    kernels = {*_POINTWISE_LOSSES, *_CLASS_LOSSES, *_NORMS, *_BY_CHANNEL}
+    kernels.add("multilabel_soft_margin_loss")
     return op.coupled_axes is not None or op.kernel in kernels
 
 
@@ -128,6 +133,9 @@ def independent_axes(op: Op, case: Case) -> Iterator[Axes]:
         row = case.options.get("normalized_shape", case.inputs[-1].shape)
         row_rank = len(row) if isinstance(row, tuple) else 1
         yield from _broadcast_axes(case, case.operands, set(range(rank - row_rank)))
+    elif kernel in _BY_CHANNEL:
+        # A vector has a value for each channel, apart from the counts of the cards.
+        yield {o.name: min(len(o.shape) - 1, 1) for o in case.operands if o.name != "count"}
     elif kernel in _CLASS_LOSSES and rank > 1:
         yield from (_sample_axes(case, axis, rank) for axis in range(rank) if axis != 1)
     elif kernel == "multilabel_soft_margin_loss":

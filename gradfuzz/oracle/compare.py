@@ -30,8 +30,8 @@ _SPECK = 1e-290
 @dataclass
 class Comparison:
     failures: list[Failure] = field(default_factory=list)
-    # Whether returning nothing but zeros would have failed.
-    informative: bool = False
+    # The results that would have failed if they had been nothing but zeros.
+    informative: set[str] = field(default_factory=set)
     # The largest error among the elements that passed, as a fraction of their bound.
     worst: float = 0.0
     # By result: the smallest uniform relative error that would have failed. Inf if none would.
@@ -84,7 +84,7 @@ def compare(
             impossible_draws = impossible_draws or reference.impossible_draws(shown)
             if reference.is_noise:
                 zeros = {name: np.zeros_like(array) for name, array in shown.items()}
-                comparison.informative = bool(reference.impossible_draws(zeros))
+                comparison.informative = {draw.result for draw in reference.impossible_draws(zeros)}
             reference = reference.drawn_as(shown).following(indices)
             failures |= missing_outputs(observed, reference)
             for name, result in observed.items():
@@ -131,8 +131,8 @@ def _note_reach(comparison: Comparison, name: str, expected: Approx, dtype: str)
         fits = size <= FLOAT_INFO[dtype].largest
         least = float(np.fmin.reduce(shares, None, initial=np.inf, where=fits))
     comparison.detectable[name] = min(least, comparison.detectable.get(name, np.inf))
-    if not comparison.informative:
-        comparison.informative = least < 1 or bool((size > expected.errors).any())
+    if name not in comparison.informative and (least < 1 or (size > expected.errors).any()):
+        comparison.informative.add(name)
 
 
 def _worst_ratio(got: Array, expected: Approx) -> float:

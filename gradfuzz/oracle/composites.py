@@ -30,6 +30,10 @@ def _addmv(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float 
     return _addmm(bias * beta, a, b, beta=bool(beta), alpha=alpha)
 
 
+def _add_relu(x: Tensor, other: Tensor, *, alpha: float = 1) -> Tensor:
+    return x.add(other, alpha=alpha).relu()
+
+
 def _cross(a: Tensor, b: Tensor, *, dim: int = -1) -> Tensor:
     return a.roll(-1, dim) * b.roll(1, dim) - a.roll(1, dim) * b.roll(-1, dim)
 
@@ -113,6 +117,7 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "addr": _addr,
     "addmv": _addmv,
     "addbmm": _addbmm,
+    "_add_relu": _add_relu,
     "linalg_cross": _cross,
     "convert_element_type": Tensor.to,
     "copy": _copy,

@@ -136,6 +136,21 @@ def _dropout_without_mask(grad_output: Tensor, mask: Tensor, scale: float) -> Te
     return grad_output * scale
 
 
+def _bce_gradient_in_target_dtype(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    pos_weight: Tensor | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    alias = input.view_as(input)
+    if alias.requires_grad:
+        alias.register_hook(lambda gradient: gradient.to(target.dtype).to(input.dtype))  # type: ignore[no-untyped-call]
+    return F.binary_cross_entropy_with_logits(
+        alias, target, weight, reduction=reduction, pos_weight=pos_weight
+    )
+
+
 def _with_transposed_gradient(function: Function) -> Function:
     def formula(matrix: Tensor, /) -> Any:
         alias = matrix.view_as(matrix)
@@ -147,6 +162,9 @@ def _with_transposed_gradient(function: Function) -> Function:
 
 
 FORMULAS = {
+    "bce-gradient-in-target-dtype": Formula(
+        _bce_gradient_in_target_dtype, ("binary_cross_entropy_with_logits",)
+    ),
     "det-transposed": Formula(_with_transposed_gradient(torch.det), ("det", "linalg_det")),
     "logdet-transposed": Formula(_with_transposed_gradient(torch.logdet), ("logdet",)),
     "slogdet-transposed": Formula(

@@ -32,6 +32,7 @@ _OP_NAMES = {
     "log_sigmoid": "logsigmoid",
     "native_layer_norm": "layer_norm",
     "fast_gelu": "npu_fast_gelu",
+    "batch_norm_gather_stats_update": "npu_batch_norm_gather_stats_update",
     "npu_add_relu": "add_relu",
 }
 _NAMESPACES = {

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from dataclasses import replace
 from pathlib import Path
 
 from gradfuzz.model.errors import UsageError
@@ -23,17 +24,21 @@ def read_calls(*paths: Path, checked: bool = True) -> Recording:
     To check each call against its op takes milliseconds, which a run spends within its own time.
     """
     collector, parts = Collector(), []
-    for path in [file for given in paths for file in _files_at(given)]:
+    files = [file for given in paths for file in _files_at(given)]
+    case_lists = 0
+    for path in files:
         if path.name == INDEX_FILE:
             parts.append(read_recording(path.parent))
         elif _is_case_file(path):
             parts.append(Recording((RecordedCall.of(read_case(path)),)))
         elif path.name != DUMP_FILE and is_case_list(path):
             read_case_list(path, collector, is_named=path in paths)
+            case_lists += 1
         else:
             read_dump(path, collector)
     dumped = collector.recording()
     recording = joined([*parts, dumped] if dumped.calls else parts)
+    recording = replace(recording, is_written=case_lists == len(files))
     return recording.checked() if checked else recording
 
 

@@ -1,16 +1,16 @@
 """A recording: a model's distinct calls, who made each and how often, and what is left out."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from math import prod
 
 from gradfuzz.catalog import find_op
 from gradfuzz.model.case import Case
 from gradfuzz.model.errors import UsageError
-from gradfuzz.recording.apis import bind
+from gradfuzz.recording.apis import bind, op_of
 from gradfuzz.recording.cases import MOST_ELEMENTS_COMPUTED, case_of
-from gradfuzz.recording.seen import SeenCall, UnusableCallError, tensors_in
+from gradfuzz.recording.seen import Pass, SeenCall, UnusableCallError, tensors_in
 from gradfuzz.store.validation import check_case
 
 # In place of a module's name, for a call that no module is known to have made.
@@ -44,6 +44,11 @@ class RecordedCall:
         tensors = tensors_in((seen.args, seen.kwargs, seen.outputs))
         return max((prod(tensor.shape) for tensor in tensors), default=0)
 
+    @property
+    def written_for(self) -> Pass | None:
+        """None for a call that a program made, as against a case in ATK's or TTK's files."""
+        return self.source.written_for if isinstance(self.source, SeenCall) else None
+
     def case(self) -> Case:
         """Raises `UnusableCallError` unless its op takes it."""
         try:
@@ -54,6 +59,13 @@ class RecordedCall:
         except UsageError as error:
             raise UnusableCallError(str(error)) from None
         return self.source
+
+    def other_readings(self) -> Iterator["RecordedCall"]:
+        """Calls of the same op that may stand for this one. A model's call has none."""
+        if isinstance(self.source, SeenCall):
+            for other in self.source.other_readings():
+                if op_of(other.api) is op_of(self.source.api):
+                    yield replace(self, source=other)
 
 
 @dataclass(frozen=True)
@@ -72,6 +84,8 @@ class Recording:
     left_out: tuple[LeftOut, ...] = ()
     # Where a case is not quite the call that was made.
     notes: tuple[str, ...] = ()
+    # Whether all its calls are cases from ATK's or TTK's files, so that no model made them.
+    is_written: bool = False
 
     @property
     def calls(self) -> int:
@@ -93,7 +107,7 @@ class Recording:
                 distinct.append(replace(call, source=call.case()))
             except UnusableCallError as error:
                 left_out.append(LeftOut(call.op, str(error), call.calls))
-        return Recording(tuple(distinct), tallied(left_out), self.notes)
+        return replace(self, distinct=tuple(distinct), left_out=tallied(left_out))
 
 
 def joined(parts: list[Recording]) -> Recording:

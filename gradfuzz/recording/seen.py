@@ -1,13 +1,15 @@
 """What is known of a call that some program made, before it is matched with an op."""
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from gradfuzz.model import formats
 from gradfuzz.model.case import Strides
 from gradfuzz.model.dtypes import FLOATS
+
+Pass = Literal["forward", "backward"]
 
 # A minimum below this, far from the other values, is a mask such as -1e4 or the dtype's lowest.
 _MASK_LEVEL = -9000.0
@@ -76,6 +78,12 @@ class SeenCall:
     upstreams: dict[int, SeenTensor] = field(default_factory=dict)
     # A dump does not tell, so only a recording can rule it out.
     may_be_autocast: bool = True
+    # For a written case: the pass in which its kernel runs. Only that one's results count for it.
+    written_for: Pass | None = None
+    # For a written case: other calls that fit what its file says, should this one not be compared.
+    other_readings: Callable[[], Iterable["SeenCall"]] = field(
+        default=tuple, repr=False, compare=False
+    )
 
 
 def overwrites_its_first(api: str) -> bool:

@@ -31,7 +31,11 @@ def floats_like(tensor: SeenTensor, declared: TensorSpec | None, seed: int, row:
         safe = (_CHANCE_OF_AN_EMPTY_ROW / rows) ** (1 / max(row, 1))
         rate = 1.0 if seen.rate == 1 else min(seen.rate or USUAL_RATE, safe)
     recipe = Recipe("normal", seed, deviation, mean, low, high, seen.specials, rate)
-    return recipe if rate == 1 else _holding(recipe, tensor, (low, high, *seen.specials))
+    if rate == 1:
+        return recipe
+    # In so small a tensor the ends would be all there is, and an input would equal its target.
+    ends = (low, high) if math.prod(tensor.shape) > 2 else ()
+    return _holding(recipe, tensor, (*ends, *seen.specials))
 
 
 def integers_between(

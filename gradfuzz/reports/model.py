@@ -13,8 +13,9 @@ def share_compared(summary: Summary) -> str:
     model = summary.model
     if model is None:
         return ""
-    calls = counted(model.calls, "call")
-    return f"Compared {percent_compared(model)} of the model's calls: {model.compared:,} of {calls}"
+    given = "the written cases" if model.written else "the model's calls"
+    calls = counted(model.calls, _noun(summary))
+    return f"Compared {percent_compared(model)} of {given}: {model.compared:,} of {calls}"
 
 
 def calls_left_out(summary: Summary, *, brief: bool = False) -> list[str]:
@@ -27,11 +28,15 @@ def calls_left_out(summary: Summary, *, brief: bool = False) -> list[str]:
     for entries in shown:
         ops = [f"{entry.op} {entry.calls:,}" for entry in entries]
         named = listed(ops, brief=brief, most=_MOST_OPS_NAMED) if ops[1:] else entries[0].op
-        lines.append(f"{counted(_calls(entries), 'call')} ({named}): {entries[0].reason}")
+        lines.append(f"{counted(_calls(entries), _noun(summary))} ({named}): {entries[0].reason}")
     if rest := groups[len(shown) :]:
-        calls = counted(sum(map(_calls, rest)), "call")
+        calls = counted(sum(map(_calls, rest)), _noun(summary))
         lines.append(f"{calls} for {counted(len(rest), 'rarer reason')}")
     return lines
+
+
+def _noun(summary: Summary) -> str:
+    return "case" if summary.model and summary.model.written else "call"
 
 
 def _calls(entries: list[LeftOutCalls]) -> int:

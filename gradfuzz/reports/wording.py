@@ -114,7 +114,8 @@ def verdict(summary: Summary) -> str:
     elif status != FOUND:
         parts.insert(0, f"Failed: {failure_cause(summary)}")
     if summary.model:
-        parts.append(f"{percent_compared(summary.model)} of calls compared")
+        given = "written cases" if summary.model.written else "calls"
+        parts.append(f"{percent_compared(summary.model)} of {given} compared")
     if summary.warnings:
         parts.append(counted(len(summary.warnings), "imprecision warning"))
     if old := in_base(summary):

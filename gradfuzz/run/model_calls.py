@@ -11,12 +11,12 @@ from gradfuzz.engine.dealing import with_the_chips_formats
 from gradfuzz.engine.schedule import Work
 from gradfuzz.engine.search import Search
 from gradfuzz.engine.verdict import Verdict
-from gradfuzz.model.case import CHEAP_ELEMENTS, Case
+from gradfuzz.model.case import CHEAP_ELEMENTS, Case, is_output
 from gradfuzz.model.errors import TargetError, UsageError, own_error
 from gradfuzz.model.giant import is_giant, period_of, repeating
 from gradfuzz.model.recipes import Recipe
 from gradfuzz.recording.recorded import RecordedCall
-from gradfuzz.recording.seen import UnusableCallError
+from gradfuzz.recording.seen import Pass, UnusableCallError
 from gradfuzz.reports.wording import EXPLANATIONS, MARKS, clipped, one_line
 from gradfuzz.store.summary import COMPARED, Outcome
 from gradfuzz.store.update import Update
@@ -24,6 +24,7 @@ from gradfuzz.strategies.draft import Draft
 from gradfuzz.strategies.filling import finite_range
 
 NO_TIME = "there was no time for it"
+UNINFORMATIVE = MARKS["uninformative"].meaning
 # A call that ends so has no neighbours that could fare better.
 _DEAD_ENDS: tuple[Outcome, ...] = (
     "no-bound",
@@ -86,7 +87,7 @@ class ModelCalls:
             call = self._calls[number]
             self._tried.add(number)
             with self._checker.schedule.charging(call.op):
-                reason = self._why_not_compared(call, search_for)
+                reason = self._why_no_reading_is_compared(call, search_for)
             self._emit(
                 Update(calls={number: reason and clipped(one_line(reason), _LONGEST_REASON)})
             )
@@ -105,6 +106,26 @@ class ModelCalls:
         except UnusableCallError:
             return []
 
+    def _why_no_reading_is_compared(
+        self, call: RecordedCall, search_for: Callable[[Case], Search]
+    ) -> str | None:
+        reason = self._why_not_compared(call, search_for)
+        if reason is None:
+            return None
+        # Calls are told apart by their text, in which NaN equals NaN.
+        tried = {repr(call.source)}
+        for other in call.other_readings():
+            if repr(other.source) in tried:
+                continue
+            tried.add(repr(other.source))
+            its_reason = self._why_not_compared(other, search_for)
+            if its_reason is None:
+                return None
+            if its_reason != UNINFORMATIVE:
+                # The later readings differ only in their values.
+                break
+        return reason
+
     def _why_not_compared(
         self, call: RecordedCall, search_for: Callable[[Case], Search]
     ) -> str | None:
@@ -114,7 +135,11 @@ class ModelCalls:
             if self._seconds_for(case) > self._clock.remaining:
                 return NO_TIME
             verdict = self._check(case, search_for(case))
-            reason = _reason_for(verdict)
+            # A written case's zeros are its point, so other values would make it another case.
+            may_liven = verdict.outcome == "uninformative" and call.written_for is None
+            if may_liven and (livelier := _without_zeros(case)) != case:
+                verdict = self._check(livelier, search_for(case))
+            reason = _reason_for(verdict, call.written_for)
             if verdict.outcome == "no-bound" and (steady := _without_dropout(case)) != case:
                 # That is another call, so it does not count. It still tests the kernel.
                 case = steady
@@ -136,18 +161,13 @@ class ModelCalls:
         return replace(case, made_in=tuple(filter(None, call.modules)))
 
     def _check(self, case: Case, search: Search) -> Verdict:
-        def check(case: Case) -> Verdict:
-            draft = Draft.of(search.source.op, case)
-            settings = with_the_chips_formats(self._checker.workers.info)
-            verdict = search.check(draft.with_settings(settings))
-            return replace(verdict, leeway=self._checker.known.leeway_for(verdict))
-
         began = self._clock.now()
-        verdict = check(case)
+        draft = Draft.of(search.source.op, case)
+        settings = with_the_chips_formats(self._checker.workers.info)
+        verdict = search.check(draft.with_settings(settings))
+        verdict = replace(verdict, leeway=self._checker.known.leeway_for(verdict))
         if (elements := period_of(case).elements) > CHEAP_ELEMENTS and verdict.passed:
             self._seconds_per_element[case.op] = (self._clock.now() - began) / elements
-        if verdict.outcome == "uninformative" and (livelier := _without_zeros(case)) != case:
-            return check(livelier)
         return verdict
 
     def _seconds_for(self, case: Case) -> float:
@@ -163,9 +183,11 @@ class ModelCalls:
         return self._clock.is_timed or not is_endless
 
 
-def _reason_for(verdict: Verdict) -> str | None:
+def _reason_for(verdict: Verdict, written_for: Pass | None) -> str | None:
     """None if the call was compared."""
     outcome = verdict.outcome
+    if outcome == "passed" and written_for and not _is_informative_of(verdict, written_for):
+        return UNINFORMATIVE
     if outcome in COMPARED:
         has_all_results = verdict.comparison is not None and not (verdict.error or verdict.is_fatal)
         return None if has_all_results else "the target gave no result to compare"
@@ -174,6 +196,12 @@ def _reason_for(verdict: Verdict) -> str | None:
     if outcome == "not-applicable" and verdict.detail:
         return verdict.detail
     return MARKS[outcome].meaning
+
+
+def _is_informative_of(verdict: Verdict, kernels_pass: Pass) -> bool:
+    """A backward kernel that gives zeros is not tested by the output before it, nor the reverse."""
+    results = verdict.comparison.informative if verdict.comparison else ()
+    return any(is_output(result) == (kernels_pass == "forward") for result in results)
 
 
 def _without_dropout(case: Case) -> Case:

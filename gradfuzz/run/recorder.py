@@ -190,6 +190,7 @@ class Recorder:
             compared=compared,
             left_out=merge_left_out(left_out),
             min_coverage=settings.min_coverage,
+            written=self._plan.recording.is_written or None,
         )
 
     def _publish(self) -> OSError | None:

@@ -340,6 +340,8 @@ class ModelSummary(BaseModel):
     min_coverage: float = 0.0
     # True in a merged summary if one of its runs compared less than it had to.
     part_fell_short: bool | None = None
+    # True if the calls are cases from ATK's or TTK's files, which no model made.
+    written: bool | None = None
 
     @property
     def falls_short(self) -> bool:

@@ -215,7 +215,8 @@ class AscendAdapter(Adapter):
         return importlib.util.find_spec(name) is not None
 
     def has_npu_op(self, name: str) -> bool:
-        return hasattr(torch.ops.npu, name)
+        # A few of them lack the prefix there.
+        return hasattr(torch.ops.npu, name) or hasattr(torch.ops.npu, name.removeprefix("npu_"))
 
     def upload(self, host: Tensor, format: int = formats.NO_CAST) -> Tensor:
         tensor = host.to(self.device)

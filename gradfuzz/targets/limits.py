@@ -186,6 +186,13 @@ def _add_layer_norm(case: Case, info: TargetInfo) -> str | None:
     return None
 
 
+def _add_rms_norm_quant(case: Case, info: TargetInfo) -> str | None:
+    dtypes = {operand.dtype for operand in case.inputs}
+    if "bfloat16" in dtypes and len(dtypes) > 1 and family_of(info.chip) != "950":
+        return "before the 950, npu_add_rms_norm_quant in bf16 needs bf16 scales and zero points"
+    return None
+
+
 def _gelu_mul(case: Case, info: TargetInfo) -> str | None:
     *rows, width = case.inputs[0].shape
     if width > _MOST_GELU_MUL_WIDTH or prod(rows) > _MOST_GELU_MUL_ROWS:
@@ -225,6 +232,7 @@ _RULES: dict[tuple[str, str], Callable[[Case, TargetInfo], str | None]] = {
     ("npu_geglu", "backward"): _geglu_backward,
     ("npu_rms_norm", "forward"): _rms_norm,
     ("npu_add_rms_norm", "forward"): _add_rms_norm,
+    ("npu_add_rms_norm_quant", "forward"): _add_rms_norm_quant,
     ("npu_fusion_attention", "forward"): _fusion_attention,
     ("npu_moe_token_permute", "forward"): _token_routing,
     ("npu_moe_token_unpermute", "forward"): _token_routing,

@@ -8,5 +8,9 @@ with declaring_built_ins():
     # isort: split
     from gradfuzz.strategies.ops import compound, fused_attention, fused_experts, fused_layers
 
+    # isort: split
+    from gradfuzz.strategies.ops import casting_norms, sync_batch_norm
+
 __all__ = ["ctc", "driving", "glu", "loss", "norm", "relu", "smooth", "softmax", "unpool"]
 __all__ += ["compound", "fused_attention", "fused_experts", "fused_layers"]
+__all__ += ["casting_norms", "sync_batch_norm"]

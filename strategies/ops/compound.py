@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from gradfuzz.model.dtypes import FLOATS
 from gradfuzz.model.op import Arguments, Function, define
 from gradfuzz.model.pytorch import F, Tensor, torch
-from gradfuzz.strategies import TensorSpec, shapes, tensor
-from gradfuzz.strategies.ops.norm import EPSILONS
+from gradfuzz.strategies import TensorSpec, dims, labels, shapes, tensor
+from gradfuzz.strategies.ops.norm import EPSILONS, constant, widened
 from gradfuzz.strategies.shapes import Shape, halved
 from gradfuzz.strategies.tables import one_of
 
@@ -29,6 +29,7 @@ def _declare(
     arguments: st.SearchStrategy[Arguments],
     implementation: Function | None = None,
     dtypes: tuple[str, ...] = FLOATS,
+    coupled_axes: tuple[int | str, ...] | None = None,
 ) -> None:
     define(
         name,
@@ -39,12 +40,8 @@ def _declare(
         arguments=arguments,
         dtypes=dtypes,
         formats=(),
+        coupled_axes=coupled_axes,
     )
-
-
-def _constant(shape: Shape) -> TensorSpec:
-    """For an op without a derivative. At an Inf, CANN documents other results than a formula's."""
-    return tensor(shape, finite=True, differentiable=False)
 
 
 def _gelu_mul(input: Tensor, *, approximate: str = "none") -> Tensor:
@@ -57,14 +54,69 @@ def _gelu_mul_arguments(draw: st.DrawFn) -> Arguments:
     approximate = draw(one_of(("none", "tanh")))
     *rows, half = draw(shapes(min_rank=2, min_size=1, scale=2))
     width = 2 * halved(half, _MOST_GELU_MUL_WIDTH // 2)
-    return {"input": _constant((*rows, width)), "approximate": approximate}
+    return {"input": constant((*rows, width)), "approximate": approximate}
 
 
-_declare("npu_gelu_mul", _gelu_mul, _gelu_mul_arguments())
+_declare("npu_gelu_mul", _gelu_mul, _gelu_mul_arguments(), coupled_axes=(-1,))
+
+
+def _in_groups(output: Tensor, dim: int, group_index: Tensor | None) -> Tensor:
+    """With zeros in the rows after the last group, which the kernel leaves unwritten."""
+    if group_index is None:
+        return output
+    rows = output.reshape(prod(output.shape[:dim]), -1)
+    is_left_over = torch.arange(len(rows), device=group_index.device) >= group_index.sum()
+    return rows.masked_fill(is_left_over[:, None], 0).view(output.shape)
+
+
+def _clipped_swiglu(
+    x: Tensor,
+    *,
+    group_index: Tensor | None = None,
+    dim: int = -1,
+    alpha: float = 1.702,
+    limit: float = 7.0,
+    bias: float = 1.0,
+    interleaved: bool = True,
+) -> Tensor:
+    """The kernel joins `dim` with the axes after it, and splits that."""
+    shape = list(torch.unflatten(x, dim, (2, -1)).select(dim % x.dim(), 0).shape)
+    rows = widened(x).flatten(dim)
+    gate, value = (rows[..., ::2], rows[..., 1::2]) if interleaved else rows.chunk(2, -1)
+    gate = gate.clamp(max=limit)
+    output = gate * torch.sigmoid(alpha * gate) * (value.clamp(-limit, limit) + bias)
+    return _in_groups(output.to(x.dtype).reshape(shape), dim, group_index)
+
+
+def npu_clipped_swiglu(
+    x: Tensor, *, group_index: Tensor | None = None, dim: int = -1, **options: float
+) -> Tensor:
+    output = torch.ops.npu.npu_clipped_swiglu(x, group_index=group_index, dim=dim, **options)
+    return _in_groups(output, dim, group_index)
+
+
+@st.composite
+def _clipped_swiglu_arguments(draw: st.DrawFn) -> Arguments:
+    options = {
+        "alpha": draw(one_of((1.702, 1.0, 3.0))),
+        "limit": draw(one_of((7.0, 0.5))),
+        "bias": draw(one_of((1.0, 0.0, 2.5))),
+        "interleaved": draw(st.booleans()),
+    }
+    groups = draw(one_of((0, 1, 3)))
+    shape = list(draw(shapes(min_rank=1, min_size=1, scale=2)))
+    dim = draw(dims(tuple(shape)))
+    shape[dim] *= 2
+    most_rows = max(prod(shape[:dim]) // max(groups, 1), 1)
+    group_index = labels((groups,), classes=most_rows + 1) if groups else None
+    return {"x": constant(tuple(shape)), "group_index": group_index, "dim": dim, **options}
+
+
+_declare("npu_clipped_swiglu", _clipped_swiglu, _clipped_swiglu_arguments(), npu_clipped_swiglu)
 
 
 def _gemma_rms_norm(input: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tuple[Tensor, Tensor]:
-    x = input.to(torch.promote_types(input.dtype, torch.float32))
+    x = widened(input)
     rstd = torch.rsqrt((x * x).mean(tuple(range(-gamma.dim(), 0)), keepdim=True) + epsilon)
     scale = (1 + gamma).expand(input.shape)
     return (x * rstd * scale).to(input.dtype), rstd
@@ -73,7 +125,7 @@ def _gemma_rms_norm(input: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tupl
 @st.composite
 def _gemma_arguments(draw: st.DrawFn) -> Arguments:
     epsilon, shape = draw(EPSILONS), draw(shapes(min_rank=1, min_size=1))
-    return {"input": _constant(shape), "gamma": _constant(shape[-1:]), "epsilon": epsilon}
+    return {"input": constant(shape), "gamma": constant(shape[-1:]), "epsilon": epsilon}
 
 
 _declare("npu_gemma_rms_norm", _gemma_rms_norm, _gemma_arguments())
@@ -115,14 +167,22 @@ def _grouped_channels(draw: st.DrawFn) -> tuple[Shape, int]:
 
 
 def _group_norm_silu(
-    input: Tensor, weight: Tensor, bias: Tensor, group: int, eps: float = 1e-5
+    input: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    group: int = 1,
+    eps: float = 1e-5,
 ) -> Tensor:
     # F.group_norm refuses a single value for each group, which the kernel takes.
     return F.silu(torch.group_norm(input, group, weight, bias, eps))
 
 
 def npu_group_norm_silu(
-    input: Tensor, weight: Tensor, bias: Tensor, group: int, eps: float = 1e-5
+    input: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    group: int = 1,
+    eps: float = 1e-5,
 ) -> Tensor:
     output: Tensor = torch.ops.npu.npu_group_norm_silu(input, weight, bias, group, eps)[0]
     return output
@@ -131,9 +191,9 @@ def npu_group_norm_silu(
 @st.composite
 def _group_norm_silu_arguments(draw: st.DrawFn) -> Arguments:
     eps, (shape, groups) = draw(EPSILONS), draw(_grouped_channels())
-    affine = _constant(shape[1:2])
+    affine = constant(shape[1:2])
     return {
-        "input": _constant(shape),
+        "input": constant(shape),
         "weight": affine,
         "bias": affine,
         "group": groups,
@@ -244,9 +304,9 @@ def _window_softmax_arguments(draw: st.DrawFn) -> Arguments:
     *batch, windows, heads, rows, columns = draw(shapes(min_rank=4, max_rank=5, min_size=1))
     plane = rows, halved(columns, _LONGEST_WINDOW)
     return {
-        "x": _constant((*batch, windows, heads, *plane)),
-        "atten_mask": _constant((windows, *plane)) if has_mask else None,
-        "relative_pos_bias": _constant((heads, *plane)),
+        "x": constant((*batch, windows, heads, *plane)),
+        "atten_mask": constant((windows, *plane)) if has_mask else None,
+        "relative_pos_bias": constant((heads, *plane)),
         "scale_value": scale,
     }
 

@@ -237,9 +237,13 @@ for _name, _strategy in _STRATEGIES.items():
     )
 
 
+_NPU_SMOOTHINGS = weighted({0.0: 6, 0.1: 1, 0.75: 1})
+
+
 @st.composite
 def _npu_cross_entropy_arguments(draw: st.DrawFn) -> Arguments:
     reduction, ignored = draw(REDUCTIONS), draw(st.integers(0, 3))
+    smoothing = draw(_NPU_SMOOTHINGS)
     (rows, _), classes = _rows_of_scores(draw, min_rank=2, min_size=1)
     rows = min(rows, _MOST_NPU_ROWS)
     # With gradients, the kernel documents no smoothing, and under mean no weight or ignore_index.
@@ -247,12 +251,28 @@ def _npu_cross_entropy_arguments(draw: st.DrawFn) -> Arguments:
     ignore_index = -100 if plain else [-100, 0, classes - 1, -1][ignored]
     weight = tensor((classes,), low=2**-10, high=1.0, differentiable=False, dtype="float32")
     return {
-        "input": tensor((rows, classes)),
+        "input": tensor((rows, classes), differentiable=not smoothing),
         "target": labels((rows,), classes=classes, also=[] if plain else [ignore_index]),
         "weight": weight if not plain and draw(st.booleans()) else None,
         "reduction": reduction,
         "ignore_index": ignore_index,
+        "label_smoothing": smoothing or None,
     }
+
+
+def _loss_of_all_classes(
+    log_probs: Tensor, target: Tensor, weight: Tensor | None, reduction: str, ignore_index: int
+) -> Tensor:
+    """What label smoothing mixes in: the loss if every class were as likely to be the label."""
+    weight = log_probs.new_ones(log_probs.shape[1]) if weight is None else weight
+    is_ignored = target == ignore_index
+    losses = -(log_probs * weight).mean(1).masked_fill(is_ignored, 0)
+    if reduction == "none":
+        return losses
+    if reduction == "sum":
+        return losses.sum()
+    weights = weight[target.masked_fill(is_ignored, 0)].masked_fill(is_ignored, 0)
+    return losses.sum() / weights.sum()
 
 
 def _npu_cross_entropy(
@@ -262,10 +282,14 @@ def _npu_cross_entropy(
     *,
     reduction: str,
     ignore_index: int,
+    label_smoothing: float = 0.0,
 ) -> Tensor:
     # The kernel keeps log-probabilities in the input's dtype for its backward pass.
     log_probs = F.log_softmax(input, 1).to(torch.promote_types(input.dtype, torch.float32))
     loss = F.nll_loss(log_probs, target, weight, ignore_index=ignore_index, reduction=reduction)
+    if label_smoothing:
+        spread = _loss_of_all_classes(log_probs, target, weight, reduction, ignore_index)
+        loss = (1 - label_smoothing) * loss + label_smoothing * spread
     return loss.reshape(-1).to(input.dtype)
 
 
@@ -276,9 +300,10 @@ def npu_cross_entropy_loss(
     *,
     reduction: str,
     ignore_index: int,
+    label_smoothing: float = 0.0,
 ) -> Tensor:
-    results = torch.ops.npu.npu_cross_entropy_loss(input, target, weight, reduction, ignore_index)
-    loss: Tensor = results[0]
+    options = reduction, ignore_index, label_smoothing
+    loss: Tensor = torch.ops.npu.npu_cross_entropy_loss(input, target, weight, *options)[0]
     return loss
 
 

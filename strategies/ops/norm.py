@@ -43,14 +43,14 @@ define(
 )
 
 
-def _widened(x: Tensor) -> Tensor:
+def widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def _rms_norm(input: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tuple[Tensor, Tensor]:
-    x = _widened(input)
+    x = widened(input)
     rstd = torch.rsqrt((x * x).mean(tuple(range(-gamma.dim(), 0)), keepdim=True) + epsilon)
-    return (x * rstd * _widened(gamma)).to(input.dtype), rstd.detach()
+    return (x * rstd * widened(gamma)).to(input.dtype), rstd.detach()
 
 
 @st.composite
@@ -71,14 +71,15 @@ define(
 )
 
 
-def _add_rms_norm(
+def add_rms_norm(
     x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float = 1e-6
 ) -> tuple[Tensor, Tensor, Tensor]:
     total = x1 + x2
     return *_rms_norm(total, gamma, epsilon), total
 
 
-def _constant(shape: Shape) -> TensorSpec:
+def constant(shape: Shape) -> TensorSpec:
+    """For an op without a derivative. At an Inf, CANN documents other results than a formula's."""
     return tensor(shape, finite=True, differentiable=False)
 
 
@@ -86,14 +87,14 @@ def _constant(shape: Shape) -> TensorSpec:
 def _npu_add_rms_norm_arguments(draw: st.DrawFn) -> Arguments:
     epsilon, (shape, row) = draw(EPSILONS), draw(_rows(min_size=1))
     # torch_npu gives this op no derivative.
-    x1, x2, gamma = _constant(shape), _constant(shape), _constant(row)
+    x1, x2, gamma = constant(shape), constant(shape), constant(row)
     return {"x1": x1, "x2": x2, "gamma": gamma, "epsilon": epsilon}
 
 
 define(
     "npu_add_rms_norm",
     family="norm",
-    reference=_add_rms_norm,
+    reference=add_rms_norm,
     implementation="torch_npu:npu_add_rms_norm",
     arguments=_npu_add_rms_norm_arguments(),
     formats=(),

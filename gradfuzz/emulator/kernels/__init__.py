@@ -29,6 +29,7 @@ from gradfuzz.emulator.kernels import (  # noqa: F401
     smooth,
     softmax,
     sorting,
+    sync_batch_norm,
 )
 from gradfuzz.emulator.registry import ACLNN, ACLOP
 

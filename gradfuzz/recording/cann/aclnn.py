@@ -10,8 +10,9 @@ from typing import Any
 
 from gradfuzz.model.domains import END_OF_LABELS
 from gradfuzz.recording.cann import building as b
+from gradfuzz.recording.cann import sync_batch_norm
 from gradfuzz.recording.cann.building import Tensor, backward, call, leaf
-from gradfuzz.recording.seen import SeenCall
+from gradfuzz.recording.seen import SeenCall, UnusableCallError
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
@@ -130,8 +131,20 @@ def _add_layer_norm_grad(
     return backward(dy, forward)
 
 
+def _add_rms_norm_quant(*arguments: Any) -> SeenCall:
+    """It lacks V2's beta. ops-nn's cases end in a kernel type, which the API does not take."""
+    tensors, (axis, epsilon, div_mode) = arguments[:7], arguments[7:10]
+    options: dict[str, Any] = {"axis": axis, "epsilon": epsilon, "div_mode": div_mode}
+    return b.add_rms_norm_quant(*tensors, **options)
+
+
+def _quantized_batch_norm(*arguments: Any) -> SeenCall:
+    raise UnusableCallError("PyTorch calls it only on quantised tensors, which no case can hold")
+
+
 _ACTIVATIONS: dict[str, Callable[..., SeenCall]] = {
     "AddRelu": lambda x, other, alpha: call("Aten._add_relu", x, other, alpha=alpha),
+    "ClippedSwiglu": b.clipped_swiglu,
     "Elu": b.elu,
     "EluBackward": b.elu_backward,
     "FastGeluBackward": lambda grad, x: backward(grad, call("NPU.npu_fast_gelu", leaf(x))),
@@ -215,8 +228,15 @@ _NORMS: dict[str, Callable[..., SeenCall]] = {
     "AddRmsNorm": lambda x1, x2, gamma, epsilon, kernel_type=None: b.add_rms_norm(
         x1, x2, gamma, epsilon
     ),
+    "AddRmsNormCast": partial(call, "NPU.npu_add_rms_norm_cast"),
+    "AddRmsNormQuant": _add_rms_norm_quant,
+    "AddRmsNormQuantV2": b.add_rms_norm_quant,
     "BatchNorm": b.batch_norm,
     "BatchNormBackward": _batch_norm_backward,
+    "BatchNormElemt": sync_batch_norm.elemt,
+    "BatchNormElemtBackward": sync_batch_norm.backward_elemt,
+    "BatchNormGatherStatsWithCounts": sync_batch_norm.gather_stats_with_counts,
+    "BatchNormReduceBackward": sync_batch_norm.backward_reduce,
     "DeepNorm": b.deep_norm,
     "DeepNormGrad": _deep_norm_grad,
     "GemmaRmsNorm": lambda x, gamma, epsilon: call("NPU.npu_gemma_rms_norm", x, gamma, epsilon),
@@ -241,8 +261,10 @@ _NORMS: dict[str, Callable[..., SeenCall]] = {
     ),
     "MaskedSoftmaxWithRelPosBias": _window_softmax,
     "Norm": b.vector_norm,
+    "QuantizedBatchNorm": _quantized_batch_norm,
     "RmsNorm": b.rms_norm,
     "RmsNormGrad": lambda dy, x, rstd, gamma: backward(dy, b.rms_norm(x, gamma)),
+    "SyncBatchNormGatherStats": sync_batch_norm.gather_stats,
 }
 
 APIS = {**_ACTIVATIONS, **_LOSSES, **_NORMS}

@@ -3,17 +3,28 @@
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Iterator
+from functools import partial
 from random import Random
 from typing import Any
 
-from gradfuzz.recording.cann.written import BadCase, WrittenCase, between, number, tensor_of
+from gradfuzz.recording.cann.written import (
+    BadCase,
+    WrittenCase,
+    between,
+    number,
+    plain_word,
+    tensor_of,
+)
 from gradfuzz.recording.seen import Statistics
 
 _INTERVAL = re.compile(r"\s*([(\[])([^,]+),([^,]+)([)\]])\s*")
 # How far inside an open end the values stay, as a share of the interval. bf16 can still tell it.
 _MARGIN = 2.0**-7
 _DEVIATIONS_TO_AN_END = 3
+# Each has a plural, for the members of a list.
+_KINDS = ("tensor", "scalar", "attr")
 _ABSENT = ("null", "none", "default")
 # It tells ATK how to store the tensors, and is no argument of the API.
 _NO_PARAMETER = "non_param"
@@ -40,15 +51,16 @@ def cases_in(text: str) -> Iterator[WrittenCase | BadCase]:
             yield BadCase(place, str(error))
 
 
-def _case(place: str, entry: Any) -> WrittenCase:
+def _case(place: str, entry: Any, draw: int = 0) -> WrittenCase:
     name = entry.get("aclnn_name") if isinstance(entry, dict) else None
     if not (isinstance(name, str) and name.strip() and isinstance(entry.get("inputs"), list)):
         raise ValueError('it needs an "aclnn_name" and a list of "inputs"')
-    # Where it gives a range for an option, every reading takes the same value from it.
-    rng = Random(place)
+    # Where it gives a range for an option, every run takes the same values from it.
+    rng = Random(f"{place}, draw {draw}" if draw else place)
     inputs = [each for each in entry["inputs"] if not _is_for_atk_alone(each)]
     args = tuple(_argument(each, rng) for each in inputs)
-    return WrittenCase(place, f"aclnn{name.strip().removeprefix('aclnn')}", args)
+    api = "aclnn" + unicodedata.normalize("NFKC", name).strip().removeprefix("aclnn")
+    return WrittenCase(place, api, args, redrawn=partial(_case, place, entry))
 
 
 def _is_for_atk_alone(given: Any) -> bool:
@@ -60,18 +72,21 @@ def _argument(given: Any, rng: Random) -> Any:
         return tuple(_argument(item, rng) for item in given)
     if not isinstance(given, dict) or not isinstance(given.get("type"), str):
         raise ValueError(f'an input must be an object with a "type", not {given!r:.60}')
+    kind = plain_word(given["type"])
+    if not kind.startswith(_KINDS):
+        raise ValueError(f"an input's type must be tensor, scalar or attr, not {kind!r:.60}")
     values = given.get("range_values")
     if isinstance(values, list) and len(values) == 1:
         values = values[0]
-    is_unset = values is None or (isinstance(values, str) and values.lower() in _ABSENT)
-    if given["type"].startswith("tensor"):
+    is_unset = values is None or (isinstance(values, str) and plain_word(values) in _ABSENT)
+    if kind.startswith("tensor"):
         # With a shape, "default" asks for values of the executor's choosing.
         is_optional = given.get("required") is False and values != "default"
         if is_unset and (is_optional or given.get("shape") is None):
             return None
         statistics = Statistics() if is_unset else _statistics(values, rng)
         return tensor_of(given.get("shape"), given.get("dtype"), statistics)
-    dtype = str(given.get("dtype"))
+    dtype = plain_word(str(given.get("dtype")))
     if dtype.startswith("str"):
         # Here "none" is a reduction.
         choice = rng.choice(values) if isinstance(values, list) and values else values

@@ -1,6 +1,7 @@
 """What the tables of aclnn APIs and of kernels share: the PyTorch calls that run them."""
 
 from dataclasses import replace
+from math import inf, prod
 from typing import Any
 
 from gradfuzz.model.case import Strides
@@ -11,9 +12,11 @@ from gradfuzz.recording.seen import SeenCall, SeenTensor, UnusableCallError
 Tensor = SeenTensor
 
 _REDUCTIONS = {0: "none", 1: "mean", 2: "sum", 3: "batchmean"}
+# As CANN numbers the dtypes.
+_INT8 = 2
 _CHANNELS_LAST = ("NHWC", "NDHWC")
 # CANN writes the order of the largest and of the smallest element's norm as int32's ends.
-_INFINITE_ORDERS: dict[float, float] = {2**31 - 1: float("inf"), -(2**31): float("-inf")}
+_INFINITE_ORDERS: dict[float, float] = {2**31 - 1: inf, -(2**31): -inf}
 
 
 def call(api: str, *args: Any, **kwargs: Any) -> SeenCall:
@@ -38,6 +41,14 @@ def only(value: Any, taken: Any, name: str) -> None:
     """For an argument that the kernel has and the PyTorch function lacks."""
     if value != taken:
         raise UnusableCallError(f"PyTorch calls it only with {name}={taken}")
+
+
+def within(tensor: Tensor, least: float, most: float = inf) -> Tensor:
+    """With its range cut down to the values that the op takes."""
+    seen = tensor.statistics
+    ends = seen.low, seen.high
+    low, high = (None if end is None else min(max(end, least), most) for end in ends)
+    return replace(tensor, statistics=replace(seen, low=low, high=high))
 
 
 def one_axis(axes: int | tuple[int, ...]) -> int:
@@ -101,15 +112,8 @@ def loss_backward(
 def bce(
     input: Tensor, target: Tensor, weight: Tensor | None = None, reduction: str | int = "mean"
 ) -> SeenCall:
-    pair = _probabilities(input), _probabilities(target)
+    pair = within(input, 0, 1), within(target, 0, 1)
     return loss("binary_cross_entropy", *pair, reduction, weight=weight)
-
-
-def _probabilities(tensor: Tensor) -> Tensor:
-    """Within 0 to 1, which alone PyTorch takes."""
-    seen = tensor.statistics
-    low, high = (None if end is None else min(max(end, 0), 1) for end in (seen.low, seen.high))
-    return replace(tensor, statistics=replace(seen, low=low, high=high))
 
 
 def bce_with_logits(
@@ -151,7 +155,8 @@ def cross_entropy(
 ) -> SeenCall:
     return call(
         "NPU.npu_cross_entropy_loss",
-        leaf(input),
+        # torch_npu documents no gradient with smoothing.
+        input if label_smoothing else leaf(input),
         labels(target, input),
         weight,
         reduction=reduction,
@@ -172,7 +177,7 @@ def cross_entropy_grad(
     *args: Any,
     **options: Any,
 ) -> SeenCall:
-    forward = cross_entropy(log_prob, target, weight, *args, **options)
+    forward = cross_entropy(leaf(log_prob), target, weight, *args, **options)
     return backward(grad, forward)
 
 
@@ -216,13 +221,22 @@ def batch_norm(
 ) -> SeenCall:
     affine = leaf(weight), leaf(bias)
     options = training, momentum, eps
+    if training and _has_single_values(input, input.shape[1]):
+        # A single value has no unbiased variance for the running one to take in.
+        return call("Aten.native_batch_norm", leaf(input), *affine, None, None, *options)
     return call("Functional.batch_norm", leaf(input), mean, variance, *affine, *options)
 
 
 def group_norm(
     input: Tensor, gamma: Tensor | None, beta: Tensor | None, groups: int, eps: float = 1e-5
 ) -> SeenCall:
-    return call("Functional.group_norm", leaf(input), groups, leaf(gamma), leaf(beta), eps)
+    api = "Torch.group_norm" if _has_single_values(input, groups) else "Functional.group_norm"
+    return call(api, leaf(input), groups, leaf(gamma), leaf(beta), eps)
+
+
+def _has_single_values(input: Tensor, statistics: int) -> bool:
+    """Each mean is then of one value. The kernels take that, but `torch.nn.functional` does not."""
+    return prod(input.shape) == statistics
 
 
 def layer_norm(
@@ -242,6 +256,44 @@ def rms_norm(input: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> SeenCall:
 def add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> SeenCall:
     """torch_npu gives it no derivative."""
     return call("NPU.npu_add_rms_norm", x1, x2, gamma, epsilon)
+
+
+def add_rms_norm_quant(
+    x1: Tensor,
+    x2: Tensor,
+    gamma: Tensor,
+    scales1: Tensor,
+    scales2: Tensor | None = None,
+    zero_points1: Tensor | None = None,
+    zero_points2: Tensor | None = None,
+    beta: Tensor | None = None,
+    axis: int = -1,
+    epsilon: float = 1e-6,
+    div_mode: bool = True,
+    dst_type: int = _INT8,
+) -> SeenCall:
+    only(axis, -1, "axis")
+    if dst_type != _INT8:
+        raise UnusableCallError("it quantises to another type than int8")
+    tensors = x1, x2, gamma, scales1, zero_points1, beta, scales2, zero_points2
+    return call("NPU.npu_add_rms_norm_quant", *tensors, epsilon=epsilon, div_mode=div_mode)
+
+
+def clipped_swiglu(
+    x: Tensor,
+    group_index: Tensor | None = None,
+    dim: int = -1,
+    alpha: float = 1.702,
+    limit: float = 7.0,
+    bias: float = 1.0,
+    interleaved: bool = True,
+) -> SeenCall:
+    if group_index is not None and group_index.statistics.low is None:
+        # Groups of these sizes cover most of the rows, and at least one.
+        even_share = max(prod(x.shape[:dim]) // max(prod(group_index.shape), 1), 1)
+        group_index = replace(group_index, statistics=between(even_share // 2 + 1, even_share))
+    options = {"alpha": alpha, "limit": limit, "bias": bias, "interleaved": interleaved}
+    return call("NPU.npu_clipped_swiglu", x, group_index=group_index, dim=dim, **options)
 
 
 def add_layer_norm(
@@ -266,8 +318,8 @@ def deep_norm(
 
 def group_norm_silu(
     x: Tensor,
-    gamma: Tensor,
-    beta: Tensor,
+    gamma: Tensor | None,
+    beta: Tensor | None,
     num_groups: int,
     eps: float = 1e-5,
     activate_silu: bool = True,

@@ -1,9 +1,11 @@
 """From a written case to the call that runs its kernel."""
 
+import contextlib
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from gradfuzz.model.dtypes import FLOATS
@@ -28,15 +30,54 @@ _MODULES = {
 }
 # It lets the cube unit round its operands, which torch_npu decides by its own settings.
 _CHOSEN_BY_TORCH_NPU = "cube_math_type"
+_MOST_DRAWS = 6
 _WORD_STARTS = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
+
+
+def _bare(name: str) -> str:
+    """A kernel is "leaky_relu" in one place of CANN, and "LeakyRelu" in another."""
+    return name.replace("_", "").lower()
+
+
+_ROWS = {_bare(_ACLNN + name): row for name, row in APIS.items()}
+_ROWS |= {_bare(name): row for name, row in KERNELS.items()}
 
 
 def call_of(case: WrittenCase) -> SeenCall:
     """Raises `UnusableCallError`."""
+    return replace(_first_reading(case), other_readings=partial(_other_readings, case))
+
+
+def _other_readings(case: WrittenCase) -> Iterator[SeenCall]:
+    """Two things in the first reading are our own choice, and may keep it from being compared."""
+    first = _first_reading(case)
+    # A forward kernel's case does not ask for the backward pass, which the target may lack.
+    if first.written_for == "forward":
+        yield _without_gradients(first)
+    # A draw from a range may give zeros everywhere, as a mean of -90 does for a GELU.
+    if case.redrawn is not None:
+        for draw in range(1, _MOST_DRAWS):
+            with contextlib.suppress(UnusableCallError, ValueError, OverflowError):
+                yield _first_reading(case.redrawn(draw))
+
+
+def _without_gradients(seen: SeenCall) -> SeenCall:
+    def constant(value: Any) -> Any:
+        return replace(value, requires_grad=False) if isinstance(value, SeenTensor) else value
+
+    kwargs = {name: constant(value) for name, value in seen.kwargs.items()}
+    return replace(seen, args=tuple(map(constant, seen.args)), kwargs=kwargs)
+
+
+def _first_reading(case: WrittenCase) -> SeenCall:
+    seen = _call_that_runs(case)
+    return replace(seen, written_for="backward" if seen.upstreams else "forward")
+
+
+def _call_that_runs(case: WrittenCase) -> SeenCall:
     attributes = {_parameter_name(name): value for name, value in case.attributes.items()}
     attributes.pop(_CHOSEN_BY_TORCH_NPU, None)
-    is_api = case.name.startswith(_ACLNN)
-    row = APIS.get(case.name.removeprefix(_ACLNN)) if is_api else KERNELS.get(case.name)
+    row = _ROWS.get(_bare(case.name))
     if row is None:
         return _call_by_name(case.name, case.args, attributes)
     try:

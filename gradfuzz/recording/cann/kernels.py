@@ -10,6 +10,7 @@ from math import isclose
 from typing import Any
 
 from gradfuzz.recording.cann import building as b
+from gradfuzz.recording.cann import sync_batch_norm
 from gradfuzz.recording.cann.building import Tensor, backward, call, leaf, one_axis, only
 from gradfuzz.recording.seen import SeenCall, UnusableCallError
 
@@ -122,6 +123,7 @@ def _layer_norm_grad(
 
 
 _ACTIVATIONS: dict[str, Callable[..., SeenCall]] = {
+    "clipped_swiglu": b.clipped_swiglu,
     "elu": b.elu,
     "elu_grad": lambda grads, activations: b.elu_backward(grads, 1.0, 1.0, 1.0, True, activations),
     "elu_grad_v2": lambda grads, saved, alpha=1.0, scale=1.0, input_scale=1.0, is_result=False: (
@@ -195,6 +197,8 @@ _LOSSES: dict[str, Callable[..., SeenCall]] = {
 _NORMS: dict[str, Callable[..., SeenCall]] = {
     "add_layer_norm": b.add_layer_norm,
     "add_rms_norm": b.add_rms_norm,
+    "add_rms_norm_cast": partial(call, "NPU.npu_add_rms_norm_cast"),
+    "add_rms_norm_quant": b.add_rms_norm_quant,
     **dict.fromkeys(("batch_norm", "batch_norm_v3"), _batch_norm),
     **dict.fromkeys(("batch_norm_grad", "batch_norm_grad_v3"), _batch_norm_grad),
     **dict.fromkeys(("group_norm", "group_norm_v2"), _group_norm),
@@ -217,6 +221,9 @@ _NORMS: dict[str, Callable[..., SeenCall]] = {
     "rms_norm_grad": lambda dy, x, rstd, gamma, epsilon=1e-6: backward(
         dy, b.rms_norm(x, gamma, epsilon)
     ),
+    "sync_batch_norm_backward_elemt": sync_batch_norm.backward_elemt_kernel,
+    "sync_batch_norm_backward_reduce": sync_batch_norm.backward_reduce_kernel,
+    "sync_batch_norm_gather_stats": sync_batch_norm.gather_stats,
 }
 
 KERNELS = {**_ACTIVATIONS, **_LOSSES, **_NORMS}

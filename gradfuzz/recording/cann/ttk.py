@@ -49,7 +49,7 @@ def cases_in(text: str) -> Iterator[WrittenCase | BadCase]:
         place = f"line {line}"
         try:
             row = _row(header, cells)
-            if any(row.values()) and _is_enabled(row):
+            if _is_a_case(row) and _is_enabled(row):
                 yield _case(place, row)
         except (ValueError, OverflowError) as error:
             yield BadCase(place, str(error))
@@ -92,6 +92,11 @@ def _row(header: _Header, cells: list[str] | None) -> Row:
     if any(cells[len(header.columns) :]):
         raise ValueError("it has more cells than the header; put quotes round a cell with commas")
     return dict(zip(header.columns, cells, strict=False))
+
+
+def _is_a_case(row: Row) -> bool:
+    """A spreadsheet may also have empty rows, a total, or a row of remarks."""
+    return any(map(row.get, (_KERNEL_COLUMN, _API_COLUMN, "input_shapes", "tensor_view_shapes")))
 
 
 def _is_enabled(row: Row) -> bool:

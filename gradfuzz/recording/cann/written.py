@@ -1,7 +1,8 @@
 """A test case as its file has it, in the terms that ATK and TTK share."""
 
 import math
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +25,8 @@ class WrittenCase:
     attributes: dict[str, Any] = field(default_factory=dict)
     # The layout that TTK gives the first tensor, such as "NHWC".
     layout: str = "ND"
+    # From a number: the same case with other draws for what its file leaves to chance.
+    redrawn: Callable[[int], "WrittenCase"] | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -36,12 +39,13 @@ class BadCase:
 
 def tensor_of(shape: Any, dtype: Any, values: Statistics) -> SeenTensor:
     """Raises `ValueError`. Values past the dtype's range are brought within it."""
-    is_shape = isinstance(shape, list | tuple) and len(shape) <= _MOST_AXES
-    if not (is_shape and all(type(size) is int and 0 <= size < _LONGEST_AXIS for size in shape)):
+    is_list = isinstance(shape, list | tuple) and len(shape) <= _MOST_AXES
+    if not (is_list and all(map(_is_size, shape))):
         raise ValueError(f"a shape must be a list of sizes, not {shape!r:.60}")
     if not isinstance(dtype, str):
         raise ValueError(f"a dtype must be a name, not {dtype!r:.60}")
-    spelling = dtype.strip().lower()
+    sizes = tuple(int(number(size)) for size in shape)
+    spelling = plain_word(dtype)
     name = _DTYPES.get(spelling, spelling)
     largest = FLOAT_INFO[name].largest if name in FLOAT_INFO else float(_LONGEST_AXIS)
     low, high = (
@@ -51,9 +55,23 @@ def tensor_of(shape: Any, dtype: Any, values: Statistics) -> SeenTensor:
     rate = values.rate
     if values.specials and rate is None:
         # Each must occur. Many of an Inf or a NaN would leave no finite result to compare.
-        rate = 1 / max(math.prod(shape), 2)
+        rate = 1 / max(math.prod(sizes), 2)
     within = Statistics(low, high, values.mean, values.deviation, values.specials, rate)
-    return SeenTensor(tuple(shape), name, statistics=within)
+    return SeenTensor(sizes, name, statistics=within)
+
+
+def _is_size(value: Any) -> bool:
+    """A tool that has been over the file may have turned 3 into 3.0, or into text."""
+    try:
+        size = number(value)
+    except ValueError:
+        return False
+    return not isinstance(value, bool) and size.is_integer() and 0 <= size < _LONGEST_AXIS
+
+
+def plain_word(text: str) -> str:
+    """Without the capitals, spaces and full-width letters that it may have been typed with."""
+    return unicodedata.normalize("NFKC", text).strip().lower()
 
 
 def between(low: float, high: float, also: Sequence[float] = ()) -> Statistics:

@@ -57,7 +57,7 @@ def arrays(case):
 
 
 def reasons(recording):
-    return [left.why for left in recording.left_out]
+    return [left.reason for left in recording.left_out]
 
 
 def test_an_atk_case_is_the_call_that_it_describes(read):
@@ -161,7 +161,7 @@ def test_ttks_spellings_of_inf_and_nan(read):
 )
 def test_a_table_from_a_spreadsheet_reads_the_same(read, text, encoding):
     saved = read(text, encoding=encoding)
-    assert (saved.cases, saved.left_out) == (read(table(ODD_TAIL, SIGMA)).cases, ())
+    assert (saved.cases, saved.left_out) == (read(table(ODD_TAIL, SIGMA)).cases, [])
 
 
 def test_an_atk_file_that_was_typed_or_converted_reads_the_same(read):
@@ -198,7 +198,7 @@ def test_a_bad_row_is_listed_and_loses_no_other(read, tmp_path):
         "its arguments do not fit elu_grad",
         "its output is int32",
     ]
-    for reason, start in zip(reasons(recording), expected, strict=True):
+    for reason, start in zip(sorted(reasons(recording)), sorted(expected), strict=True):
         assert reason.startswith(start)
     assert not marker.exists()
 
@@ -226,7 +226,7 @@ def test_a_folder_gives_its_lists_and_names_a_broken_one(tmp_path):
     (folder / "tiling.csv").write_text("socVersion,coreNum\n950,64\n")
     recording = read_calls(tmp_path)
     assert [case.op for case in recording.cases] == ["relu", "smooth_l1_loss"]
-    ((name, why),) = [(left.api, left.why) for left in recording.left_out]
+    ((name, why),) = [(left.op, left.reason) for left in recording.left_out]
     assert (name, why[:14]) == ("atk_cut.json", "not valid JSON")
     with pytest.raises(UsageError, match=r"atk_cut\.json: not valid JSON"):
         read_calls(folder / "atk_cut.json")

@@ -201,7 +201,7 @@ def test_what_is_left_out_is_counted_with_its_reason(read):
             "Distributed.all_reduce.1.backward": {},
         }
     )
-    assert {left.api: (left.calls, left.why) for left in recording.left_out} == {
+    assert {left.op: (left.calls, left.reason) for left in recording.left_out} == {
         "Distributed.all_reduce": (2, "no op has this name"),
         "elu": (1, "elu has no argument 'scale'"),
         "relu": (1, "it has a tensor of float64"),

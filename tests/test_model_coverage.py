@@ -13,12 +13,12 @@ from gradfuzz.catalog import find_op
 from gradfuzz.engine.purposes import EVIDENCE
 from gradfuzz.model.pytorch import F, torch
 from gradfuzz.recording.folder import write_recording
-from gradfuzz.recording.recorded import LeftOut
 from gradfuzz.reports.terminal import closing_lines
 from gradfuzz.run.seats import Seat
 from gradfuzz.run.settings import Settings
 from gradfuzz.store.exit_status import exit_status_of
 from gradfuzz.store.merging import merge_summaries
+from gradfuzz.store.summary import LeftOutCalls
 from gradfuzz.store.validation import check_case
 
 
@@ -31,7 +31,8 @@ def run(tmp_path):
         if work is not None:
             recording = recorded(work)[0]
             folder.mkdir(exist_ok=True)
-            write_recording(replace(recording, left_out=recording.left_out + left_out), folder, "")
+            left_out = [*recording.left_out, *left_out]
+            write_recording(replace(recording, left_out=left_out), folder, "")
         options = {"like": folder, "max_elements": None, **options}
         options.setdefault("cases", None if "time" in options else 1)
         return (card or Card()).run(tmp_path / "out", ops or "", **options)
@@ -90,7 +91,10 @@ def test_every_report_opens_with_the_share_and_a_smaller_one_is_status_3(run, tm
 
 
 def test_ops_narrows_what_is_counted(run):
-    unusable = LeftOut("sin", "it has a tensor of float64", 1), LeftOut("NPU.npu_new", "no op", 90)
+    unusable = (
+        LeftOutCalls(op="sin", calls=1, reason="it has a tensor of float64"),
+        LeftOutCalls(op="NPU.npu_new", calls=90, reason="no op"),
+    )
     status, summary = run(nine_and_one, left_out=unusable)
     assert (status, summary.model.calls) == (3, 101)
     status, summary = run(None, ops="sin")
@@ -98,7 +102,9 @@ def test_ops_narrows_what_is_counted(run):
 
 
 def test_a_recording_of_which_nothing_can_run_is_status_3(run):
-    status, summary = run(lambda: None, left_out=(LeftOut("NPU.npu_new", "no op", 2),))
+    status, summary = run(
+        lambda: None, left_out=(LeftOutCalls(op="NPU.npu_new", calls=2, reason="no op"),)
+    )
     assert (status, left_out_of(summary)) == (3, [("NPU.npu_new", 2, "no op")])
 
 

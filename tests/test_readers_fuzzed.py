@@ -148,7 +148,7 @@ def test_a_dump_is_refused_or_gives_valid_cases(folder, document):
         recording = read_calls(folder / "dump.json")
     except UsageError:
         return
-    assert all(left.why for left in recording.left_out)
+    assert all(left.reason for left in recording.left_out)
     for case in recording.cases:
         text = CaseFile.as_it_is(case).text()
         assert CaseFile.model_validate_json(text).op == case.op

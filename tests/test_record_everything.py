@@ -192,7 +192,7 @@ def test_a_long_script_is_read_seldom_and_gives_few_cases(monkeypatch):
 def test_code_that_cannot_be_seen_is_counted_as_left_out():
     model, x = torch.jit.trace(nn.ReLU(), values(3)), values(3)
     (left_out,) = recorded(lambda: model(x))[0].left_out
-    assert (left_out.api, left_out.calls) == ("TorchScript", 1)
+    assert (left_out.op, left_out.calls) == ("TorchScript", 1)
 
 
 def test_a_dump_has_counts_and_modules_too(tmp_path):

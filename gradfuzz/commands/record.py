@@ -65,7 +65,7 @@ def _what_was_recorded(recording: Recording) -> list[str]:
     ops = counted(len({call.op for call in recording.distinct}), "op")
     lines = [f"{counted(recording.calls, 'call')}: {len(recording.distinct):,} distinct, of {ops}"]
     shown = recording.left_out[:_MOST_REASONS]
-    lines += [f"Left out: {left.api} {left.calls:,}: {left.why}" for left in shown]
+    lines += [f"Left out: {left.op} {left.calls:,}: {left.reason}" for left in shown]
     if rest := recording.left_out[_MOST_REASONS:]:
         lines.append(f"Left out for rarer reasons: {sum(left.calls for left in rest):,}")
     return [*lines, *recording.notes]

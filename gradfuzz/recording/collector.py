@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from gradfuzz.model import formats
 from gradfuzz.recording.apis import bind, op_of
-from gradfuzz.recording.recorded import NO_MODULE, LeftOut, RecordedCall, Recording, tallied
+from gradfuzz.recording.recorded import NO_MODULE, RecordedCall, Recording
 from gradfuzz.recording.seen import (
     SeenCall,
     UnusableCallError,
@@ -15,6 +15,8 @@ from gradfuzz.recording.seen import (
     special_values_of,
     tensors_in,
 )
+from gradfuzz.store.merging import merge_left_out
+from gradfuzz.store.summary import LeftOutCalls
 
 UNKNOWN = "no op has this name"
 
@@ -80,7 +82,10 @@ class Collector:
         """Its calls have no cases yet."""
         in_order = sorted(self._distinct.values(), key=lambda kept: kept.first_place)
         distinct = (RecordedCall(kept.op, kept.call, kept.modules) for kept in in_order)
-        left_out = (LeftOut(api, why, calls) for (api, why), calls in self._left_out.items())
+        left_out = (
+            LeftOutCalls(op=op, calls=calls, reason=reason)
+            for (op, reason), calls in self._left_out.items()
+        )
         strange_formats = {
             (kept.op, tensor.format)
             for kept in in_order
@@ -91,4 +96,4 @@ class Collector:
             f"{op} had a tensor in format {format}, which its case has in a base format"
             for op, format in sorted(strange_formats)
         )
-        return Recording(tuple(distinct), tallied(left_out), tuple(notes))
+        return Recording(tuple(distinct), merge_left_out(left_out), tuple(notes))

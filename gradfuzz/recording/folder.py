@@ -9,13 +9,25 @@ from gradfuzz.catalog import find_op
 from gradfuzz.model.case import Case
 from gradfuzz.model.errors import UsageError
 from gradfuzz.recording.cases import MOST_ELEMENTS_COMPUTED
-from gradfuzz.recording.recorded import NO_MODULE, LeftOut, RecordedCall, Recording, tallied
+from gradfuzz.recording.recorded import NO_MODULE, RecordedCall, Recording
 from gradfuzz.store.casefile import CaseFile
 from gradfuzz.store.files import NEWEST_FORMAT, read_json, write_atomically
+from gradfuzz.store.merging import merge_left_out
+from gradfuzz.store.summary import LeftOutCalls
 from gradfuzz.store.validation import check_case
 
 # It holds JSON, but every *.json file in a folder is taken for a case.
 INDEX_FILE = "recording.index"
+
+
+class _LeftOutEntry(BaseModel):
+    """`LeftOutCalls` under the keys that an index has for it."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    api: str
+    why: str
+    calls: int
 
 
 class _Index(BaseModel):
@@ -26,11 +38,14 @@ class _Index(BaseModel):
     cases: list[str]
     # By case file: how often each module made its call. A file that is not here counts once.
     modules: dict[str, dict[str, PositiveInt]] = {}
-    left_out: list[LeftOut] = []
+    left_out: list[_LeftOutEntry] = []
     notes: list[str] = []
 
     def modules_of(self, name: str) -> dict[str, int]:
         return self.modules.get(name) or {NO_MODULE: 1}
+
+    def calls_left_out(self) -> list[LeftOutCalls]:
+        return [LeftOutCalls(op=e.api, calls=e.calls, reason=e.why) for e in self.left_out]
 
 
 def prepare_folder(folder: Path) -> None:
@@ -59,10 +74,11 @@ def write_recording(recording: Recording, folder: Path, note: str, *, replace: b
         name = f"{file.stem}.json"
         write_atomically(folder / name, file.text())
         modules.setdefault(name, Counter()).update(call.modules)
+    left_out = merge_left_out([*kept.calls_left_out(), *recording.left_out])
     written = _Index(
         cases=list(modules),
         modules={name: dict(counts) for name, counts in modules.items()},
-        left_out=list(tallied([*kept.left_out, *recording.left_out])),
+        left_out=[_LeftOutEntry(api=e.op, why=e.reason, calls=e.calls) for e in left_out],
         notes=list(dict.fromkeys([*kept.notes, *recording.notes])),
     )
     _write_index(folder, written)
@@ -86,7 +102,7 @@ def read_recording(folder: Path) -> Recording:
     order = {name: position for position, name in enumerate(index.cases)}
     paths = sorted(folder.glob("*.json"), key=lambda p: (order.get(p.name, len(order)), p.name))
     distinct = []
-    left_out = list(index.left_out)
+    left_out = index.calls_left_out()
     for path in paths:
         modules = index.modules_of(path.name)
         try:
@@ -95,13 +111,13 @@ def read_recording(folder: Path) -> Recording:
         except UsageError as error:
             # The file is named after its op.
             op = path.stem.rpartition("-")[0] or path.stem
-            left_out.append(LeftOut(op, str(error), sum(modules.values())))
+            left_out.append(LeftOutCalls(op=op, calls=sum(modules.values()), reason=str(error)))
         else:
             distinct.append(RecordedCall(case.op, case, modules))
     notes = list(index.notes)
     if index.left_out and "modules" not in index.model_fields_set:
         notes.append("this recording is of an older release, which kept few ops: record it again")
-    return Recording(tuple(distinct), tallied(left_out), tuple(notes))
+    return Recording(tuple(distinct), merge_left_out(left_out), tuple(notes))
 
 
 def read_case(path: Path) -> Case:

@@ -1,7 +1,7 @@
 """A recording: a model's distinct calls, who made each and how often, and what is left out."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from math import prod
 
@@ -11,6 +11,8 @@ from gradfuzz.model.errors import UsageError
 from gradfuzz.recording.apis import bind, op_of
 from gradfuzz.recording.cases import MOST_ELEMENTS_COMPUTED, case_of
 from gradfuzz.recording.seen import Pass, SeenCall, UnusableCallError, tensors_in
+from gradfuzz.store.merging import merge_left_out
+from gradfuzz.store.summary import LeftOutCalls
 from gradfuzz.store.validation import check_case
 
 # In place of a module's name, for a call that no module is known to have made.
@@ -69,19 +71,11 @@ class RecordedCall:
 
 
 @dataclass(frozen=True)
-class LeftOut:
-    # The name of its op, or of its API if it has no op.
-    api: str
-    why: str
-    calls: int
-
-
-@dataclass(frozen=True)
 class Recording:
     # In the order in which they first came.
     distinct: tuple[RecordedCall, ...]
     # The most frequent first.
-    left_out: tuple[LeftOut, ...] = ()
+    left_out: list[LeftOutCalls] = field(default_factory=list)
     # Where a case is not quite the call that was made.
     notes: tuple[str, ...] = ()
     # Whether all its calls are cases from ATK's or TTK's files, so that no model made them.
@@ -106,8 +100,8 @@ class Recording:
             try:
                 distinct.append(replace(call, source=call.case()))
             except UnusableCallError as error:
-                left_out.append(LeftOut(call.op, str(error), call.calls))
-        return replace(self, distinct=tuple(distinct), left_out=tallied(left_out))
+                left_out.append(LeftOutCalls(op=call.op, calls=call.calls, reason=str(error)))
+        return replace(self, distinct=tuple(distinct), left_out=merge_left_out(left_out))
 
 
 def joined(parts: list[Recording]) -> Recording:
@@ -120,13 +114,6 @@ def joined(parts: list[Recording]) -> Recording:
         text = repr(call.source)
         earlier = distinct[text].modules if text in distinct else {}
         distinct[text] = replace(call, modules=Counter(earlier) + Counter(call.modules))
-    left_out = tallied(entry for part in parts for entry in part.left_out)
+    left_out = merge_left_out(entry for part in parts for entry in part.left_out)
     notes = dict.fromkeys(note for part in parts for note in part.notes)
     return Recording(tuple(distinct.values()), left_out, tuple(notes))
-
-
-def tallied(entries: Iterable[LeftOut]) -> tuple[LeftOut, ...]:
-    counts: Counter[tuple[str, str]] = Counter()
-    for entry in entries:
-        counts[entry.api, entry.why] += entry.calls
-    return tuple(LeftOut(api, why, calls) for (api, why), calls in counts.most_common())

@@ -10,14 +10,14 @@ from gradfuzz.model.errors import TargetError, UsageError
 from gradfuzz.model.giant import GIANT_CASES, is_giant
 from gradfuzz.model.op import op_named
 from gradfuzz.recording.reading import read_calls
-from gradfuzz.recording.recorded import LeftOut, RecordedCall, Recording
+from gradfuzz.recording.recorded import RecordedCall, Recording
 from gradfuzz.reports.wording import grouped, listed
 from gradfuzz.run.settings import Settings
 from gradfuzz.store.casefile import CaseFile
 from gradfuzz.store.corpus import corpus_folders, is_shipped, known_files, own_cases
 from gradfuzz.store.known import read_known
 from gradfuzz.store.retest import open_findings, summary_to_replace
-from gradfuzz.store.summary import FindingSummary, Summary, folder_of, summary_path
+from gradfuzz.store.summary import FindingSummary, LeftOutCalls, Summary, folder_of, summary_path
 
 # The engine comes upon these by itself, whatever it was asked to check.
 _ALWAYS_CHECKED = (GRADIENTS, REPEATABLE, FREES_MEMORY)
@@ -79,19 +79,19 @@ class Plan:
         return {number: call for number, call in numbered if call.op in self.searches}
 
     @property
-    def calls_left_out(self) -> list[LeftOut]:
+    def calls_left_out(self) -> list[LeftOutCalls]:
         """Those that never became a case. They count too, unless the run is of other ops."""
         if self.settings.ops is None and self.searches.keys() >= set(self.recorded_ops):
             return list(self.recording.left_out)
         named = [op.name for op in select_ops(self.settings.ops)] if self.settings.ops else []
-        return [left for left in self.recording.left_out if left.api in (*named, *self.searches)]
+        return [left for left in self.recording.left_out if left.op in (*named, *self.searches)]
 
     def chosen_ops(self) -> list[str]:
         settings = self.settings
         if settings.like is None:
             return [op.name for op in select_ops(settings.ops, settings.target.op_files)]
         ops = self.recorded_ops
-        left_out = [left.api for left in self.recording.left_out]
+        left_out = [left.op for left in self.recording.left_out]
         if settings.ops is not None:
             named = {op.name for op in select_ops(settings.ops)}
             ops = [op for op in ops if op in named]

@@ -67,10 +67,7 @@ class Recorder:
         self._latest: dict[tuple[int, str], Update] = {}
         # By number: why each of a model's calls that has been tried was not compared, or None.
         self._calls: dict[int, str | None] = {}
-        self._never_cases = [
-            LeftOutCalls(op=left.api, calls=left.calls, reason=left.why)
-            for left in plan.calls_left_out
-        ]
+        self._never_cases = plan.calls_left_out
         self._unsaved: dict[str, str] = {}
         # The files that this run made, and those that the reports on disk name.
         self._made: set[str] = set()

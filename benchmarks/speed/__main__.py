@@ -6,7 +6,7 @@ from benchmarks.speed.commands import faults, replay, startup, workers
 from benchmarks.speed.depth import default, same_sizes, small
 from benchmarks.speed.in_process import large
 
-# These take under five minutes together.
+# These take about a quarter of an hour together.
 _USUAL = (default, same_sizes, small)
 _OTHERS = (faults, replay, workers, large, startup)
 

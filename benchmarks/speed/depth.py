@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from statistics import median
 from typing import Any
 
 from benchmarks.speed.running import ROOT, SMALL, Row, checkout_of, fuzz, python
@@ -14,6 +15,8 @@ ITS_PROPERTIES = (
     "second_derivative,unbiased"
 )
 SMALL_CASES = 6000
+# A shared machine's speed drifts, so the two sides take turns, and the middle round counts.
+_ROUNDS = 3
 _MEDIUM, _LARGE = "size: up to 2^21 elements", "size: above 2^21 elements"
 
 
@@ -30,9 +33,17 @@ def same_sizes() -> Iterator[Row]:
 def _side_by_side(work: str, *options: str) -> Row:
     options += ("--properties", ITS_PROPERTIES)
     with checkout_of(EARLIER) as earlier:
-        before = fuzz(earlier, "emulator", *options).summary
-    now = fuzz(ROOT, "emulator", *options).summary
-    return work, _cases_in(before), _cases_in(now), f"{now['cases'] / before['cases']:.2f}"
+        rounds = [
+            [fuzz(checkout, "emulator", *options).summary for checkout in (earlier, ROOT)]
+            for _ in range(_ROUNDS)
+        ]
+    ratios = [now["cases"] / before["cases"] for before, now in rounds]
+    before, now = rounds[ratios.index(median(ratios))]
+    return work, _cases_in(before), _cases_in(now), _middle_of(ratios)
+
+
+def _middle_of(ratios: list[float]) -> str:
+    return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def _cases_in(summary: Any) -> str:
@@ -45,13 +56,20 @@ def _cases_in(summary: Any) -> str:
 
 def small() -> Iterator[Row]:
     cases, most = str(SMALL_CASES), str(SMALL)
-    plain = python(ROOT, "-m", "benchmarks.speed.plain", cases, most)
     options = ("--ops", "log_softmax", "--properties", "gradients")
-    ours = fuzz(ROOT, "cpu", *options, "--cases", cases, "--max-elements", most)
-    yield _rates("Small log_softmax on `cpu`, the whole command", plain.seconds, ours.seconds)
-    yield _rates("The same without the start", float(plain.printed), ours.summary["seconds"])
+    whole, without_start = [], []
+    for _ in range(_ROUNDS):
+        plain = python(ROOT, "-m", "benchmarks.speed.plain", cases, most)
+        ours = fuzz(ROOT, "cpu", *options, "--cases", cases, "--max-elements", most)
+        whole.append((plain.seconds, ours.seconds))
+        without_start.append((float(plain.printed), ours.summary["seconds"]))
+    yield _rates("Small log_softmax on `cpu`, the whole command", whole)
+    yield _rates("The same without the start", without_start)
 
 
-def _rates(work: str, plain_seconds: float, seconds: float) -> Row:
-    plain, ours = SMALL_CASES / plain_seconds, SMALL_CASES / seconds
-    return work, f"{plain:,.0f} cases/s", f"{ours:,.0f} cases/s", f"{ours / plain:.2f}"
+def _rates(work: str, rounds: list[tuple[float, float]]) -> Row:
+    """Each round has the plain test's seconds, and gradfuzz's."""
+    ratios = [plain / ours for plain, ours in rounds]
+    seconds = rounds[ratios.index(median(ratios))]
+    plain_rate, our_rate = (f"{SMALL_CASES / each:,.0f} cases/s" for each in seconds)
+    return work, plain_rate, our_rate, _middle_of(ratios)

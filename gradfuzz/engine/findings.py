@@ -1,6 +1,7 @@
 """A run's findings. A failure becomes one at once, and leaves only to be merged with its like."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -100,8 +101,8 @@ class Findings:
     ) -> None:
         """`on_change` gets the ops whose findings are no longer as they were last reported."""
         self.new: list[Finding] = []
-        # Each known issue has one finding for each op that meets it.
-        self._known: dict[tuple[str, str], Finding] = {}
+        # By op and by the issue's id: each known issue has one finding for each op that meets it.
+        self._known: defaultdict[str, dict[str, Finding]] = defaultdict(dict)
         self._references = references
         self._progress_of = progress_of
         self._on_change = on_change
@@ -112,7 +113,8 @@ class Findings:
 
     def of_op(self, op: str) -> list[Finding]:
         """The new ones, then those that a known issue excuses."""
-        return [finding for finding in (*self.new, *self._known.values()) if finding.case.op == op]
+        new = [finding for finding in self.new if finding.case.op == op]
+        return [*new, *self._known[op].values()]
 
     def are_pending(self, op: str) -> bool:
         return any(finding.is_pending and finding.case.op == op for finding in self.new)
@@ -210,13 +212,13 @@ class Findings:
         return symptom
 
     def _known_finding(self, verdict: Verdict, failure: Failure, issue: KnownIssue) -> Finding:
-        key = verdict.case.op, issue.id
-        if key not in self._known:
+        met = self._known[verdict.case.op]
+        if issue.id not in met:
             symptom = self.symptom_of(verdict, failure)
             kept = verdict.without_arrays()
             finding = Finding(kept, failure, symptom, failure, symptom, issue, is_pending=False)
-            self._known[key] = finding
-        return self._known[key]
+            met[issue.id] = finding
+        return met[issue.id]
 
     def _merge(self, kept: Finding, dropped: Finding) -> None:
         symptom = _widened(kept.symptom, dropped.first_symptom)

@@ -1,5 +1,6 @@
 """The command line and pytest, in one process and across workers."""
 
+import shutil
 import socket
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from gradfuzz.catalog import select_ops, select_properties
 from gradfuzz.model.property import PROPERTIES as DECLARED_PROPERTIES
 from gradfuzz.run.seats import Seat
 from gradfuzz.run.settings import Settings
+from gradfuzz.store.corpus import SHIPPED
 
 PROPERTIES = "--pyargs gradfuzz.properties --fuzz-max-elements 300"
 BAD_CARD = """
@@ -126,6 +128,20 @@ def test_pytest_replays_and_generates(here):
     assert all(op["properties"]["backward_twice"]["passed"] for op in done.summary["ops"])
     assert "aclop" in done.output
     assert "not NPU hardware" in done.output.splitlines()[-1]
+
+
+def test_pytest_keeps_to_the_usual_ops_and_a_replayed_op_is_owed_no_search(here):
+    own = here.folder / "own"
+    own.mkdir()
+    # On the emulator it falls back to the CPU, so nothing of this op is compared.
+    shutil.copy(SHIPPED / "known/npu-det-gradient-transposed.json", own / "own_det.json")
+    collected = here.pytest(f"{PROPERTIES} --fuzz-corpus own --collect-only -q").output
+    assert "[own_det]" in collected
+    assert "[npu-nll-zeroes-weight]" in collected
+    assert "[npu-det-gradient-transposed]" not in collected
+    chosen = "-k (own_det)or(test_gradients)and(mish)"
+    done = here.pytest(f"{PROPERTIES} --fuzz-corpus own --fuzz-cases 9 --fuzz-seed 1 {chosen}")
+    assert (done.status, len(done.summary["replayed"])) == (0, 1), done.output
 
 
 def test_pytest_shows_one_minimal_finding_and_tries_it_first_next_time(here):

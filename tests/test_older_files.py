@@ -45,6 +45,7 @@ def test_a_summary_opens_whole():
     }
     added["ops"] = {"__all__": {"finding_seconds", "reruns", "named_dtypes", "named_formats"}}
     added["ops"]["__all__"] |= {"settings", "wants_large", "wanted_settings", "kernels"}
+    added["ops"]["__all__"].add("only_replayed")
     added["target"] = {"options"}
     added["findings"][0] = {"symptom": {"outline": {"settings"}}}
     read = Summary.read(path).model_dump(mode="json", exclude_none=True, exclude=added)

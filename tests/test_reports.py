@@ -254,7 +254,8 @@ def test_users_text_stays_text(tmp_path):
 
 def test_a_green_replay_and_a_green_search_are_green_together(tmp_path):
     entry = Replayed(path="corpus/empty.json", op="celu", status="passes")
-    replay = run(seeds=[], replayed=[entry], ops=[op("celu", {0: {"uninformative": 1}})])
+    celu = op("celu", {0: {"uninformative": 1}}, only_replayed=True)
+    replay = run(seeds=[], replayed=[entry], ops=[celu])
     folders = [saved(tmp_path / "replay", replay), saved(tmp_path / "search", run())]
     merged, lines = report(folders, None, tmp_path / "both")
     assert exit_status_of(merged).status == 0

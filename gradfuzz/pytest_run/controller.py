@@ -22,7 +22,7 @@ from gradfuzz.run.recorder import Recorder
 from gradfuzz.run.session import conduct
 from gradfuzz.run.settings import Settings
 from gradfuzz.store.casefile import CaseFile
-from gradfuzz.store.corpus import case_paths, corpus_folders
+from gradfuzz.store.corpus import case_paths, corpus_folders, is_shipped
 from gradfuzz.store.exit_status import exit_status_of
 from gradfuzz.store.summary import Summary
 
@@ -70,7 +70,9 @@ class Controller:
         except UsageError:
             # The loop reads it again, and reports the reason.
             return pytest.param(path, id=path.stem)
-        if (settings.ops or settings.target.op_files or settings.like) and file.op not in self._ops:
+        is_narrowed = settings.ops or settings.target.op_files or settings.like
+        # The shipped corpus also has cases of many ops that run only when they are named.
+        if file.op not in self._ops and (is_narrowed or is_shipped(path)):
             return None
         marks = [pytest.mark.large] if file.large else []
         if reason := why_left_out(path, file, settings, "--fuzz-"):

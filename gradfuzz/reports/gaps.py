@@ -15,7 +15,6 @@ from gradfuzz.reports.wording import (
     counted,
     grouped,
     listed,
-    only_replayed,
     untested_ops,
 )
 from gradfuzz.store.summary import OpSummary, Summary, TargetSummary
@@ -51,17 +50,16 @@ def gaps(summary: Summary, *, brief: bool = False) -> list[str]:
     names = OpNames(summary, brief=brief)
     ops = [op for op in summary.ops if op.compared]
     found = [_Gap(op, reason) for op, reason in untested_ops(summary).items()]
-    if not only_replayed(summary):
-        found += [gap for op in ops for gap in _pair_gaps(op, summary)]
-        found += [gap for op in ops for gap in _property_gaps(op)]
+    searched = [op for op in summary.searched_ops if op.compared]
+    found += [gap for op in searched for gap in _pair_gaps(op, summary)]
+    found += [gap for op in searched for gap in _property_gaps(op)]
     lines = list(_by_reason(found, names) if brief else _by_place(found, names))
     # The user asked for these by name, so even a brief list names them.
     lines += _by_place([gap for op in ops for gap in _lacking(op, summary.target)], names)
     lines += _garbage_gap(ops, names)
     lines += _size_gap(ops, names)
-    if not only_replayed(summary):
-        lines += _settings_gap(ops, names)
-        lines += kernel_gaps(summary)
+    lines += _settings_gap(searched, names)
+    lines += kernel_gaps(summary)
     if summary.unreached:
         named = listed(summary.unreached, brief=brief, most=_MOST_UNREACHED_NAMED)
         lines.append(f"not run ({counted(len(summary.unreached), 'case')}): {named}")

@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Iterator
 
 from gradfuzz.store.merging import merge_kernels
-from gradfuzz.store.summary import KernelSummary, Summary
+from gradfuzz.store.summary import KernelSummary, OpSummary, Summary
 
 _MOST_WARNINGS_IN_BRIEF = 3
 
 
 def kernel_notes(summary: Summary, *, brief: bool) -> Iterator[str]:
     """For each package, its kernels with the tiling keys that they reached. Then the warnings."""
-    kernels = [kernel for kernel in _kernels(summary) if kernel.reached]
+    kernels = [kernel for kernel in _kernels(summary.ops) if kernel.reached]
     for package in dict.fromkeys(kernel.package for kernel in kernels):
         own = ", ".join(_with_keys(kernel) for kernel in kernels if kernel.package == package)
         yield f"Ascend C kernels of {package}, emulated and not run on NPU hardware: {own}"
@@ -22,7 +22,7 @@ def kernel_notes(summary: Summary, *, brief: bool) -> Iterator[str]:
 
 
 def kernel_gaps(summary: Summary) -> Iterator[str]:
-    kernels = _kernels(summary)
+    kernels = _kernels(summary.searched_ops)
     for kernel in kernels:
         if not kernel.reached:
             yield f"not compared in the fused kernel {kernel.name} (no case launched it)"
@@ -31,9 +31,9 @@ def kernel_gaps(summary: Summary) -> Iterator[str]:
         yield f"tiling keys not reached: {'; '.join(missed)}"
 
 
-def _kernels(summary: Summary) -> list[KernelSummary]:
+def _kernels(ops: list[OpSummary]) -> list[KernelSummary]:
     """Several ops may share one."""
-    return merge_kernels(kernel for op in summary.ops for kernel in op.kernels)
+    return merge_kernels(kernel for op in ops for kernel in op.kernels)
 
 
 def _with_keys(kernel: KernelSummary) -> str:

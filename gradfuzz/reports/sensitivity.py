@@ -44,11 +44,9 @@ def sensitivity_of(op: OpSummary) -> str:
 
 def loose_bounds(summary: Summary, *, brief: bool = False) -> list[str]:
     """A replay draws nothing, so it is no measure of an op's bound."""
-    if not summary.seeds:
-        return []
     entries = []
     remedy = _REMEDY
-    for op in summary.ops:
+    for op in summary.searched_ops:
         errors = [_in_dtype(d, error) for d, error in op.detectable.items() if is_loose(op, d)]
         if errors:
             entries.append(f"{op.op} ({', '.join(errors)})")

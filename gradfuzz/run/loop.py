@@ -240,6 +240,7 @@ class Loop:
         source = source_for(op, support, seed, settings.max_elements, recorded)
         suitable = properties_for(op, properties, settings.properties)
         search = Search(self.checker, source, suitable, recorded)
+        search.tally.summary.only_replayed = name not in self._plan.searches
         search.tally.declined.update(each.name for each in properties if each not in suitable)
         for note in (*refusals, *formats_left_out(support)):
             search.tally.note(note)

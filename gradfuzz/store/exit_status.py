@@ -35,9 +35,7 @@ def exit_status_of(summary: Summary) -> ExitStatus:
     if formats := summary.formats_never_obtained:
         named = "formats" if len(formats) > 1 else "format"
         return ExitStatus(INCOMPLETE, f"{named} {', '.join(map(str, formats))} never obtained")
-    # A run that only replays has no seed, and owes no op a comparison.
-    missed = unaccounted_ops(summary)
-    if summary.seeds and missed:
+    if missed := unaccounted_ops(summary):
         return ExitStatus(INCOMPLETE, f"not compared: {', '.join(missed)}")
     if summary.unreached:
         return ExitStatus(INCOMPLETE, f"not run: {', '.join(summary.unreached)}")
@@ -49,7 +47,7 @@ def unaccounted_ops(summary: Summary) -> list[str]:
     left_out = {entry.op for entry in summary.model.left_out} if summary.model else set()
     return [
         op.op
-        for op in summary.ops
+        for op in summary.searched_ops
         if is_unaccounted_for(op) and (op.op not in left_out or op.outcomes.get("not-recorded"))
     ]
 

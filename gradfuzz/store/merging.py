@@ -41,7 +41,8 @@ def _preference(finding: FindingSummary) -> tuple[object, ...]:
 def merge_ops(parts: Iterable[OpSummary]) -> list[OpSummary]:
     merged: dict[str, OpSummary] = {}
     for part in parts:
-        total = merged.setdefault(part.op, OpSummary(op=part.op))
+        total = merged.setdefault(part.op, OpSummary(op=part.op, only_replayed=True))
+        total.only_replayed &= part.only_replayed
         total.family = total.family or part.family
         total.built_in |= part.built_in
         total.cases += part.cases
@@ -171,22 +172,12 @@ def merge_summaries(runs: list[Summary]) -> Summary:
         misused=any(run.misused for run in runs),
         notes=list(dict.fromkeys(note for run in runs for note in run.notes)),
         no_longer_failing=sorted({issue for run in runs for issue in run.no_longer_failing}),
-        ops=merge_ops(_ops_to_account_for(runs)),
+        ops=merge_ops(op for run in runs for op in run.ops),
         replayed=[entry for run in runs for entry in run.replayed],
         unreached=list(dict.fromkeys(name for run in runs for name in run.unreached)),
         lost_cells=list(dict.fromkeys(cell for run in runs for cell in run.lost_cells)),
         still_open=each_once(finding for run in runs for finding in run.still_open),
     )
-
-
-def _ops_to_account_for(runs: list[Summary]) -> list[OpSummary]:
-    """Beside a search, an op that was only replayed would look as if the search had missed it.
-
-    Its cases are still listed under `replayed`, and its findings are kept.
-    """
-    parts = [op for run in runs for op in run.ops]
-    searched = {op.op for run in runs if run.seeds for op in run.ops}
-    return [op for op in parts if op.op in searched] if searched else parts
 
 
 def each_once(findings: Iterable[FindingSummary]) -> list[FindingSummary]:

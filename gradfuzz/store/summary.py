@@ -119,6 +119,8 @@ class OpSummary(BaseModel):
     op: str
     family: str = ""
     built_in: bool = False
+    # Whether the run only replayed stored cases of it, and so owes it no comparison.
+    only_replayed: bool = False
     cases: int = 0
     draws: int = 0
     # All the time spent on the op, and the part of it that its findings cost.
@@ -402,6 +404,11 @@ class Summary(BaseModel):
                 finding.digest, finding.tries = migration.digest_and_tries(case)
             if finding.platform is None:
                 finding.platform = _platform_of(finding, self.target)
+
+    @property
+    def searched_ops(self) -> list[OpSummary]:
+        """A replay has no seed. Those of earlier releases do not mark their ops."""
+        return [op for op in self.ops if self.seeds and not op.only_replayed]
 
     @property
     def all_findings(self) -> list[FindingSummary]:

@@ -6,6 +6,7 @@ computes each again, so a kernel is blamed only for what it did with the inputs 
 
 import io
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from torch.utils._pytree import tree_leaves, tree_map
@@ -22,12 +23,19 @@ from gradfuzz.strategies import cases
 _TOLERANCES = {torch.float32: 2e-5, torch.float16: 8e-3, torch.bfloat16: 4e-2}
 
 
-class _Tracing(torch.utils._python_dispatch.TorchDispatchMode):  # type: ignore[no-untyped-call]
-    """Each launch is [name, arguments, results]. One that raised has no results."""
+@dataclass
+class _KernelCall:
+    name: str
+    # The positional ones and the keywords.
+    arguments: tuple[Any, Any]
+    # None if it raised.
+    results: list[Any] | None = None
 
+
+class _Tracing(torch.utils._python_dispatch.TorchDispatchMode):  # type: ignore[no-untyped-call]
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.launches: list[list[Any]] = []
+        self.calls: list[_KernelCall] = []
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -39,10 +47,10 @@ class _Tracing(torch.utils._python_dispatch.TorchDispatchMode):  # type: ignore[
         is_random = torch.Tag.nondeterministic_seeded in func.tags
         if is_random or func.is_view or "empty" in func.name():
             return func(*args, **kwargs)
-        launch = [func.name(), tree_map(_on_host, (args, kwargs))]
-        self.launches.append(launch)
+        call = _KernelCall(func.name(), tree_map(_on_host, (args, kwargs)))
+        self.calls.append(call)
         result = func(*args, **kwargs)
-        launch.append(tree_leaves(tree_map(_on_host, result)))
+        call.results = tree_leaves(tree_map(_on_host, result))
         return result
 
 
@@ -62,17 +70,17 @@ def trace(call: BoundCall, is_backward: bool) -> Iterator[Named]:
             else:
                 call.forward()
     except Exception:
-        if tracing.launches and len(tracing.launches[-1]) < 3:
-            call.complain("kernel", _without_overload(tracing.launches[-1][0]))
+        if tracing.calls and tracing.calls[-1].results is None:
+            call.complain("kernel", _without_overload(tracing.calls[-1].name))
         return
     saved = io.BytesIO()
-    torch.save(tracing.launches, saved)
-    yield {"launches": torch.frombuffer(bytearray(saved.getvalue()), dtype=torch.uint8)}
+    torch.save([(each.name, each.arguments, each.results) for each in tracing.calls], saved)
+    yield {"traced": torch.frombuffer(bytearray(saved.getvalue()), dtype=torch.uint8)}
 
 
-def compute_again(call: BoundCall, launches: bytes, by_elimination: bool) -> Iterator[Named]:
+def compute_again(call: BoundCall, traced: bytes, by_elimination: bool) -> Iterator[Named]:
     wrong, unknown = set(), set()
-    for name, (args, kwargs), results in torch.load(io.BytesIO(launches), weights_only=False):
+    for name, (args, kwargs), results in torch.load(io.BytesIO(traced), weights_only=False):
         try:
             expected = tree_leaves(_operator(name)(*tree_map(_widened, args), **kwargs))
         except Exception:
@@ -122,11 +130,11 @@ def _differ(result: Any, expected: Any) -> bool:
 def kernel_at_fault(case: Case, device: Device, is_backward: bool) -> None:
     """Fails with the kernel's name, if exactly one kernel of that pass is to blame."""
     run = device.attempt(case, trace, is_backward=is_backward)
-    if (launches := run.get("launches")) is not None:
+    if (traced := run.get("traced")) is not None:
         # In a user's op, the Python around a kernel is as likely to be wrong as the kernel is.
         by_elimination = find_op(case.op).built_in
-        saved = launches.numpy().tobytes()
-        run = device.on_cpu(case, compute_again, launches=saved, by_elimination=by_elimination)
+        saved = traced.numpy().tobytes()
+        run = device.on_cpu(case, compute_again, traced=saved, by_elimination=by_elimination)
     for failure in run.reply.failures:
         if failure.result == "kernel":
             raise Falsified(Failure("violation", "kernel", failure.message))

@@ -59,6 +59,17 @@ def with_option(draft: Draft, name: str, value: Option) -> Draft:
     return draft.with_call(draft.call.changing(name, value))
 
 
+def without_dropout(draft: Draft) -> Draft | None:
+    """Attention and recurrent layers hide the mask that they draw, so with it they have no bound.
+
+    None if the call has no such dropout.
+    """
+    for name in ("dropout_p", "dropout"):
+        if draft.call.options.get(name):
+            return with_option(draft, name, 0.0)
+    return None
+
+
 def along_axis(draft: Draft, name: str, axis: int) -> Draft:
     """With the option `name` naming another axis, which changes lengths with the old one."""
     old_axis = draft.call.options[name]

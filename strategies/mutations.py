@@ -180,9 +180,7 @@ def _with_fewer_gradients(draft: Draft, support: Support, rng: Random) -> Draft 
 
 
 def _without_dropout(draft: Draft, support: Support, rng: Random) -> Draft | None:
-    """Attention hides the mask that it drew, so with dropout it has no bound."""
-    has_dropout = draft.call.options.get("dropout_p")
-    return edits.with_option(draft, "dropout_p", 0.0) if has_dropout else None
+    return edits.without_dropout(draft)
 
 
 def _weighted(odds: dict[int, int], rng: Random) -> int:

@@ -39,6 +39,7 @@ class Card:
     chip: str | None = None
     # The JIT mode that the chip has when no option sets it.
     jit: bool = False
+    saturates: bool = False
     now: float = 0.0
     # The number of the request, within a run, at which a signal arrives.
     signal_at: int | None = None
@@ -80,6 +81,7 @@ class FakeTarget:
         self.info = TargetInfo(
             spec.name, False, card.chip, dtypes=FLOATS, jit=card.jit, versions=card.versions
         )
+        self.info = replace(self.info, saturates=card.saturates)
         self.start_seconds = 0.0 if spec.reference else card.restart_seconds
         self.is_fresh, self.ready_at, self.state = True, card.now, Counter()
 

@@ -20,7 +20,7 @@ from gradfuzz.targets.adapter import Adapter
 from gradfuzz.targets.execution import execute
 from gradfuzz.targets.messages import Request
 from gradfuzz.targets.spec import TargetInfo, TargetSpec
-from tests.fake_target import Card, checker_on, scaled, when
+from tests.fake_target import Card, checker_on, raising, scaled, when
 
 ROOT = Path(__file__).parent.parent
 SHIPPED_FILES = sorted([*ROOT.glob("corpus/**/known.toml"), *ROOT.glob("examples/**/known.toml")])
@@ -107,6 +107,11 @@ def test_a_result_of_a_known_wrong_shape_was_not_compared():
     assert outcome_of(case_of("silu"), extra_axis, issue) == "garbage"
 
 
+def test_a_call_that_raises_a_known_error_was_not_compared():
+    issue = issue_of("silu", kinds=["error"])
+    assert outcome_of(case_of("silu"), raising("no such tiling"), issue) == "garbage"
+
+
 def test_garbage_is_a_gap_and_no_measure_of_the_detectable_error(tmp_path):
     known = known_file(tmp_path, 'dtypes = ["float32"]\ngarbage = true')
     status, summary = Card().run(tmp_path / "out", "silu", cases=24, known=[known])
@@ -115,7 +120,9 @@ def test_garbage_is_a_gap_and_no_measure_of_the_detectable_error(tmp_path):
     assert op.cell("float32", 0).compared == 0
     assert op.detectable
     assert "float32" not in op.detectable
-    assert any("cases (a known issue excuses any answer): silu" in gap for gap in gaps(summary))
+    assert any(
+        "cases (a known issue leaves nothing to compare): silu" in gap for gap in gaps(summary)
+    )
 
 
 def test_no_error_that_an_entry_excuses_is_called_detectable(tmp_path):

@@ -5,13 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from fake_target import Card, checker_on, raising, scaled, when, wrong, wrong_in
+from fake_target import Card, checker_on, near_miss, raising, scaled, when, wrong, wrong_in
 from test_record import recorded, values
 
 from gradfuzz import UsageError
 from gradfuzz.catalog import find_op
 from gradfuzz.engine.purposes import EVIDENCE
 from gradfuzz.model.pytorch import F, torch
+from gradfuzz.model.values import arrays_of
 from gradfuzz.recording.folder import write_recording
 from gradfuzz.reports.terminal import closing_lines
 from gradfuzz.run.seats import Seat
@@ -88,6 +89,55 @@ def test_every_report_opens_with_the_share_and_a_smaller_one_is_status_3(run, tm
     written = json.loads((tmp_path / "out/summary.json").read_text())["model"]
     assert (written["calls"], written["compared"]) == (10, 9)
     assert written["left_out"][0].keys() == {"op", "calls", "reason"}
+
+
+def test_a_warning_on_a_call_that_fell_back_does_not_make_it_compared(run):
+    def work():
+        return [X.sin() for _ in range(9)], F.silu(X).sum().backward()
+
+    def fault(case, reply, worker):
+        return falls_back(case, near_miss(case, reply, worker), worker)
+
+    _, summary = run(work, Card({"silu": fault}), imprecise="warn")
+    assert summary.warnings
+    assert left_out_of(summary) == [("silu", 1, "aten::silu did not run on the target")]
+
+
+def test_an_op_that_is_named_is_not_made_up_for_by_the_others(run):
+    def work():
+        return [X.sin() for _ in range(9)], values(30).cos()
+
+    assert run(work, max_elements=8)[0] == 0
+    status, summary = run(None, ops="sin,cos", max_elements=8)
+    assert (status, exit_status_of(summary).cause) == (3, "not compared: cos")
+
+
+def test_compiled_code_leaves_the_share_unknown(run):
+    compiled = torch.compile(lambda x: x.cos() + 1, backend="eager")
+
+    def work():
+        return [X.sin() for _ in range(99)], [compiled(X) for _ in range(99)]
+
+    status, summary = run(work)
+    assert (status, [entry.op for entry in summary.model.left_out]) == (3, ["torch.compile"])
+    assert "compiled code" in exit_status_of(summary).cause
+    assert run(None, min_coverage=0)[0] == 0
+
+
+def test_a_chip_that_saturates_gets_no_call_with_an_inf(run):
+    masked = torch.tensor([1.0, -torch.inf])
+    _, summary = run(lambda: (nine_and_one(), masked.exp()), Card(saturates=True))
+    assert left_out_of(summary) == [("exp", 1, "refused: this chip has no Inf or NaN")]
+
+
+def test_a_fill_that_does_nothing_is_found_though_the_model_fills_zeros_with_zeros(run):
+    def does_nothing(case, reply, worker):
+        before = arrays_of(find_op(case.op), case)["input"]
+        return replace(reply, results={"output": ("float32", before)})
+
+    zeros = torch.zeros(3)
+    assert run(zeros.zero_)[0] == 0
+    assert run(None, Card({"zero_": does_nothing}))[0] == 1
 
 
 def test_ops_narrows_what_is_counted(run):

@@ -22,12 +22,15 @@ from gradfuzz.targets.spec import TargetSpec, is_ascend_host
 def record(tmp_path, monkeypatch):
     """Records a script that calls those functions and ends so. Returns the folder's ops."""
 
-    def record(functions, status):
+    def record(functions, status, is_followed_to_its_end=True):
         def run_script(command, target, journal):
             journal.touch()
-            with intercepting(Observer(Journal(journal).write)):
+            observer = Observer(Journal(journal).write)
+            with intercepting(observer):
                 for function in functions:
                     function(values(4))
+            if is_followed_to_its_end:
+                observer.close()
             return status
 
         monkeypatch.setattr(record_command, "_run", run_script)
@@ -50,6 +53,12 @@ def test_only_a_whole_recording_replaces_an_earlier_one(record, capsys, function
     record([F.relu], 0)
     assert record(functions, status) == ops
     assert ("also keeps its 1 earlier call" in capsys.readouterr().err) == ("relu" in ops)
+
+
+def test_a_journal_that_lost_its_end_replaces_nothing_and_says_so(record, tmp_path):
+    record([F.relu], 0)
+    assert record([F.glu], 0, is_followed_to_its_end=False) == ["relu", "glu"]
+    assert any("later calls are not recorded" in note for note in read_calls(tmp_path).notes)
 
 
 def test_a_view_that_is_overwritten_under_no_grad_does_not_stop_the_script():

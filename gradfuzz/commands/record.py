@@ -15,7 +15,7 @@ from pathlib import Path
 from gradfuzz.catalog import load_op_files
 from gradfuzz.model.errors import UsageError
 from gradfuzz.recording.folder import prepare_folder, write_recording
-from gradfuzz.recording.journal import Journal, recording_of
+from gradfuzz.recording.journal import Ended, Event, Journal, recording_of
 from gradfuzz.recording.recorded import Recording
 from gradfuzz.reports.wording import counted
 from gradfuzz.targets.spec import ASCEND, TargetSpec
@@ -43,22 +43,31 @@ def record(command: list[str], out: Path, target: TargetSpec) -> int:
         status = _run(command, target, journal)
         if not journal.exists():
             return status
-        recording = recording_of(Journal(journal).events())
-    if status:
-        cut_short = f"the script ended with status {status}, so its later calls are not recorded"
-        recording = replace(recording, notes=(*recording.notes, cut_short))
+        events = list(Journal(journal).events())
+    recording = recording_of(events)
+    cut_short = _why_cut_short(status, events)
+    if cut_short:
+        note = f"the script {cut_short}, so its later calls are not recorded"
+        recording = replace(recording, notes=(*recording.notes, note))
     note = f"Recorded {_where(target)}, from {Path(command[0]).name}"
     # An earlier recording may have taken hours, so only a whole new one takes its place.
-    is_whole = status == 0 and bool(recording.cases)
+    is_whole = not cut_short and bool(recording.cases)
     kept = write_recording(recording, out, note, replace=is_whole)
     for line in _what_was_recorded(recording):
         _say(line)
     if kept:
-        why = "failed" if status else "made no call to save"
+        why = cut_short or "made no call to save"
         _say(f"The script {why}, so {out} also keeps its {counted(kept, 'earlier call')}")
     if recording.cases:
         _say(f"Saved in {out}. Next: gradfuzz run --like {shlex.quote(str(out))}")
     return status
+
+
+def _why_cut_short(status: int, events: list[Event]) -> str | None:
+    if status:
+        return f"ended with status {status}"
+    # As when the disk fills up, or the script leaves by os._exit.
+    return None if Ended() in events else "could not be followed to its end"
 
 
 def _what_was_recorded(recording: Recording) -> list[str]:

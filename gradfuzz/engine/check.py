@@ -86,6 +86,8 @@ class Checker:
         # Record each failure that is left.
         findings = self._record(verdict, purpose)
         # Count the verdict, and replace the worker if the case has spoilt it.
+        if purpose.counts:
+            verdict = replace(verdict, leeway=self.known.leeway_for(verdict))
         self._count(verdict, purpose, findings)
         if purpose.excuses:
             self._learn_from(verdict)
@@ -111,6 +113,8 @@ class Checker:
         sharing_memory = self.host_workers if purpose.saves_time else 1
         if no_room := why_no_room(case, self.workers.info, sharing_memory):
             return Excuse("out-of-memory", no_room)
+        if self.workers.info.saturates and self.references.extremes(case).non_finite:
+            return Excuse("unsupported", "this chip has no Inf or NaN")
         if purpose.avoids and (avoided := self.known.why_avoided(case)):
             return avoided
         if purpose.saves_time:
@@ -167,7 +171,7 @@ class Checker:
             return
         for finding in findings:
             finding.hits += 1
-        tally.count(replace(verdict, leeway=self.known.leeway_for(verdict)), findings)
+        tally.count(verdict, findings)
 
     def _learn_from(self, verdict: Verdict) -> None:
         if verdict.passed and verdict.case.property_name == GRADIENTS:

@@ -13,6 +13,7 @@ from gradfuzz.engine.validity import refusal_of_the_cpu
 from gradfuzz.engine.verdict import Excuse, Verdict
 from gradfuzz.model.case import FROM_BACKWARD_KERNELS, GRADIENTS, LARGE, is_output
 from gradfuzz.model.failure import FLAKY_TRIES, NUMERIC, Failure
+from gradfuzz.model.giant import period_of
 from gradfuzz.model.op import find_op
 from gradfuzz.model.steps import EARLIER_CALL
 from gradfuzz.targets.limits import documented_limit
@@ -78,7 +79,7 @@ class Excuses:
         error = verdict.error
         if error is None or find_op(verdict.case.op).is_declared:
             return verdict
-        theirs = refusal_of_the_cpu(verdict.case.plain)
+        theirs = refusal_of_the_cpu(period_of(verdict.case.plain))
         # A fault of the device is no refusal, whatever the CPU lacks.
         if theirs is None or (verdict.reply.refusal is None and theirs not in error.message):
             return verdict

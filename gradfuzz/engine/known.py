@@ -30,6 +30,9 @@ from gradfuzz.targets.messages import SUSPECT, Request
 _SAME_ANSWER = 4
 _GRADIENT = ".grad"
 
+# Values are compared only where the call returns them, in the right shape and dtype.
+_LEAVE_NO_VALUES = ("error", *FATAL, "wrong-shape", "wrong-dtype")
+
 
 class KnownIssues:
     def __init__(
@@ -100,8 +103,7 @@ class KnownIssues:
         if verdict.outcome not in ("passed", "known"):
             return 0.0
         for failure, issue in verdict.issues.items():
-            # The values of a result are compared only once its shape and its dtype are right.
-            if issue.garbage or failure.kind in ("wrong-shape", "wrong-dtype"):
+            if issue.garbage or failure.kind in _LEAVE_NO_VALUES:
                 return math.inf
             # An excuse may be borrowed from another call, and then says nothing of this answer.
             if failure.kind in NUMERIC and not self._is_its_answer(issue, verdict, failure):

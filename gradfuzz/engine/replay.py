@@ -79,8 +79,6 @@ def _why_it_cannot_run(checker: Checker, file: CaseFile) -> str | None:
     info = checker.workers.info
     if missing := {o.dtype for o in case.operands if o.is_float} - set(info.dtypes):
         return f"this chip has no {min(missing)}"
-    if info.saturates and checker.references.extremes(case).non_finite:
-        return "this chip has no Inf or NaN"
     # Elsewhere a case simply runs without its formats, unless they are what it is about.
     formats_matter = info.kind in ASCEND or (file.finding and file.finding.needs.formats)
     if formats_matter and (lacking := case.private_formats - set(info.formats)):

@@ -118,7 +118,7 @@ class Search:
                     break
 
     def as_it_is(self, draft: Draft) -> None:
-        """Checks a recorded or a giant case, under `gradients` if that is searched."""
+        """Checks a giant case, under `gradients` if that is searched."""
         if self._is_given_up:
             return
         draft = draft.with_settings(with_the_chips_formats(self._checker.workers.info))

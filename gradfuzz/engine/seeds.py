@@ -89,7 +89,9 @@ class SeededSource(Source):
             # A run has checked the recorded calls themselves already.
             as_it_is = [seed] if is_new and not self._recorded else []
             edited = [self._edit_of(seed) for _ in range(_EDITS_PER_SEED)]
-            if drafts := [draft for draft in (*as_it_is, *edited) if draft and self._allows(draft)]:
+            if drafts := [
+                draft for draft in (*as_it_is, *edited) if draft and self._is_wanted(draft)
+            ]:
                 return drafts
         return []
 
@@ -99,9 +101,9 @@ class SeededSource(Source):
 
     def _edit_of(self, seed: Draft) -> Draft | None:
         tries = (mutated(seed, self.support, self._rng) for _ in range(_TRIES_PER_EDIT))
-        return next((draft for draft in tries if draft and self._allows(draft)), None)
+        return next((draft for draft in tries if draft and self._is_wanted(draft)), None)
 
-    def _allows(self, draft: Draft) -> bool:
+    def _is_wanted(self, draft: Draft) -> bool:
         shapes = self.support.shapes
         has_shape = not shapes or draft.call.shape in shapes
         is_within = draft.case.elements <= self._max_elements

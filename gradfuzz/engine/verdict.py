@@ -12,12 +12,15 @@ from gradfuzz.oracle.compare import Comparison
 from gradfuzz.store.known import KnownIssue
 from gradfuzz.store.summary import Outcome
 from gradfuzz.strategies.draft import Draft
+from gradfuzz.strategies.filling import finite_range
 from gradfuzz.targets.messages import Reply, Request
 
 # Enough to use up the memory again when a leak is traced. A case is about a kilobyte.
 _CASES_REMEMBERED = 20_000
 # To give one number, which is often zero, is all that these ops do. So a pass on zeros is evidence.
-_FILLS = ("zero_", "zeros_like", "new_zeros", "fill_", "full_like", "new_full")
+_FILLS = ("zeros_like", "new_zeros", "full_like", "new_full")
+# The same holds of these, provided that there was something else to overwrite.
+_FILLS_IN_PLACE = ("zero_", "fill_")
 
 
 @dataclass(frozen=True)
@@ -112,6 +115,8 @@ class Verdict:
     def informative(self) -> bool:
         if self.comparison is None or self.case.op in _FILLS:
             return True
+        if self.case.op in _FILLS_IN_PLACE and finite_range(self.case.inputs[0].values) != (0, 0):
+            return True
         return bool(self.comparison.informative)
 
     @property
@@ -132,12 +137,13 @@ class Verdict:
             return gap.outcome
         if self.out_of_memory:
             return "out-of-memory"
-        if self.unexcused:
-            return "failed"
+        # Such a case may still be a finding, but it is no evidence of what was asked for.
         if self.reply.fallback:
             return "fallback"
         if self.reply.downgraded:
             return "downgraded"
+        if self.unexcused:
+            return "failed"
         if self.leeway == math.inf:
             return "garbage"
         if self.failures:

@@ -62,23 +62,23 @@ def _readings(op: Op, arguments: Arguments, call: SeenCall) -> Iterator[Case]:
         for index, output in outputs.items()
         if index == 0 or (index in call.upstreams and output.dtype in FLOATS)
     }
-    for kernel_inputs in _as_the_kernel_got(op, inputs, first.dtype, call):
+    for kernel_inputs in _with_and_without_autocast(op, inputs, first.dtype, call):
         yield Case(op.name, (*kernel_inputs, *upstreams.values()), options)
         if len(upstreams) > 1:
             # The API may return statistics that the op's reference does not.
             yield Case(op.name, (*kernel_inputs, upstreams[0]), options)
 
 
-def _as_the_kernel_got(
+def _with_and_without_autocast(
     op: Op, inputs: tuple[Operand, ...], output_dtype: str, call: SeenCall
 ) -> list[tuple[Operand, ...]]:
     """The inputs as they were passed, or as autocast cast them, the likelier first."""
     dtypes = {operand.dtype for operand in inputs if operand.is_float}
-    if dtypes <= {output_dtype}:
+    if dtypes <= {output_dtype} or not call.may_be_autocast:
         return [inputs]
     cast = tuple(replace(o, dtype=output_dtype) if o.is_float else o for o in inputs)
     # A case runs without autocast, where mixed dtypes are an error unless the op takes them.
-    needs_autocast = call.may_be_autocast and len(dtypes) > 1 and not op.mixed_dtypes
+    needs_autocast = len(dtypes) > 1 and not op.mixed_dtypes
     return [cast, inputs] if needs_autocast else [inputs, cast]
 
 

@@ -21,7 +21,7 @@ from gradfuzz.store.summary import LeftOutCalls
 UNKNOWN = "no op has this name"
 
 # Sorts calls from the earliest to the latest, in whatever order they are read.
-Place = tuple[int | str, ...]
+Position = tuple[int | str, ...]
 
 
 @dataclass
@@ -29,8 +29,8 @@ class _Distinct:
     op: str
     call: SeenCall
     # The place of the call that is kept, and of the earliest like it.
-    place: Place
-    first_place: Place
+    place: Position
+    first_place: Position
     modules: Counter[str] = field(default_factory=Counter)
 
 
@@ -41,13 +41,13 @@ class Collector:
         self._distinct: dict[Hashable, _Distinct] = {}
         self._left_out: Counter[tuple[str, str]] = Counter()
 
-    def leave_out(self, api: str, why: str = UNKNOWN, calls: int = 1) -> None:
-        self._left_out[api, why] += calls
+    def leave_out(self, api: str, reason: str = UNKNOWN, calls: int = 1) -> None:
+        self._left_out[api, reason] += calls
 
     def add(
         self,
         call: SeenCall,
-        place: Place,
+        place: Position,
         modules: Mapping[str, int] | None = None,
         *,
         exact: bool = False,

@@ -8,6 +8,7 @@ from typing import Any
 
 from gradfuzz.model.pytorch import torch
 from gradfuzz.recording.observer import Observer
+from gradfuzz.store.summary import COMPILED_CODE
 
 
 @contextlib.contextmanager
@@ -19,8 +20,8 @@ def counting_compiled_code(observer: Observer) -> Iterator[None]:
             yield
     finally:
         if calls := _calls_compiled() - compiled_before:
-            why = "compiled code is not seen; record without torch.compile"
-            observer.leave_out("torch.compile", why, calls)
+            reason = "compiled code is not seen; record with TORCHDYNAMO_DISABLE=1"
+            observer.leave_out(COMPILED_CODE, reason, calls)
 
 
 def _calls_compiled() -> int:

@@ -50,7 +50,12 @@ class Counted:
     left_out: Counter[tuple[str, str]]
 
 
-Event = Called | Withdrawn | Differentiated | Counted
+@dataclass(frozen=True)
+class Ended:
+    """The last event. A journal without it has lost some."""
+
+
+Event = Called | Withdrawn | Differentiated | Counted | Ended
 
 
 class Journal:
@@ -96,11 +101,11 @@ def recording_of(events: Iterable[Event]) -> Recording:
             del called[event.number]
         elif isinstance(event, Differentiated):
             called[event.number].call.upstreams.setdefault(event.output, event.upstream)
-        else:
+        elif isinstance(event, Counted):
             for (number, module), calls in event.made.items():
                 modules[number][module] += calls
-            for (api, why), calls in event.left_out.items():
-                collector.leave_out(api, why, calls)
+            for (api, reason), calls in event.left_out.items():
+                collector.leave_out(api, reason, calls)
     for number, event in called.items():
         # A call that never returned has not been counted.
         collector.add(event.call, (number,), modules[number] or {event.module: 1})

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
-from gradfuzz.recording.journal import Called, Counted, Differentiated, Event, Withdrawn
+from gradfuzz.recording.journal import Called, Counted, Differentiated, Ended, Event, Withdrawn
 from gradfuzz.recording.seen import SeenCall, SeenTensor, magnitude_of, special_values_of
 
 # Reading values waits for the device. After this many like calls, only the 16th, 32nd... is read.
@@ -18,7 +18,7 @@ _READS_APART = 16
 # From then on they count as its values do.
 _MOST_VARIANTS = 8
 # This keeps the memory and the recording bounded where every batch has another shape.
-_MOST_KINDS = 20_000
+_MOST_GROUPS = 20_000
 # A crash loses the count of this many repeated calls at most.
 _CALLS_PER_WRITE = 1000
 
@@ -33,7 +33,7 @@ class Kept:
 
 
 @dataclass(eq=False)
-class Kind:
+class LikeCalls:
     """The calls that differ only in their values."""
 
     is_read_rarely: bool
@@ -61,28 +61,28 @@ class Ledger:
     def __init__(self, write: Callable[[Event], None]) -> None:
         self._write = write
         self._numbers = itertools.count()
-        self._kinds: defaultdict[Hashable, dict[Hashable, Kind]] = defaultdict(dict)
-        self._kind_count = 0
+        self._groups: defaultdict[Hashable, dict[Hashable, LikeCalls]] = defaultdict(dict)
+        self._group_count = 0
         self._counted = Counted(Counter(), Counter())
         self._unwritten = 0
         self._reasons: set[tuple[str, str]] = set()
         # Backward passes run on threads of their own.
         self._lock = threading.RLock()
 
-    def kind_of(self, form: Hashable, numbers: list[object], elements: int) -> Kind | None:
+    def calls_like(self, form: Hashable, numbers: list[object], elements: int) -> LikeCalls | None:
         """None for a new one, once there are too many."""
-        variants = self._kinds.get(form, {})
+        variants = self._groups.get(form, {})
         variant: Hashable = tuple(numbers)
         is_one_of_many = variant not in variants and len(variants) >= _MOST_VARIANTS
         if is_one_of_many:
             variant = None
         if variant not in variants:
-            if self._kind_count >= _MOST_KINDS:
+            if self._group_count >= _MOST_GROUPS:
                 return None
-            self._kind_count += 1
+            self._group_count += 1
             is_large = elements > _MOST_ELEMENTS_READ_OFTEN
-            self._kinds[form][variant] = Kind(is_read_rarely=is_large)
-        return self._kinds[form][variant]
+            self._groups[form][variant] = LikeCalls(is_read_rarely=is_large)
+        return self._groups[form][variant]
 
     def write_pending(self, call: SeenCall, module: str) -> int:
         """For a call that may end the process. Returns the number to withdraw it by."""
@@ -93,20 +93,20 @@ class Ledger:
     def withdraw(self, number: int) -> None:
         self._write(Withdrawn(number))
 
-    def count(self, kind: Kind, call: SeenCall | None, module: str) -> Kept | None:
+    def count(self, like: LikeCalls, call: SeenCall | None, module: str) -> Kept | None:
         """`call` is there if it was read. Returns it as it is kept, if it is."""
         with self._lock:
-            kept = None if call is None else self._keep_if_larger(kind, call, module)
-            assert kind.latest is not None
-            self._counted.made[kind.latest.number, module] += 1
+            kept = None if call is None else self._keep_if_larger(like, call, module)
+            assert like.latest is not None
+            self._counted.made[like.latest.number, module] += 1
             self._note_unwritten(is_news=kept is not None)
             return kept
 
-    def leave_out(self, api: str, why: str, calls: int = 1) -> None:
+    def leave_out(self, api: str, reason: str, calls: int = 1) -> None:
         with self._lock:
-            self._counted.left_out[api, why] += calls
-            self._note_unwritten(is_news=(api, why) not in self._reasons)
-            self._reasons.add((api, why))
+            self._counted.left_out[api, reason] += calls
+            self._note_unwritten(is_news=(api, reason) not in self._reasons)
+            self._reasons.add((api, reason))
 
     def write_upstream(self, kept: Kept, output: int, upstream: SeenTensor) -> None:
         self._write(Differentiated(kept.number, output, upstream))
@@ -117,18 +117,22 @@ class Ledger:
             self._counted = Counted(Counter(), Counter())
             self._unwritten = 0
 
-    def _keep_if_larger(self, kind: Kind, call: SeenCall, module: str) -> Kept | None:
+    def close(self) -> None:
+        self.write_counts()
+        self._write(Ended())
+
+    def _keep_if_larger(self, like: LikeCalls, call: SeenCall, module: str) -> Kept | None:
         special_values = special_values_of((call.args, call.kwargs))
         magnitude = magnitude_of(call)
-        earlier = kind.kept.get(special_values)
+        earlier = like.kept.get(special_values)
         if earlier is not None and magnitude <= earlier.magnitude:
-            kind.latest = earlier
+            like.latest = earlier
             return None
         if earlier is not None:
             earlier.is_replaced = True
         kept = Kept(earlier.number if earlier else next(self._numbers), magnitude)
         self._write(Called(kept.number, call, module))
-        kind.kept[special_values] = kind.latest = kept
+        like.kept[special_values] = like.latest = kept
         return kept
 
     def _note_unwritten(self, *, is_news: bool) -> None:

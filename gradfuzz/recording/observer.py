@@ -17,7 +17,7 @@ from gradfuzz.model.pytorch import Tensor, torch
 from gradfuzz.recording.arguments import Form, float_tensors_in, outputs_of, seen_call
 from gradfuzz.recording.autocast import as_the_kernel_got, autocast_dtype
 from gradfuzz.recording.journal import Event
-from gradfuzz.recording.ledger import Kept, Kind, Ledger
+from gradfuzz.recording.ledger import Kept, Ledger, LikeCalls
 from gradfuzz.recording.modules import Modules
 from gradfuzz.recording.seen import SeenCall, SeenTensor
 from gradfuzz.recording.tensors import layout, with_values
@@ -32,8 +32,8 @@ class _Sighting:
     api: str
     module: str
     # None for a call that is left out, and then why it is.
-    kind: Kind | None = None
-    problem: str = ""
+    like: LikeCalls | None = None
+    reason: str = ""
     # The kind of device that it runs on, if autocast is on there.
     autocast_device: str | None = None
     # Only where its values were read.
@@ -88,9 +88,9 @@ class Observer:
         `opened` computes what `function` does, and shows those calls to this observer.
         """
         sighting = self._before(api, args, kwargs)
-        if sighting is None or (kind := sighting.kind) is None or kind.is_composite:
+        if sighting is None or (like := sighting.like) is None or like.is_composite:
             return opened(*args, **kwargs)
-        if kind.is_composite is False:
+        if like.is_composite is False:
             return self._as_one_call(sighting, function, args, kwargs)
         inner: list[_Sighting] = []
         outer = self._thread.inner
@@ -103,15 +103,15 @@ class Observer:
             raise
         self._thread.inner = outer
         counts = self._after(sighting, args, result)
-        kind.is_composite = len(inner) > 1 or not counts
-        self._count_all(inner if kind.is_composite else [sighting])
+        like.is_composite = len(inner) > 1 or not counts
+        self._count_all(inner if like.is_composite else [sighting])
         return result
 
-    def leave_out(self, api: str, why: str, calls: int = 1) -> None:
-        self._ledger.leave_out(api, why, calls)
+    def leave_out(self, api: str, reason: str, calls: int = 1) -> None:
+        self._ledger.leave_out(api, reason, calls)
 
     def close(self) -> None:
-        self._ledger.write_counts()
+        self._ledger.close()
 
     def _as_one_call(
         self, sighting: _Sighting | None, function: Function, args: Any, kwargs: Mapping[str, Any]
@@ -133,8 +133,8 @@ class Observer:
                 self._describe(sighting, floats, args, kwargs)
             except Exception as error:
                 # Sparse, nested, fake and batched tensors, among others, cannot be read.
-                sighting.kind = None
-                sighting.problem = f"its tensors could not be read ({type(error).__name__})"
+                sighting.like = None
+                sighting.reason = f"its tensors could not be read ({type(error).__name__})"
         return sighting
 
     def _describe(
@@ -146,16 +146,16 @@ class Observer:
         sighting.autocast_device = device if autocast else None
         form = Form(sighting.api, args, kwargs)
         key = form.key, autocast, torch.is_grad_enabled()
-        kind = self._ledger.kind_of(key, form.numbers, sum(tensor.numel() for tensor in floats))
-        if kind is None:
-            sighting.problem = "the script made too many distinct calls"
+        like = self._ledger.calls_like(key, form.numbers, sum(tensor.numel() for tensor in floats))
+        if like is None:
+            sighting.reason = "the script made too many distinct calls"
             return
-        sighting.kind = kind
-        if kind.note_call():
+        sighting.like = like
+        if like.note_call():
             with _disable_current_modes():
                 sighting.call = seen_call(sighting.api, args, kwargs)
             sighting.call.may_be_autocast = autocast is not None
-            if kind.calls == 1:
+            if like.calls == 1:
                 sighting.pending = self._ledger.write_pending(sighting.call, sighting.module)
 
     def _after(self, sighting: _Sighting, args: Any, result: Any) -> bool:
@@ -165,14 +165,14 @@ class Observer:
         with torch._C.DisableTorchFunction():
             outputs = outputs_of(sighting.api, args, result)
             counts = bool(float_tensors_in(outputs))
-            if sighting.kind is not None:
-                sighting.kind.returns_floats = counts
+            if sighting.like is not None:
+                sighting.like.returns_floats = counts
             if counts and sighting.call is not None:
                 try:
                     _describe_outputs(sighting, sighting.call, outputs)
                 except Exception as error:
-                    sighting.kind = None
-                    sighting.problem = f"its results could not be read ({type(error).__name__})"
+                    sighting.like = None
+                    sighting.reason = f"its results could not be read ({type(error).__name__})"
         return counts
 
     def _count_all(self, sightings: list[_Sighting]) -> None:
@@ -184,13 +184,13 @@ class Observer:
             self._count(sighting)
 
     def _count(self, sighting: _Sighting) -> None:
-        if sighting.kind is None:
-            self._ledger.leave_out(sighting.api, sighting.problem)
+        if sighting.like is None:
+            self._ledger.leave_out(sighting.api, sighting.reason)
             return
-        if sighting.call is None and sighting.kind.latest is None:
+        if sighting.call is None and sighting.like.latest is None:
             self._ledger.leave_out(sighting.api, "its like had returned no float tensor before")
             return
-        kept = self._ledger.count(sighting.kind, sighting.call, sighting.module)
+        kept = self._ledger.count(sighting.like, sighting.call, sighting.module)
         if kept is None:
             return
         for output, (node, slot) in sighting.nodes.items():

@@ -24,6 +24,7 @@ from gradfuzz.store.summary import FindingSummary, PrivateFindings, Replayed, Su
 
 _PATH_OPTIONS = ("--preload", "--op-file")
 # Why a recorded call or a case file was refused, which may quote the value that is to blame.
+# Notes that begin with "Left out" are in the summaries of 0.1.0.
 _REFUSAL = re.compile(r"(?P<subject>Left out: \S+ [\d,]+: |.*?\.json: )(?P<reason>.*)", re.DOTALL)
 # An op's note that goes on in the target's own words. It may begin with a property's name.
 _QUOTING_NOTE = re.compile(

@@ -48,7 +48,7 @@ MARKS: dict[str, Mark] = {
     "no-bound": Mark("bound", "no bound"),
     "absent": Mark("abs", "absent from this target"),
     "uninformative": Mark("weak", "uninformative: zeros would also pass"),
-    "garbage": Mark("junk", "a known issue excuses any answer"),
+    "garbage": Mark("junk", "a known issue leaves nothing to compare"),
     "out-of-memory": Mark("oom", "out of memory"),
     "avoided": Mark("skip", "avoided: it would crash or hang"),
     "not-applicable": Mark("n/a", "does not apply"),
@@ -64,7 +64,7 @@ FLAGS: dict[Outcome, Mark] = {
 SHORT_DTYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 OUTCOME_WORDS = {
     "known": "hit a known issue",
-    "garbage": "under a known issue that excuses any answer",
+    "garbage": "under a known issue that leaves nothing to compare",
     "unsupported": "refused",
     "fallback": "fell back",
     "not-emulated": "not emulated",

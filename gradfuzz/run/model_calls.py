@@ -21,6 +21,7 @@ from gradfuzz.reports.wording import EXPLANATIONS, MARKS, clipped, one_line
 from gradfuzz.store.summary import COMPARED, Outcome
 from gradfuzz.store.update import Update
 from gradfuzz.strategies.draft import Draft
+from gradfuzz.strategies.edits import without_dropout
 from gradfuzz.strategies.filling import finite_range
 
 NO_TIME = "there was no time for it"
@@ -140,11 +141,16 @@ class ModelCalls:
             if may_liven and (livelier := _without_zeros(case)) != case:
                 verdict = self._check(livelier, search_for(case))
             reason = _reason_for(verdict, call.written_for)
-            if verdict.outcome == "no-bound" and (steady := _without_dropout(case)) != case:
+            if verdict.outcome == "no-bound" and (steady := without_dropout(verdict.editable)):
                 # That is another call, so it does not count. It still tests the kernel.
-                case = steady
+                case = replace(steady.case, made_in=case.made_in)
                 verdict = self._check(case, search_for(case))
-        except (UnusableCallError, UsageError) as error:
+        except UnusableCallError as error:
+            return str(error)
+        except UsageError as error:
+            if not find_op(call.op).built_in:
+                # The op's declaration is at fault, which its author has to hear of.
+                self._emit(Update.of_error(error))
             return str(error)
         except TargetError:
             raise
@@ -165,7 +171,6 @@ class ModelCalls:
         draft = Draft.of(search.source.op, case)
         settings = with_the_chips_formats(self._checker.workers.info)
         verdict = search.check(draft.with_settings(settings))
-        verdict = replace(verdict, leeway=self._checker.known.leeway_for(verdict))
         if (elements := period_of(case).elements) > CHEAP_ELEMENTS and verdict.passed:
             self._seconds_per_element[case.op] = (self._clock.now() - began) / elements
         return verdict
@@ -202,12 +207,6 @@ def _is_informative_of(verdict: Verdict, kernels_pass: Pass) -> bool:
     """A backward kernel that gives zeros is not tested by the output before it, nor the reverse."""
     results = verdict.comparison.informative if verdict.comparison else ()
     return any(is_output(result) == (kernels_pass == "forward") for result in results)
-
-
-def _without_dropout(case: Case) -> Case:
-    """Attention and recurrent layers drop elements in between, where no result shows which."""
-    dropout = {name: 0.0 for name in case.options if name in ("dropout_p", "dropout")}
-    return replace(case, options={**case.options, **dropout})
 
 
 def _without_zeros(case: Case) -> Case:

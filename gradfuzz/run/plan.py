@@ -102,6 +102,12 @@ class Plan:
         return ops
 
     @property
+    def named_ops(self) -> list[str]:
+        """Those that --ops names one by one, and not by their family."""
+        words = filter(None, map(str.strip, (self.settings.ops or "").split(",")))
+        return [find_op(word).name for word in words if not word.startswith("family:")]
+
+    @property
     def unrecorded_ops(self) -> list[str]:
         """Those that --ops names and --like has no call of. One call is enough for a family."""
         if self.settings.like is None or self.settings.ops is None:

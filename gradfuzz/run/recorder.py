@@ -188,6 +188,7 @@ class Recorder:
             left_out=merge_left_out(left_out),
             min_coverage=settings.min_coverage,
             written=self._plan.recording.is_written or None,
+            named_ops=self._plan.named_ops or None,
         )
 
     def _publish(self) -> OSError | None:

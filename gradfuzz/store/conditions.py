@@ -59,7 +59,7 @@ def _has_no_running_statistics(case: Case, arrays: Callable[[], Arrays]) -> bool
 
 def _has_scalar(case: Case, arrays: Callable[[], Arrays]) -> bool:
     """A number other than 1 among the options, or a tensor of no axes."""
-    numbers = [value for value in case.options.values() if isinstance(value, int | float)]
+    numbers = [value for value in case.options.values() if type(value) in (int, float)]
     has_scalar_tensor = any(operand.shape == () for operand in case.inputs)
     return has_scalar_tensor or any(number != 1 for number in numbers)
 

@@ -26,6 +26,8 @@ def exit_status_of(summary: Summary) -> ExitStatus:
     if summary.new_findings or summary.lost_cells:
         return ExitStatus(FOUND)
     if summary.model and summary.model.falls_short:
+        if summary.model.has_uncounted_calls:
+            return ExitStatus(INCOMPLETE, "compiled code makes the share compared unknown")
         least = summary.model.min_coverage
         return ExitStatus(INCOMPLETE, f"less was compared than --min-coverage {least:g}")
     # A replayed case is asked for by name, so its pass counts even where it proves little.
@@ -44,7 +46,9 @@ def exit_status_of(summary: Summary) -> ExitStatus:
 
 def unaccounted_ops(summary: Summary) -> list[str]:
     """A model's calls that are left out have their reasons, and count against --min-coverage."""
-    left_out = {entry.op for entry in summary.model.left_out} if summary.model else set()
+    left_out: set[str] = set()
+    if model := summary.model:
+        left_out = {entry.op for entry in model.left_out} - set(model.named_ops or ())
     return [
         op.op
         for op in summary.searched_ops

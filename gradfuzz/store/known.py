@@ -129,7 +129,7 @@ class KnownIssue(Needs):
     def applies_to(self, target: TargetInfo) -> bool:
         if any(_at_most(fixed, target.versions.get(name)) for name, fixed in self.fixed.items()):
             return False
-        # Without it, add_relu is another function, which has none of its bugs.
+        # Where mx_driving is not installed, add_relu runs as relu(x + y), which lacks its bugs.
         if "mx_driving" in self.until and "mx_driving" not in target.versions:
             return False
         if self.cpu_capabilities and target.cpu_capability not in self.cpu_capabilities:

@@ -111,6 +111,7 @@ def _merge_models(models: list[ModelSummary]) -> ModelSummary | None:
         left_out=merge_left_out(entry for model in models for entry in model.left_out),
         min_coverage=max(model.min_coverage for model in models),
         part_fell_short=any(model.falls_short for model in models) or None,
+        named_ops=sorted({op for model in models for op in model.named_ops or ()}) or None,
         written=all(model.written for model in models) or None,
     )
 

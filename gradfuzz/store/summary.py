@@ -43,6 +43,8 @@ Outcome = Literal[
 ]
 # The outcomes of cases that ran on the target as asked, and whose results meant something.
 COMPARED: tuple[Outcome, ...] = ("passed", "failed", "known")
+# Among the calls left out, this stands for compiled code. Nothing tells how often that ran.
+COMPILED_CODE = "torch.compile"
 ReplayStatus = Literal["passes", "fails", "still fails", "fails differently", "cannot run"]
 
 
@@ -344,9 +346,17 @@ class ModelSummary(BaseModel):
     part_fell_short: bool | None = None
     # True if the calls are cases from ATK's or TTK's files, which no model made.
     written: bool | None = None
+    # Those that --ops names one by one. A high share of all calls does not make up for any of them.
+    named_ops: list[str] | None = None
+
+    @property
+    def has_uncounted_calls(self) -> bool:
+        return any(entry.op == COMPILED_CODE for entry in self.left_out)
 
     @property
     def falls_short(self) -> bool:
+        if self.min_coverage and self.has_uncounted_calls:
+            return True
         return bool(self.part_fell_short) or 100 * self.compared < self.min_coverage * self.calls
 
 

@@ -7,6 +7,7 @@ from math import inf, isnan
 
 import numpy as np
 import pytest
+from fake_target import Card
 from oracle_checks import Check
 
 from gradfuzz.catalog import find_op
@@ -214,6 +215,20 @@ def test_a_bad_atk_case_is_listed_and_loses_no_other(read):
     ]
 
 
+def test_a_slip_in_an_optional_name_is_named_and_not_read_as_a_default(read):
+    header = [name.replace("attributes", "attribute") for name in HEADER]
+    with pytest.raises(UsageError, match="'attribute' is not read; did you mean 'attributes'"):
+        read(table(ODD_TAIL, header=header))
+    slip = {"type": "tensor", "dtype": "fp32", "shape": [3], "range_value": [0, 1]}
+    assert "did you mean 'range_values'" in reasons(read([atk("Relu", slip)]))[0]
+
+
+def test_an_id_gives_the_same_case_however_it_is_spelt(read):
+    law = tensor([40], {"mean": [-3, 3], "std": [1, 2]})
+    first, *others = (read([atk("Relu", law, id=id)]).cases for id in (7, 7.0, "7"))
+    assert others == [first, first]
+
+
 def test_a_folder_gives_its_lists_and_names_a_broken_one(tmp_path):
     folder = tmp_path / "activation/relu/tests/st"
     folder.mkdir(parents=True)
@@ -226,8 +241,9 @@ def test_a_folder_gives_its_lists_and_names_a_broken_one(tmp_path):
     (folder / "tiling.csv").write_text("socVersion,coreNum\n950,64\n")
     recording = read_calls(tmp_path)
     assert [case.op for case in recording.cases] == ["relu", "smooth_l1_loss"]
-    ((name, why),) = [(left.op, left.reason) for left in recording.left_out]
-    assert (name, why[:14]) == ("atk_cut.json", "not valid JSON")
+    status, summary = Card().run(tmp_path / "out", like=tmp_path / "activation", cases=1)
+    assert (status, summary.model.compared) == (2, 2)
+    assert "atk_cut.json: not valid JSON" in summary.errors[0]
     with pytest.raises(UsageError, match=r"atk_cut\.json: not valid JSON"):
         read_calls(folder / "atk_cut.json")
 

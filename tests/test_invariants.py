@@ -138,7 +138,7 @@ def test_a_known_crash_under_one_property_leaves_the_others_their_cases(tmp_path
     given = {"properties": "gradients,backward_twice", "known": [tmp_path / "known.toml"]}
     _, summary = card.run(tmp_path, "relu", cases=40, **given)
     outcomes = summary.ops[0].properties
-    assert (summary.cases, outcomes["backward_twice"]["known"]) == (40, 1)
+    assert (summary.cases, outcomes["backward_twice"]["garbage"]) == (40, 1)
     assert "avoided" not in outcomes["gradients"]
 
 

@@ -140,6 +140,34 @@ def test_a_fill_that_does_nothing_is_found_though_the_model_fills_zeros_with_zer
     assert run(None, Card({"zero_": does_nothing}))[0] == 1
 
 
+def test_calls_on_a_packed_sequence_are_left_out_and_never_edited(run):
+    def work():
+        packed = torch.nn.utils.rnn.pack_padded_sequence(values(3, 2, 2), torch.tensor([3, 1]))
+        return torch.nn.utils.rnn.pad_packed_sequence(packed), nine_and_one()
+
+    card = Card()
+    status, summary = run(work, card, cases=9, min_coverage=0)
+    ops = {"_pack_padded_sequence", "_pad_packed_sequence"}
+    assert (status, {entry.op for entry in summary.model.left_out}) == (0, ops)
+    assert not ops & {case.op for case, _ in card.log}
+
+
+def test_a_16_bit_fill_may_have_a_whole_number_for_its_mean(run):
+    weight = torch.ones(64, dtype=torch.bfloat16)
+    status, summary = run(lambda: weight.normal_(0, 1))
+    assert (status, summary.model.compared) == (0, 1)
+
+
+def test_an_error_of_our_own_in_one_call_is_status_3_and_the_others_run(run, monkeypatch):
+    def repeating(op, case):
+        return 1 / 0 if op.name == "silu" else case
+
+    monkeypatch.setattr("gradfuzz.run.model_calls.repeating", repeating)
+    status, summary = run(nine_and_one)
+    assert (status, summary.model.compared) == (3, 9)
+    assert "ZeroDivisionError" in summary.errors[0]
+
+
 def test_ops_narrows_what_is_counted(run):
     unusable = (
         LeftOutCalls(op="sin", calls=1, reason="it has a tensor of float64"),

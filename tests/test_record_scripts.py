@@ -61,6 +61,17 @@ def test_a_journal_that_lost_its_end_replaces_nothing_and_says_so(record, tmp_pa
     assert any("later calls are not recorded" in note for note in read_calls(tmp_path).notes)
 
 
+def test_a_recording_holds_nothing_of_fresh_memory():
+    def work():
+        # The allocator hands out again what was just freed.
+        secrets = [torch.full((200,), 1234.5) for _ in range(9)]
+        del secrets
+        return [torch.empty(200).neg() for _ in range(9)]
+
+    (case,) = recorded(work)[0].cases
+    assert set(case.inputs[0].values) == {0}
+
+
 def test_a_view_that_is_overwritten_under_no_grad_does_not_stop_the_script():
     def work():
         embedding = torch.nn.Embedding(4, 2, padding_idx=0)

@@ -27,6 +27,8 @@ def why_not_checkable(case: Case, references: References) -> Excuse | None:
         return None
     if case.op in _UNINITIALISED:
         return Excuse("no-bound", "its result is memory that nothing has written to")
+    if case.op == "_pack_padded_sequence" or "batch_sizes" in case.input_names:
+        return Excuse("no-bound", "a packed sequence keeps its padding in torch_npu alone")
     # The CPU lacks some 16-bit kernels that a device has, so it is asked in fp32.
     if case.elements <= LARGE and (refusal := refusal_of_the_cpu(_in_float32(case))):
         return Excuse("not-applicable", f"the CPU refuses it: {refusal}")

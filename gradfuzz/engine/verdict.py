@@ -137,7 +137,9 @@ class Verdict:
             return gap.outcome
         if self.out_of_memory:
             return "out-of-memory"
-        # Such a case may still be a finding, but it is no evidence of what was asked for.
+        if any(failure.kind != "imprecise" for failure in self.unexcused):
+            return "failed"
+        # Imprecision may be only a warning, and must not make these two count as compared.
         if self.reply.fallback:
             return "fallback"
         if self.reply.downgraded:

@@ -128,8 +128,7 @@ def _filled(input: Any, noise: Noise, *, reach: float) -> Tensor:
     filled: Tensor = input.zero_()
     half_range = reach * noise.scale
     rounding = _ROUNDINGS * FLOAT_INFO[noise.dtype].roundoff * (abs(noise.centre) + half_range)
-    anywhere = Approx(
-        np.full(input.shape, noise.centre), np.full(input.shape, half_range + rounding)
-    )
+    centres = np.full(input.shape, noise.centre, np.float64)
+    anywhere = Approx(centres, np.full(input.shape, half_range + rounding))
     input.contents.write(held(anywhere, input.dtype))
     return filled

@@ -15,6 +15,7 @@ from unittest import mock
 from gradfuzz.catalog import all_ops
 from gradfuzz.model.calling import functional_name
 from gradfuzz.model.pytorch import Tensor, torch
+from gradfuzz.model.values import EXACT_ELEMENTS
 from gradfuzz.recording.apis import op_of
 from gradfuzz.recording.compiled import counting_compiled_code
 from gradfuzz.recording.fast_paths import keeping_fast_paths
@@ -32,6 +33,7 @@ _DRIVING_SDK = [
 _INQUIRIES = {"__bool__", "__format__", "__hash__", "__len__", "__reduce_ex__", "__repr__"}
 _INQUIRIES |= {"__set__", "data_ptr", "dim", "element_size", "is_complex", "is_contiguous"}
 _INQUIRIES |= {"is_floating_point", "item", "ndimension", "numel", "size", "stride", "tolist"}
+_UNINITIALISED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 # These are no calls to check, but the calls of custom Functions and checkpoints are made in them.
 _BACKWARD_PASSES = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 # The attributes that are views, and the calls that they stand for.
@@ -100,7 +102,8 @@ class _Mode(torch.overrides.TorchFunctionMode):
             return self._attribute(func, args)
         api = _api_of(func)
         if not isinstance(func, FunctionType):
-            return self._observer.call(api, func, args, kwargs)
+            result = self._observer.call(api, func, args, kwargs)
+            return _cleared(result) if name in _UNINITIALISED else result
         kwargs = _with_dropped_arguments(func, args, kwargs)
         if func in _BACKWARD_PASSES:
             return self._backward_pass(func, types, args, kwargs)
@@ -139,6 +142,13 @@ class _Mode(torch.overrides.TorchFunctionMode):
                 return without_dispatch(func)(*args, **kwargs)
         finally:
             self._opened.function = outer
+
+
+def _cleared(tensor: Tensor) -> Tensor:
+    """A small tensor is saved exactly, and fresh memory may hold anything of the process's."""
+    if type(tensor) is Tensor and tensor.is_floating_point() and tensor.numel() <= EXACT_ELEMENTS:
+        tensor.detach().zero_()
+    return tensor
 
 
 def _with_dropped_arguments(func: FunctionType, args: Any, kwargs: Mapping[str, Any]) -> Any:

@@ -26,19 +26,25 @@ def read_calls(*paths: Path, checked: bool = True) -> Recording:
     collector, parts = Collector(), []
     files = [file for given in paths for file in _files_at(given)]
     case_lists = 0
+    unreadable = []
     for path in files:
         if path.name == INDEX_FILE:
             parts.append(read_recording(path.parent))
         elif _is_case_file(path):
             parts.append(Recording((RecordedCall.of(read_case(path)),)))
         elif path.name != DUMP_FILE and is_case_list(path):
-            read_case_list(path, collector, is_named=path in paths)
             case_lists += 1
+            try:
+                read_case_list(path, collector)
+            except UsageError as error:
+                if path in paths:
+                    raise
+                unreadable.append(str(error))
         else:
             read_dump(path, collector)
     dumped = collector.recording()
     recording = joined([*parts, dumped] if dumped.calls else parts)
-    recording = replace(recording, is_written=case_lists == len(files))
+    recording = replace(recording, is_written=case_lists == len(files), unreadable=unreadable)
     return recording.checked() if checked else recording
 
 

@@ -80,6 +80,8 @@ class Recording:
     notes: tuple[str, ...] = ()
     # Whether all its calls are cases from ATK's or TTK's files, so that no model made them.
     is_written: bool = False
+    # The error of each broken file in a folder. Nothing tells how many cases it was to hold.
+    unreadable: list[str] = field(default_factory=list)
 
     @property
     def calls(self) -> int:

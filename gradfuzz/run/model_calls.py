@@ -155,7 +155,8 @@ class ModelCalls:
         except TargetError:
             raise
         except Exception as error:
-            return str(own_error(error))
+            self._emit(Update.of_error(own_error(error, call.op)))
+            return "a bug in gradfuzz itself"
         if verdict.outcome not in _DEAD_ENDS and self._may_have_neighbours(case):
             self._seeds[case.op].append(case)
         return reason

@@ -58,6 +58,8 @@ class Recorder:
             started=time.time(),
             ending="running",
             notes=plan.notes,
+            errors=list(plan.recording.unreadable),
+            misused=bool(plan.recording.unreadable),
             # All that is owed counts against the run until it is heard of.
             ops=_ops_asked_for(plan),
             unreached=plan.owed,

@@ -9,6 +9,7 @@ import numpy as np
 from gradfuzz.model import formats
 from gradfuzz.model.case import UPSTREAM, Case
 from gradfuzz.model.dtypes import FLOAT_INFO
+from gradfuzz.model.op import find_op
 from gradfuzz.model.operand import Operand
 from gradfuzz.model.values import Arrays
 
@@ -62,6 +63,10 @@ def _has_scalar(case: Case, arrays: Callable[[], Arrays]) -> bool:
     numbers = [value for value in case.options.values() if type(value) in (int, float)]
     has_scalar_tensor = any(operand.shape == () for operand in case.inputs)
     return has_scalar_tensor or any(number != 1 for number in numbers)
+
+
+def _overwrites_its_input(case: Case, arrays: Callable[[], Arrays]) -> bool:
+    return bool(find_op(case.op).overwritten_among(case.input_names[:1], case.options))
 
 
 def _product_underflows_fp16(case: Case, arrays: Callable[[], Arrays]) -> bool:
@@ -175,6 +180,7 @@ CONDITIONS = {
     "long-index": Condition(_has_long_index, _BY_INDEX),
     "pads-by-a-stride": Condition(_pads_by_a_stride, ("conv_transpose1d", "conv_transpose2d")),
     "has-scalar": Condition(_has_scalar),
+    "in-place": Condition(_overwrites_its_input),
     "tiled-wide-stride": Condition(_has_tiled_wide_stride),
     "tiled-input-unlike-a-matrix": Condition(_has_tiled_input_unlike_a_matrix),
 }

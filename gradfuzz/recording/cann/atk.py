@@ -13,6 +13,7 @@ from gradfuzz.recording.cann.written import (
     BadCase,
     WrittenCase,
     between,
+    check_spelling,
     number,
     plain_word,
     tensor_of,
@@ -43,12 +44,19 @@ def cases_in(text: str) -> Iterator[WrittenCase | BadCase]:
     if not isinstance(entries, list):
         raise ValueError("an ATK file is a JSON list of cases")
     for index, entry in enumerate(entries):
-        given_id = entry.get("id") if isinstance(entry, dict) else None
-        place = f"case {given_id if type(given_id) is int else index}"
+        place = f"case {_id_of(entry, index)}"
         try:
             yield _case(place, entry)
         except (ValueError, OverflowError, RecursionError) as error:
             yield BadCase(place, str(error))
+
+
+def _id_of(entry: Any, index: int) -> int:
+    """It seeds the case's draws, so 7, 7.0 and "7" have to be the same."""
+    try:
+        return int(number(entry["id"]))
+    except (TypeError, KeyError, ValueError, OverflowError):
+        return index
 
 
 def _case(place: str, entry: Any, draw: int = 0) -> WrittenCase:
@@ -75,6 +83,7 @@ def _argument(given: Any, rng: Random) -> Any:
     kind = plain_word(given["type"])
     if not kind.startswith(_KINDS):
         raise ValueError(f"an input's type must be tensor, scalar or attr, not {kind!r:.60}")
+    check_spelling(given, ("range_values", "shape", "dtype", "required"))
     values = given.get("range_values")
     if isinstance(values, list) and len(values) == 1:
         values = values[0]

@@ -84,7 +84,8 @@ def _call_that_runs(case: WrittenCase) -> SeenCall:
         return _call_by_row(row, case, attributes)
     except (TypeError, ValueError, AttributeError, LookupError):
         # A file can hold anything in any place, such as a number where a tensor belongs.
-        raise UnusableCallError(f"its arguments do not fit {case.name}") from None
+        named = f", with the attributes {', '.join(case.attributes)}" if case.attributes else ""
+        raise UnusableCallError(f"its arguments do not fit {case.name}{named}") from None
 
 
 def _call_by_row(

@@ -43,15 +43,10 @@ def cases_in(path: Path) -> Iterator[WrittenCase | BadCase]:
         raise UsageError(f"{path}: {error}") from None
 
 
-def read_case_list(path: Path, collector: Collector, *, is_named: bool) -> None:
-    """A broken file is an error if the user named it. In a folder it is listed like a bad row."""
-    try:
-        for number, case in enumerate(cases_in(path)):
-            add_case(case, path, number, collector)
-    except UsageError as error:
-        if is_named:
-            raise
-        collector.leave_out(path.name, str(error).removeprefix(f"{path}: "))
+def read_case_list(path: Path, collector: Collector) -> None:
+    """Raises `UsageError` for a broken file."""
+    for number, case in enumerate(cases_in(path)):
+        add_case(case, path, number, collector)
 
 
 def add_case(case: WrittenCase | BadCase, path: Path, number: int, collector: Collector) -> None:

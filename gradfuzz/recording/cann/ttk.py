@@ -11,13 +11,24 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from gradfuzz.model import formats
-from gradfuzz.recording.cann.written import BadCase, WrittenCase, between, number, tensor_of
+from gradfuzz.recording.cann.written import (
+    BadCase,
+    WrittenCase,
+    between,
+    check_spelling,
+    number,
+    tensor_of,
+)
 from gradfuzz.recording.seen import SeenTensor, Statistics
 from gradfuzz.recording.tensors import strides_like
 
 Row = dict[str, str]
 
 _KERNEL_COLUMN, _API_COLUMN = "op_name", "api_name"
+_OPTIONAL_COLUMNS = (
+    *("attributes", "is_enabled", "input_data_ranges", "input_formats", "input_ori_shapes"),
+    *("tensor_view_strides", "tensor_view_offsets", "output_tensor_indexes"),
+)
 _DELIMITERS = ",;\t"
 # A title or a few remarks may stand above the header.
 _LAST_LINE_FOR_HEADER = 20
@@ -40,11 +51,12 @@ def is_ttk(text: str) -> bool:
 
 
 def cases_in(text: str) -> Iterator[WrittenCase | BadCase]:
-    """All but those that are switched off. Raises `ValueError` if there is no header."""
+    """All but those that are switched off. Raises `ValueError` for a missing or misspelt header."""
     lines = [f"{line}\n" for line in text.split("\n")]
     header = _header_of(lines)
     if header is None:
         raise ValueError(f"a TTK file needs a column {_KERNEL_COLUMN} or {_API_COLUMN}")
+    check_spelling(header.columns, _OPTIONAL_COLUMNS)
     for line, cells in _records(lines, header):
         place = f"line {line}"
         try:

@@ -1,8 +1,9 @@
 """A test case as its file has it, in the terms that ATK and TTK share."""
 
+import difflib
 import math
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +11,8 @@ from gradfuzz.model.dtypes import FLOAT_INFO, OTHER_SPELLINGS
 from gradfuzz.recording.seen import SeenTensor, Statistics
 
 _DTYPES = {**OTHER_SPELLINGS, "fp64": "float64", "double": "float64"}
+# CANN's own names, such as input_formats and input_ori_formats, are less alike than this.
+_LIKENESS_OF_A_SLIP = 0.9
 _MOST_AXES = 16
 _LONGEST_AXIS = 2**62
 
@@ -67,6 +70,14 @@ def _is_size(value: Any) -> bool:
     except ValueError:
         return False
     return not isinstance(value, bool) and size.is_integer() and 0 <= size < _LONGEST_AXIS
+
+
+def check_spelling(given: Collection[str], optional: Iterable[str]) -> None:
+    """Raises `ValueError`. Files have many keys that we do not read, so a slip would go unseen."""
+    for name in optional:
+        close = difflib.get_close_matches(name, given, n=1, cutoff=_LIKENESS_OF_A_SLIP)
+        if close and name not in given:
+            raise ValueError(f"{close[0]!r} is not read; did you mean {name!r}?")
 
 
 def plain_word(text: str) -> str:

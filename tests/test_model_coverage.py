@@ -152,6 +152,11 @@ def test_calls_on_a_packed_sequence_are_left_out_and_never_edited(run):
     assert not ops & {case.op for case, _ in card.log}
 
 
+def test_zero_and_minus_zero_are_two_divisors(run):
+    status, summary = run(lambda: (ONES / 0.0, ONES * 2 / -0.0), min_coverage=0)
+    assert (status, summary.findings) == (0, [])
+
+
 def test_a_16_bit_fill_may_have_a_whole_number_for_its_mean(run):
     weight = torch.ones(64, dtype=torch.bfloat16)
     status, summary = run(lambda: weight.normal_(0, 1))

@@ -5,7 +5,6 @@ NaN has error 0 where the device must reproduce it.
 """
 
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -249,7 +248,6 @@ def kept_in_fp32(option: Number) -> Number:
     return _constant(float(option.value)) if isinstance(option, RoundedOption) else option
 
 
-@lru_cache(maxsize=256)
 def _constant(number: float) -> Approx:
     error = abs(float(np.float32(number)) - number)
     return Approx(np.array(number, np.float64), np.array(error) if error > 0 else None)

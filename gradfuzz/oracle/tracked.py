@@ -4,7 +4,7 @@ It poses as a tensor of the case's dtype, so promotion and casts happen as they 
 Each aten op it meets is one kernel: fp32 inside, rounded to the storage dtype at the end.
 """
 
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -373,7 +373,6 @@ def _unwrap(arg: Any, dtype: torch.dtype | None) -> Any:
     return arg
 
 
-@lru_cache(maxsize=256)
 def _scalar(number: float, dtype: torch.dtype) -> Approx:
     """A kernel may hold a float argument in fp32 or, short of over- and underflow, in its dtype."""
     name = storage_name(dtype)

@@ -82,6 +82,18 @@ def outputs_of(
     return _computed(op, specs, dtypes, options, "cpu")
 
 
+def runs_without_values(
+    op: Op, specs: Mapping[str, TensorSpec], options: Mapping[str, Option]
+) -> bool:
+    """Whether the meta device takes the call. It checks shapes, and has no memory to overrun."""
+    dtypes = tuple("float32" if spec.is_float else str(spec.dtype) for spec in specs.values())
+    try:
+        _computed(op, specs, dtypes, options, "meta")
+    except UsageError:
+        return False
+    return True
+
+
 def _computed(
     op: Op,
     specs: Mapping[str, TensorSpec],

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import operator
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import islice, product
@@ -15,6 +16,7 @@ from gradfuzz.model.giant import LOSSES_WITH_IGNORED_LABELS
 from gradfuzz.model.op import Op
 from gradfuzz.model.pooling import UNPOOL_RANKS, pooling_for, pools_to
 from gradfuzz.strategies.calls import Call, InvalidCallError
+from gradfuzz.strategies.outputs import runs_without_values
 from gradfuzz.strategies.shapes import Shape
 from gradfuzz.strategies.specs import TensorSpec, holds
 
@@ -22,6 +24,9 @@ Specs = dict[str, TensorSpec]
 
 # Each guess at how the operands' axes correspond costs a forward pass on the CPU.
 _GUESSES = 16
+# PyTorch's private functions trust their callers, and write out of bounds if lengths do not fit.
+# So there, equal lengths only change together. The foreach functions do check.
+_UNCHECKED = re.compile(r"_(?!_|foreach_)")
 
 
 def resized(call: Call, shape: Shape) -> Call | None:
@@ -73,12 +78,16 @@ def resized_axis(
     if alone:
         before = [spec.shape for spec in call.specs.values()]
         affordable.sort(key=lambda shapes: sum(map(operator.ne, shapes, before)))
+    # Some CPU kernels read past a tensor that does not fit the others, as attention's values.
+    asks_meta = not call.op.is_declared and runs_without_values(call.op, call.specs, call.options)
     for options in islice(_options_to_try(call, name, axis, length), _GUESSES):
         for shapes in affordable:
             specs = {
                 key: _fitted(spec, own, old, length)
                 for (key, spec), own in zip(call.specs.items(), shapes, strict=True)
             }
+            if asks_meta and not runs_without_values(call.op, specs, options):
+                continue
             if candidate := _valid_call(call.op, specs, options):
                 return candidate
     return None
@@ -99,6 +108,8 @@ def _shapes_to_try(call: Call, name: str, axis: int, length: int) -> list[tuple[
         for key, spec in call.specs.items()
     ]
     guesses = list(islice(product(*choices), _GUESSES))
+    if _UNCHECKED.match(call.op.name):
+        guesses = []
     if not call.op.is_declared and leader[axis] > 1:
         # A square matrix may have to stay square.
         shapes = (spec.shape for spec in call.specs.values())

@@ -21,6 +21,8 @@ from gradfuzz.store.exit_status import exit_status_of
 from gradfuzz.store.merging import merge_summaries
 from gradfuzz.store.summary import LeftOutCalls
 from gradfuzz.store.validation import check_case
+from gradfuzz.strategies.draft import Draft
+from gradfuzz.strategies.resizing import resized_axis
 
 
 @pytest.fixture
@@ -155,6 +157,22 @@ def test_calls_on_a_packed_sequence_are_left_out_and_never_edited(run):
 def test_zero_and_minus_zero_are_two_divisors(run):
     status, summary = run(lambda: (ONES / 0.0, ONES * 2 / -0.0), min_coverage=0)
     assert (status, summary.findings) == (0, [])
+
+
+def test_an_edit_keeps_shapes_together_that_the_cpus_kernel_does_not_check():
+    query, key = values(1, 2, 5, 8), values(1, 2, 3, 8)
+    (case,) = recorded(lambda: F.scaled_dot_product_attention(query, key, key + 1))[0].cases[-1:]
+    call = Draft.of(find_op(case.op), case).call
+    longer = resized_axis(call, "key", 2, 17, alone=True)
+    assert [spec.shape[2] for spec in longer.specs.values()] == [5, 17, 17]
+
+
+def test_a_private_function_gets_no_lengths_that_its_callers_would_not_give():
+    (case,) = recorded(lambda: torch._weight_norm(ONES.expand(2, 3), ONES[None], 1))[0].cases[-1:]
+    call = Draft.of(find_op(case.op), case).call
+    longer = resized_axis(call, "v", 1, 17, alone=True)
+    assert [spec.shape for spec in longer.specs.values()] == [(2, 17), (1, 17)]
+    assert resized_axis(call, "g", 0, 5) is None
 
 
 def test_a_16_bit_fill_may_have_a_whole_number_for_its_mean(run):

@@ -69,6 +69,14 @@ def _overwrites_its_input(case: Case, arrays: Callable[[], Arrays]) -> bool:
     return bool(find_op(case.op).overwritten_among(case.input_names[:1], case.options))
 
 
+def _is_unlike_fused_attention(case: Case, arrays: Callable[[], Arrays]) -> bool:
+    """The batch or the values' heads are broadcast, or the values are wider than the queries."""
+    query, key, value = (operand.shape for operand in case.inputs[:3])
+    if not len(query) == len(key) == len(value) == 4:
+        return False
+    return query[0] != key[0] or key[:2] != value[:2] or value[3] > query[3]
+
+
 def _product_underflows_fp16(case: Case, arrays: Callable[[], Arrays]) -> bool:
     factors = np.atleast_1d(np.abs(arrays()["input"], dtype=np.float64))
     dim = case.options.get("dim")
@@ -175,6 +183,9 @@ CONDITIONS = {
     "no-target-has-labels": Condition(_no_target_has_labels, ("ctc_loss",)),
     "single-row": Condition(_is_single_row, ("layer_norm", "native_layer_norm")),
     "product-underflows-fp16": Condition(_product_underflows_fp16, ("prod",)),
+    "unlike-fused-attention": Condition(
+        _is_unlike_fused_attention, ("scaled_dot_product_attention",)
+    ),
     "one-row": Condition(_has_one_row, ("addmv",)),
     "needs-wrapping": Condition(_needs_wrapping, _BY_INDEX),
     "long-index": Condition(_has_long_index, _BY_INDEX),

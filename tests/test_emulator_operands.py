@@ -64,6 +64,9 @@ def test_axes_shorter_than_a_tile_are_stored_as_if_padded_with_zeros(storage_for
         storage.ravel(), padded.reshape(tiling.split).transpose(tiling.order).ravel()
     )
     assert np.array_equal(tiling.unpack(storage), values)
+    # A kernel that moves data may have one buffer for its input and its output.
+    tiling.pack(tiling.unpack(storage), storage)
+    assert np.array_equal(tiling.unpack(storage), values)
 
 
 @needs_emulator

@@ -43,6 +43,8 @@ class Tiling:
             padded = np.zeros(self._used_shape, elements.dtype)
             padded[tuple(map(slice, self.shape))] = elements.reshape(self.shape)
         if self._used_shape != self.padded:
+            # The elements may be a view of this very storage, as in `x.copy_(x)`.
+            padded = padded.copy()
             storage[...] = 0
         tiles = self._used(storage)
         tiles[...] = padded.reshape(tiles.shape)

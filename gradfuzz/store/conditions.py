@@ -105,6 +105,9 @@ def _pads_by_a_stride(case: Case, arrays: Callable[[], Arrays]) -> bool:
 
 def _has_tiled_wide_stride(case: Case, arrays: Callable[[], Arrays]) -> bool:
     tiled = [operand for operand in case.operands if operand.format in formats.PRIVATE]
+    if _overwrites_its_input(case, arrays) and case.inputs[0] in tiled and case.inputs[0].strides:
+        # What is written to a tiled view is copied in the same way, whatever its own format.
+        tiled += case.inputs[1:]
     return any(_last_stride(operand) >= _WIDE_STRIDE for operand in tiled)
 
 

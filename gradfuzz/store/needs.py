@@ -11,6 +11,7 @@ from gradfuzz.model.case import Case, Option
 from gradfuzz.model.device_settings import SettingName, SettingValue
 from gradfuzz.model.dtypes import Array, parse_dtype
 from gradfuzz.model.errors import UsageError
+from gradfuzz.model.operand import argument_name
 
 
 def _spelt(parse: Callable[[Any], Any]) -> BeforeValidator:
@@ -89,10 +90,13 @@ class Needs(BaseModel):
         }
         return cls.model_validate(traits)
 
+    def _is_about(self, name: str) -> bool:
+        return self.operands is None or not {name, argument_name(name)}.isdisjoint(self.operands)
+
     def unmet(self, case: Case, extremes: Callable[[], Extremes]) -> Iterator[str]:
         """The keys that do not hold, those that look at values last."""
         dtypes = {operand.dtype for operand in case.inputs if operand.is_float}
-        chosen = [o for o in case.operands if self.operands is None or o.name in self.operands]
+        chosen = [operand for operand in case.operands if self._is_about(operand.name)]
         private = {operand.format for operand in chosen} & set(storage_formats.PRIVATE)
         formats = private or {storage_formats.BASE}
         strides = {kind for operand in chosen for kind in operand.stride_kinds}

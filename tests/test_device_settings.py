@@ -113,9 +113,7 @@ def test_a_launch_that_fails_only_in_the_queue_is_put_down_to_its_own_case(here)
             aten.mse_loss_backward(ones.half(), ones, ones, 0)
     """)
     done = here.gradfuzz(f"{RUN.replace('relu', 'relu,silu')} --formats 0 --preload fault.py")
-    # On a busy host the error may come after the results are read, and add unconfirmed findings.
-    assert {finding["op"] for finding in done.new} == {"relu"}
-    (finding,) = [finding for finding in done.new if finding["confirmed"]]
+    (finding,) = done.new
     assert (finding["op"], finding["kind"], finding["result"]) == ("relu", "error", "backward")
     assert finding["symptom"]["needs"]["settings"] == {"task_queue": [1, 2]}
     assert "aclnnMseLossBackward" in finding["report"]

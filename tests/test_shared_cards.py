@@ -183,8 +183,6 @@ def test_two_workers_on_one_card_blame_only_the_op_that_brings_it_down(here):
         ASCEND_RT_VISIBLE_DEVICES="0",
     )
     assert (done.status, done.summary["target"]["name"]) == (1, "emulator:0")
-    # On a busy host, one of relu's cases may also be reported, as an unconfirmed error.
-    confirmed = [finding for finding in done.new if finding["confirmed"]]
-    assert [(finding["op"], finding["kind"]) for finding in confirmed] == [("glu", "crash")]
+    assert [(finding["op"], finding["kind"]) for finding in done.new] == [("glu", "crash")]
     assert 0 < done.summary["busy"] <= 1
     assert "target busy" in done.output

@@ -47,8 +47,8 @@ def record(command: list[str], out: Path, target: TargetSpec) -> int:
     recording = recording_of(events)
     cut_short = _why_cut_short(status, events)
     if cut_short:
-        note = f"the script {cut_short}, so its later calls are not recorded"
-        recording = replace(recording, notes=(*recording.notes, note))
+        warning = f"the script {cut_short}, so its later calls are not recorded"
+        recording = replace(recording, notes=(*recording.notes, warning))
     note = f"Recorded {_where(target)}, from {Path(command[0]).name}"
     # An earlier recording may have taken hours, so only a whole new one takes its place.
     is_whole = not cut_short and bool(recording.cases)

@@ -89,9 +89,8 @@ class SeededSource(Source):
             # A run has checked the recorded calls themselves already.
             as_it_is = [seed] if is_new and not self._recorded else []
             edited = [self._edit_of(seed) for _ in range(_EDITS_PER_SEED)]
-            if drafts := [
-                draft for draft in (*as_it_is, *edited) if draft and self._is_wanted(draft)
-            ]:
+            drafts = [draft for draft in (*as_it_is, *edited) if draft and self._is_wanted(draft)]
+            if drafts:
                 return drafts
         return []
 

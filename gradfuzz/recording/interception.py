@@ -33,7 +33,7 @@ _DRIVING_SDK = [
 _INQUIRIES = {"__bool__", "__format__", "__hash__", "__len__", "__reduce_ex__", "__repr__"}
 _INQUIRIES |= {"__set__", "data_ptr", "dim", "element_size", "is_complex", "is_contiguous"}
 _INQUIRIES |= {"is_floating_point", "item", "ndimension", "numel", "size", "stride", "tolist"}
-_UNINITIALISED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
+_ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 # These are no calls to check, but the calls of custom Functions and checkpoints are made in them.
 _BACKWARD_PASSES = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 # The attributes that are views, and the calls that they stand for.
@@ -103,7 +103,7 @@ class _Mode(torch.overrides.TorchFunctionMode):
         api = _api_of(func)
         if not isinstance(func, FunctionType):
             result = self._observer.call(api, func, args, kwargs)
-            return _cleared(result) if name in _UNINITIALISED else result
+            return _cleared(result) if name in _ALLOCATIONS else result
         kwargs = _with_dropped_arguments(func, args, kwargs)
         if func in _BACKWARD_PASSES:
             return self._backward_pass(func, types, args, kwargs)
